@@ -1,0 +1,1 @@
+"""Turn any source into chunks of rows, and map a function over them."""

@@ -1,0 +1,137 @@
+"""The two kinds of column, numbers and categories, and a chunk of rows made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.errors import DataError
+
+Level = str | int | float | bool
+
+
+@dataclass(slots=True)
+class Categories:
+    """A factor column: `codes` index into `levels`, and -1 is missing."""
+
+    codes: Array
+    levels: Sequence[Level]
+    declared: bool = False
+    """Whether the order of `levels` is meant. Otherwise a model sorts them."""
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Any) -> Categories:
+        return Categories(self.codes[rows], self.levels, self.declared)
+
+    @property
+    def is_boolean(self) -> bool:
+        return len(self.levels) > 0 and all(isinstance(level, bool) for level in self.levels)
+
+    def seen(self) -> Array:
+        """Which levels occur."""
+        seen = np.zeros(len(self.levels) + 1, bool)
+        seen[self.codes] = True
+        return seen[:-1]
+
+    def compact(self) -> Categories:
+        """The same values without the levels that do not occur."""
+        seen = self.seen()
+        if seen.all():
+            return self
+        recode = np.append(np.cumsum(seen) - 1, -1)
+        return Categories(recode[self.codes], [self.levels[i] for i in np.flatnonzero(seen)], self.declared)
+
+
+Column = Array | Categories
+"""Numbers come in any real dtype, with NaN for missing."""
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive rows of some columns."""
+
+    columns: dict[str, Column]
+    size: int
+    start: int = 0
+    """The position of the first row in its source."""
+    index: Any = None
+    """The row labels of the whole source, where it has its own."""
+
+    def slice(self, start: int, stop: int) -> Chunk:
+        columns = {name: column[start:stop] for name, column in self.columns.items()}
+        return Chunk(columns, min(stop, self.size) - start, self.start + start, self.index)
+
+    def row_name(self, row: int) -> str:
+        position = self.start + int(row)
+        return f"row {position if self.index is None else self.index[position]}"
+
+
+def concatenate(parts: Sequence[Categories]) -> Categories:
+    """Factors end to end, over the union of their levels."""
+    if all(part.levels is parts[0].levels for part in parts):
+        return Categories(np.concatenate([part.codes for part in parts]), parts[0].levels, parts[0].declared)
+    places: dict[Level, int] = {}
+    recodings = [np.array([*(places.setdefault(level, len(places)) for level in part.levels), -1]) for part in parts]
+    codes = np.concatenate([recoding[part.codes] for recoding, part in zip(recodings, parts, strict=True)])
+    return Categories(codes, list(places), all(part.declared and len(part.levels) == len(places) for part in parts))
+
+
+def level_label(level: object) -> str:
+    """A level as it is written in names. 6.0 is "6", since a missing value turns integers into floats."""
+    if isinstance(level, float) and level.is_integer() and abs(level) < 1e16:
+        return str(int(level))
+    return str(level)
+
+
+def is_missing(column: Column) -> Array:
+    return column.codes < 0 if isinstance(column, Categories) else np.isnan(column)
+
+
+def booleans(values: Array, missing: Array | None = None) -> Categories:
+    codes = values.astype(np.int8)
+    if missing is not None:
+        codes[missing] = -1
+    return Categories(codes, (False, True), declared=True)
+
+
+def as_numbers(column: Column, name: str) -> Array:
+    """The column as float64, with booleans as 0 and 1."""
+    if not isinstance(column, Categories):
+        return np.asarray(column, np.float64)
+    if column.levels and not column.is_boolean:
+        example = next((level for level in column.levels if not _reads_as_number(level)), column.levels[0])
+        raise DataError(
+            f"{name!r} holds text or categories, such as {example!r}, where numbers are needed. "
+            "Convert the column to numbers, or use it as a factor."
+        )
+    numbers: Array = np.array([*column.levels, np.nan], np.float64)[column.codes]
+    return numbers
+
+
+def _reads_as_number(level: Level) -> bool:
+    try:
+        float(level)
+    except ValueError:
+        return False
+    return True
+
+
+def as_categories(column: Column) -> Categories:
+    """The column as a factor. Each distinct number is a level, in rising order."""
+    if isinstance(column, Categories):
+        return column
+    if column.dtype.kind in "iu" and len(column):
+        low, high = int(column.min()), int(column.max())
+        if high - low <= min(4 * len(column), 1 << 20) and high < 1 << 62:
+            codes = column.astype(np.intp, copy=False) - low
+            return Categories(codes, range(low, high + 1)).compact()
+    import pandas as pd
+
+    codes, levels = pd.factorize(column, sort=True)
+    return Categories(codes, levels.tolist())

@@ -1,0 +1,186 @@
+"""Columns of NumPy, pandas, polars and Arrow as betahat's own, without a copy where possible."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.data.columns import Categories, Column, Level, booleans
+from betahat.data.threads import in_threads, spans
+from betahat.errors import DataError
+
+_DAY = np.timedelta64(1, "D")
+_FEW_ROWS = 300
+_MANY_ROWS = 200_000
+_MANY_LEVELS = 2048
+
+
+def is_instance(value: object, module: str, *classes: str) -> bool:
+    """`isinstance` that does not import a library which the user has not."""
+    library = sys.modules.get(module)
+    return library is not None and isinstance(value, tuple(getattr(library, name) for name in classes))
+
+
+def to_column(values: Any, name: str) -> Column:
+    """Any one-dimensional sequence as a column."""
+    if isinstance(values, Categories):
+        return values
+    if isinstance(values, np.ndarray):
+        return _from_numpy(values, name)
+    if is_instance(values, "pandas", "Series", "Index"):
+        return from_pandas(values.array, name)
+    if is_instance(values, "pandas.api.extensions", "ExtensionArray"):
+        return from_pandas(values, name)
+    if is_instance(values, "polars", "Series"):
+        return from_polars(values, name)
+    if is_instance(values, "pyarrow", "Array", "ChunkedArray"):
+        import polars as pl
+
+        return from_polars(pl.Series(values), name)
+    if isinstance(values, (list, tuple)) and any(isinstance(value, (str, list, tuple)) for value in values):
+        # NumPy would turn a NaN among words into the word "nan".
+        return _from_numpy(np.array(values, dtype=object), name)
+    return _from_numpy(np.asarray(values), name)
+
+
+def _from_numpy(values: Array, name: str) -> Column:
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values.A1 if isinstance(values, np.matrix) else values[:, 0]
+    if values.ndim != 1:
+        raise DataError(f"{name!r} has shape {values.shape}. Give one value for each row.")
+    if type(values) is not np.ndarray and np.ma.isMaskedArray(values):
+        hidden = np.ma.getmaskarray(values)
+        column = _from_numpy(np.ma.getdata(values), name)
+        if isinstance(column, Categories):
+            return Categories(np.where(hidden, -1, column.codes), column.levels, column.declared)
+        return np.where(hidden, np.nan, column)
+    kind = values.dtype.kind
+    if kind in "fiu":
+        return values
+    if kind == "b":
+        return booleans(values)
+    if kind in "Mm":
+        days: Array = (values - np.datetime64(0, "D") if kind == "M" else values) / _DAY
+        return days
+    if kind in "UST":
+        return _from_objects((values.astype(str) if kind == "S" else values).astype(object), name)
+    if kind == "O":
+        return _from_objects(values, name)
+    raise DataError(f"{name!r} has the type {values.dtype}. Give real numbers, dates, booleans or text.")
+
+
+def _from_objects(values: Array, name: str) -> Column:
+    import pandas as pd
+
+    kind = pd.api.types.infer_dtype(values, skipna=True)
+    if kind == "string":
+        return _from_text(values)
+    missing = pd.isna(values)
+    if kind == "boolean":
+        return booleans(np.where(missing, False, values), missing)
+    if kind == "integer" and not missing.any() and abs(values).max() < 1 << 63:
+        return values.astype(np.int64)
+    if kind in ("integer", "floating", "mixed-integer-float", "decimal", "integer-na") or missing.all():
+        return np.where(missing, np.nan, values).astype(np.float64)
+    if kind in ("date", "datetime", "datetime64"):
+        return from_pandas(pd.to_datetime(values, utc=True).array, name)
+    if kind in ("timedelta", "timedelta64"):
+        return from_pandas(pd.to_timedelta(values).array, name)
+    if kind == "time":
+        return np.array([np.nan if gap else _day_fraction(t) for t, gap in zip(values, missing, strict=True)])
+    rows = np.flatnonzero(~missing)
+    first = values[rows[0]]
+    odd = next((row for row in rows if isinstance(values[row], str) != isinstance(first, str)), rows[0])
+    raise DataError(
+        f"{name!r} is neither all numbers nor all text: row {rows[0]} holds {first!r} and row {odd} holds "
+        f"{values[odd]!r}. Correct that value or make it missing; for a factor, convert the column to text."
+    )
+
+
+def _day_fraction(time: Any) -> float:
+    return float(time.hour * 3600 + time.minute * 60 + time.second + time.microsecond / 1e6) / 86400
+
+
+def _from_words(words: list[Any]) -> Categories:
+    """Codes for a short list, where a library's set-up would cost more than the work."""
+    places = dict.fromkeys(words, -1)
+    levels: list[Level] = [word for word in places if isinstance(word, str)]
+    places.update(zip(levels, range(len(levels)), strict=True))
+    return Categories(np.fromiter(map(places.__getitem__, words), np.intp, len(words)), levels)
+
+
+def _from_text(values: Any) -> Categories:
+    """Codes for an object array or a pandas array of text."""
+    import pandas as pd
+
+    if len(values) <= _FEW_ROWS:
+        return _from_words(np.asarray(values, dtype=object).tolist())
+    if len(values) < _MANY_ROWS or isinstance(values, np.ndarray):
+        codes, levels = pd.factorize(values)
+        return Categories(codes, np.asarray(levels, dtype=object).tolist())
+    parts = in_threads(lambda span: values[span].factorize(), spans(len(values)))
+    places_of_parts, levels = pd.concat([pd.Series(found) for _, found in parts]).factorize()
+    codes, row, place = np.empty(len(values), np.int32), 0, 0
+    for local, found in parts:
+        recode = np.append(places_of_parts[place : place + len(found)], -1).astype(np.int32)
+        recode.take(local, out=codes[row : row + len(local)], mode="wrap")
+        row, place = row + len(local), place + len(found)
+    return Categories(codes, np.asarray(levels, dtype=object).tolist())
+
+
+def from_pandas(values: Any, name: str) -> Column:
+    """The array behind a pandas column."""
+    import pandas as pd
+
+    if isinstance(values, np.ndarray):
+        return _from_numpy(values, name)
+    dtype = values.dtype
+    if isinstance(dtype, pd.StringDtype):
+        return _from_text(values)
+    if isinstance(dtype, pd.CategoricalDtype):
+        levels: list[Level] = [
+            level if isinstance(level, (str, int, float)) else str(level)
+            for level in np.asarray(dtype.categories, dtype=object).tolist()
+        ]
+        column = Categories(values.codes, levels, declared=True)
+        return column.compact() if len(levels) > _MANY_LEVELS else column
+    if isinstance(dtype, pd.ArrowDtype):
+        return to_column(values.__arrow_array__(), name)
+    if isinstance(dtype, pd.BooleanDtype):
+        return booleans(values.to_numpy(bool, na_value=False), values.isna())
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        values = values.tz_convert(None)
+    elif isinstance(dtype, pd.PeriodDtype):
+        values = values.to_timestamp()
+    elif hasattr(values, "_mask") and values.isna().any():
+        values = values.to_numpy(np.float64, na_value=np.nan)
+    return _from_numpy(np.asarray(values), name)
+
+
+def from_polars(values: Any, name: str) -> Column:
+    import polars as pl
+
+    dtype = values.dtype
+    if dtype == pl.Boolean:
+        return booleans(values.fill_null(False).to_numpy(), values.is_null().to_numpy())
+    if dtype in (pl.String, pl.Categorical, pl.Enum):
+        declared = dtype == pl.Enum
+        if not declared:
+            if len(values) <= _FEW_ROWS:
+                return _from_words(values.to_list())
+            values = values.cast(pl.Enum(values.unique(maintain_order=True).drop_nulls().cast(pl.String)))
+        codes = values.to_physical().cast(pl.Int32).fill_null(-1).to_numpy()
+        column = Categories(codes, values.dtype.categories.to_list(), declared)
+        return column.compact() if declared and len(column.levels) > _MANY_LEVELS else column
+    if dtype == pl.Time:
+        values = values.cast(pl.Duration("ns"))
+    elif dtype in (pl.Decimal, pl.Null, pl.Int128):
+        values = values.cast(pl.Float64)
+    elif not (dtype.is_numeric() or dtype.is_temporal()):
+        raise DataError(f"{name!r} has the type {dtype}. Give real numbers, dates, booleans or text.")
+    elif dtype.is_integer() and values.has_nulls():
+        values = values.cast(pl.Float64)
+    return _from_numpy(values.to_numpy(), name)

@@ -1,0 +1,40 @@
+"""Recognise what the user gave as data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from betahat.data.convert import is_instance
+from betahat.data.source import Source
+from betahat.data.table import MappingTable, PandasTable, PolarsTable
+from betahat.errors import DataError
+
+
+def open_source(data: Any, wanted: Sequence[str] = ()) -> Source:
+    """`data` as a source. `wanted` names columns that it should hold, which helps to find a file's header."""
+    if isinstance(data, Source):
+        return data
+    if is_instance(data, "pandas", "DataFrame"):
+        return PandasTable(data)
+    if is_instance(data, "polars", "DataFrame"):
+        return PolarsTable(data)
+    if isinstance(data, Mapping):
+        return MappingTable(data)
+    if is_instance(data, "pyarrow", "Table", "RecordBatch"):
+        return MappingTable(dict(zip(data.column_names, data.columns, strict=True)))
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        return MappingTable({name: data[name] for name in data.dtype.names})
+    if isinstance(data, (str, os.PathLike)):
+        import polars as pl
+
+        if str(data).endswith(".parquet"):
+            return PolarsTable(pl.read_parquet(os.fspath(data)))
+        return PolarsTable(pl.read_csv(os.fspath(data), null_values=["NA", ""], infer_schema_length=None))
+    raise DataError(
+        f"Cannot read data from a {type(data).__name__}. Give a pandas, polars or pyarrow table, "
+        "a dict of arrays, or the path of a file."
+    )

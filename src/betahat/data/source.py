@@ -1,0 +1,74 @@
+"""What every source of rows offers, wherever its data lives."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from betahat.arrays import Array
+from betahat.data.columns import Chunk
+from betahat.data.threads import add
+from betahat.errors import DataError, suggestion
+
+if TYPE_CHECKING:
+    from betahat.data.table import Table
+
+Result = TypeVar("Result")
+CHUNK_ROWS = 32_000
+
+
+class Source(ABC):
+    """Rows that can be read again and again, a chunk at a time."""
+
+    names: Sequence[str]
+
+    @abstractmethod
+    def sample(self, names: Sequence[str]) -> Chunk:
+        """Some rows, cheaply. They show each column's kind and typical size, and no result depends on which."""
+
+    @abstractmethod
+    def reduce(
+        self,
+        names: Sequence[str],
+        task: Callable[[Chunk], Result],
+        merge: Callable[[Result, Result], Result] = add,
+        rows: int = CHUNK_ROWS,
+    ) -> Result:
+        """One pass: `task` of every chunk of about `rows` rows, merged in row order.
+
+        Tasks run side by side, perhaps in other processes. Chunks need not agree on their levels.
+        An empty source gives one empty chunk.
+        """
+
+    @abstractmethod
+    def load(self, names: Sequence[str]) -> Table:
+        """These columns in memory."""
+
+    @abstractmethod
+    def attach(self, name: str, values: Any) -> Source:
+        """This source with one more column, given as an array with a value for each row."""
+
+    def holds(self, name: str) -> bool:
+        """Whether `name` is a column, attached ones included."""
+        return name in self.names
+
+    def numbered(self) -> Source:
+        """This source with chunks whose `start` counts from its very first row."""
+        return self
+
+    def labels(self, used: Array) -> Any:
+        """The pandas index of the rows marked in the boolean array `used`."""
+        import pandas as pd
+
+        index = pd.RangeIndex(len(used))
+        return index if used.all() else index[used]
+
+    def with_option(self, option: str, value: Any) -> tuple[Source, str]:
+        """A per-row option, given as a column name or an array, as a source and the name it has there."""
+        if not isinstance(value, str):
+            name = f"<{option}>"
+            return self.attach(name, value), name
+        if value not in self.names:
+            raise DataError(f"{option}={value!r} is not a column of the data. {suggestion(value, self.names)}")
+        return self, value

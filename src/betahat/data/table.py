@@ -1,0 +1,172 @@
+"""Sources that are wholly in memory."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from betahat.arrays import Array
+from betahat.data.columns import Chunk, Column
+from betahat.data.convert import from_pandas, from_polars, is_instance, to_column
+from betahat.data.source import CHUNK_ROWS, Result, Source
+from betahat.data.threads import add, fold
+from betahat.errors import DataError, suggestion
+
+SAMPLE_ROWS = 256
+
+
+class Table(Source):
+    """Columns in memory, each converted when it is first used."""
+
+    def __init__(self, names: Sequence[str], size: int, index: Any = None) -> None:
+        self.names = names
+        self.size = size
+        self.index = index
+        self._columns: dict[str, Column] = {}
+
+    @staticmethod
+    def of(columns: Mapping[str, Column], size: int, index: Any = None) -> Table:
+        """A table of columns that are converted already."""
+        table = Table(list(columns), size, index)
+        table._columns.update(columns)
+        return table
+
+    def _convert(self, name: str) -> Column:
+        raise KeyError(name)
+
+    def column(self, name: str) -> Column:
+        column = self._columns.get(name)
+        if column is None:
+            if name not in self.names:
+                raise DataError(f"The data have no column {name!r}. {suggestion(name, self.names)}")
+            column = self._columns[name] = self._convert(name)
+        return column
+
+    def chunk(self, names: Sequence[str]) -> Chunk:
+        """All rows."""
+        return Chunk({name: self.column(name) for name in names}, self.size, 0, self.index)
+
+    def take(self, names: Sequence[str], rows: Array) -> Table:
+        """The rows at these positions, which may repeat, under their labels."""
+        import pandas as pd
+
+        index = pd.Index(rows) if self.index is None else self.index[rows]
+        return Table.of({name: self.column(name)[rows] for name in names}, len(rows), index)
+
+    def sample(self, names: Sequence[str]) -> Chunk:
+        step = self.size // SAMPLE_ROWS
+        if step < 2:
+            return self.chunk(names)
+        return Chunk({name: self.column(name)[::step] for name in names}, len(range(0, self.size, step)))
+
+    def reduce(
+        self,
+        names: Sequence[str],
+        task: Callable[[Chunk], Result],
+        merge: Callable[[Result, Result], Result] = add,
+        rows: int = CHUNK_ROWS,
+    ) -> Result:
+        whole = self.chunk(names)
+        if self.size <= rows:
+            return task(whole)
+        # An even number of equal chunks keeps the threads busy to the end.
+        rows = -(-self.size // (2 * -(-self.size // (2 * rows))))
+        return fold(lambda start: task(whole.slice(start, start + rows)), range(0, self.size, rows), merge)
+
+    def load(self, names: Sequence[str]) -> Table:
+        return self
+
+    def attach(self, name: str, values: Any) -> Table:
+        check_alignment(self.index, _index_of(values), name)
+        column = to_column(values, name)
+        if len(column) != self.size:
+            raise DataError(
+                f"{name.strip('<>')} has {len(column):,} values, and the data have {self.size:,} rows. "
+                "Give one value for each row of the data, incomplete rows included."
+            )
+        table = copy.copy(self)
+        table._columns = {**self._columns, name: column}
+        return table
+
+    def joined(self, other: Table, names: Sequence[str]) -> Table:
+        """This table with the other's columns beside its own, under the new `names`."""
+        check_alignment(self.index, other.index, names[0] if names else "y")
+        table = copy.copy(self)
+        table.names = [*self.names, *names]
+        table.index = other.index if self.index is None else self.index
+        table._columns = {**self._columns, **dict(zip(names, map(other.column, other.names), strict=True))}
+        return table
+
+    def holds(self, name: str) -> bool:
+        return name in self._columns or name in self.names
+
+    def labels(self, used: Array) -> Any:
+        if self.index is None:
+            return super().labels(used)
+        return self.index.view() if used.all() else self.index[used]
+
+
+def _index_of(values: Any) -> Any:
+    return values.index if is_instance(values, "pandas", "Series") else None
+
+
+def check_alignment(index: Any, other: Any, name: str) -> None:
+    """Refuse a Series whose labels are the table's in another order: by label or by position is unclear."""
+    if index is None or other is None or index.equals(other):
+        return
+    if len(index) == len(other) and index.isin(other).all():
+        raise DataError(
+            f"{name.strip('<>')} has the same row labels as the rest of the data, in another order. "
+            "Match the rows by label with .loc[data.index], or by position with .to_numpy()."
+        )
+
+
+class PandasTable(Table):
+    def __init__(self, frame: Any) -> None:
+        # Copy-on-write then keeps later edits of the user's frame away from this one.
+        self._frame = frame.copy(deep=False)
+        names = [str(name) for name in frame.columns.tolist()]
+        super().__init__(names, len(frame.index), frame.index)
+
+    def _convert(self, name: str) -> Column:
+        if self.names.count(name) > 1:
+            raise DataError(f"The data have several columns named {name!r}. Rename or drop all but one.")
+        # Ten times faster than building a Series, which matters for small fits.
+        return from_pandas(self._frame._get_column_array(self.names.index(name)), name)
+
+
+class PolarsTable(Table):
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame.clone()
+        super().__init__(frame.columns, frame.height)
+
+    def _convert(self, name: str) -> Column:
+        return from_polars(self._frame.get_column(name), name)
+
+
+class MappingTable(Table):
+    def __init__(self, columns: Mapping[Any, Any]) -> None:
+        self._given = {str(name): _held(values) for name, values in columns.items()}
+        sizes = {}
+        index = None
+        for name, values in self._given.items():
+            if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
+                raise DataError(f"{name!r} is a single value. Give a list or array, such as [{values!r}].")
+            sizes[len(values)] = name
+            check_alignment(index, _index_of(values), name)
+            index = _index_of(values) if index is None else index
+        if len(sizes) > 1:
+            lengths = " and ".join(f"{name!r} has {size:,} values" for size, name in sizes.items())
+            raise DataError(f"The columns differ in length: {lengths}. Give each one value for every row.")
+        super().__init__(list(self._given), next(iter(sizes), 0), index)
+
+    def _convert(self, name: str) -> Column:
+        return to_column(self._given[name], name)
+
+
+def _held(values: Any) -> Any:
+    """Arrays are watched by checksum; a Series or a list would let an edit change a column not yet read."""
+    if isinstance(values, list):
+        return values.copy()
+    return values.copy(deep=False) if is_instance(values, "pandas", "Series") else values

@@ -1,0 +1,101 @@
+"""Work spread over this machine's cores, with BLAS held to one thread meanwhile."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_lock = threading.Lock()
+_holders = 0
+_limiter: Any = None
+_local = threading.local()
+
+
+@cache
+def _blas() -> Any:
+    import scipy.linalg  # noqa: F401 (its BLAS must be loaded before the libraries are listed)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+def worker_count() -> int:
+    """How many threads to use: as many as BLAS may, so that one setting governs both."""
+    if getattr(_local, "busy", False):
+        return 1
+    with _lock:
+        allowed = _limiter.get_original_num_threads()["blas"] if _holders else None
+        if allowed is None:
+            allowed = max((library.num_threads for library in _blas().lib_controllers), default=None)
+    return int(allowed or os.cpu_count() or 1)
+
+
+@contextmanager
+def single_blas_thread() -> Iterator[None]:
+    """Hold BLAS to one thread. The setting is process-wide, so the last holder to leave restores it."""
+    global _holders, _limiter
+    with _lock:
+        if not _holders:
+            _limiter = _blas().limit(limits=1)
+        _holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if not _holders:
+                _limiter.restore_original_limits()
+
+
+def spans(count: int) -> list[slice]:
+    """`range(count)` cut into one run for each worker."""
+    parts = max(1, min(worker_count(), count))
+    return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
+
+
+def in_threads(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`task` of every item, in order."""
+    workers = min(worker_count(), len(items)) if len(items) > 1 else 1
+    if workers == 1:
+        return [task(item) for item in items]
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(workers, initializer=setattr, initargs=(_local, "busy", True))
+    with single_blas_thread():
+        try:
+            return list(pool.map(task, items))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def add(first: Any, second: Any) -> Any:
+    """The usual merge: `+`, taken through tuples. Lists are joined in row order; None stays None."""
+    if type(first) is tuple:
+        return tuple(add(a, b) for a, b in zip(first, second, strict=True))
+    return None if first is None else first + second
+
+
+def fold(
+    task: Callable[[Item], Result], items: Sequence[Item], merge: Callable[[Result, Result], Result] = add
+) -> Result:
+    """`task` of every item, merged in order. Each thread holds one running result."""
+    if len(items) == 1:
+        return task(items[0])
+
+    def run(span: slice) -> Result:
+        total = task(items[span.start])
+        for item in items[span.start + 1 : span.stop]:
+            total = merge(total, task(item))
+        return total
+
+    total, *rest = in_threads(run, spans(len(items)))
+    for part in rest:
+        total = merge(total, part)
+    return total

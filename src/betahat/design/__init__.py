@@ -1,0 +1,1 @@
+"""A formula and a source joined: the frozen schema that turns rows into design blocks."""

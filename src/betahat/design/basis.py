@@ -1,0 +1,103 @@
+"""The map between the user's columns X and the centred, scaled columns Z that are fitted in their place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.design.layout import Layout
+
+_DENSE_WIDTH = 150
+
+
+class Basis:
+    """Z = X M, so Z's coefficients θ are β = M θ. Both span the same space."""
+
+    def __init__(self, layout: Layout, shifts: Sequence[float], scales: Sequence[float]) -> None:
+        self._layout = layout
+        self._terms = terms = layout.shift_terms
+        self._shifts = [shift * scale for shift, scale in zip(shifts, scales, strict=True)]
+        self._values = self._entries(-1)
+        self.scales: Array | None = None
+        if any(scale != 1 for scale in scales):
+            of_rows = [math.prod(scales[b] ** k for b, k in monomial) for monomial in layout.structure.monomials]
+            self.scales = np.array(of_rows)[layout.column_rows]
+        self._map = self._matrix(self._values) if len(terms.rows) else None
+
+    def _entries(self, sign: int) -> Array:
+        shifts = self._shifts
+        products = [
+            sign * shifts[taken[0][0]]
+            if len(taken) == 1 == taken[0][1]
+            else math.prod(np.float64(sign * shifts[base]) ** power for base, power in taken)
+            for taken in self._terms.powers
+        ]
+        return self._terms.weights * np.array(products)[self._terms.which]
+
+    def _matrix(self, values: Array) -> Any:
+        """The identity plus these entries."""
+        width, terms = self._layout.width, self._terms
+        if width <= _DENSE_WIDTH:
+            flat = np.bincount(terms.rows * width + terms.columns, values, width * width)
+            flat[:: width + 1] += 1
+            return flat.reshape(width, width)
+        from scipy.sparse import csr_array, eye_array
+
+        return csr_array((values, (terms.rows, terms.columns)), (width, width)) + eye_array(width, format="csr")
+
+    def _scaled(self, coef: Array) -> Array:
+        return coef if self.scales is None else (coef.T * self.scales).T
+
+    def to_user(self, coef: Array) -> Array:
+        """M coef."""
+        return self._scaled(coef if self._map is None else self._map @ coef)
+
+    def magnitudes(self, coef: Array) -> Array:
+        """|M| |coef|: the size of the terms that `to_user` adds up."""
+        return self._scaled(np.abs(coef) if self._map is None else abs(self._map) @ np.abs(coef))
+
+    def to_user_exactly(self, parts: Sequence[Array]) -> Array:
+        """M times the sum of `parts`, rounded once. Large shifts make the terms cancel."""
+        from fractions import Fraction
+
+        terms = self._terms
+        total = np.sum(parts, axis=0)
+        involved = np.union1d(terms.rows, terms.columns).tolist()
+        exact = {j: sum(Fraction(part[j]) for part in parts) for j in involved}
+        products = [math.prod(Fraction(-self._shifts[base]) ** power for base, power in taken) for taken in terms.powers]
+        mapped = dict(exact)
+        entries = zip(terms.rows.tolist(), terms.columns.tolist(), terms.weights.tolist(), terms.which.tolist(), strict=True)
+        for row, column, weight, which in entries:
+            mapped[row] += (products[which] if weight == 1 else Fraction(weight) * products[which]) * exact[column]
+        total[involved] = [float(mapped[j]) for j in involved]
+        return self._scaled(total)
+
+    def functions_to_working(self, functions: Array) -> Array:
+        """L M: linear functions of β as functions of θ."""
+        scaled = functions if self.scales is None else functions * self.scales
+        return scaled if self._map is None else scaled @ self._map
+
+    @cached_property
+    def _inverse(self) -> Any:
+        return self._matrix(self._entries(1))
+
+    def raw_columns(self, working: Array) -> Array:
+        """Rows of Z, or of any matrix that is linear in Z's columns, as the same rows of X."""
+        raw = working if self._map is None else working @ self._inverse
+        return raw if self.scales is None else raw / self.scales
+
+    def to_working(self, coef: Array) -> Array:
+        """The θ whose fitted values are those of β = coef."""
+        scaled = coef if self.scales is None else (coef.T / self.scales).T
+        return scaled if self._map is None else self._inverse @ scaled
+
+    def rounding(self, norms: Array) -> Array:
+        """For columns of Z with these norms: the size whose last bits the data's own rounding can change."""
+        terms = self._terms
+        inherited = np.abs(self._values * terms.first_order) * norms[terms.rows]
+        return norms + np.bincount(terms.columns, inherited, len(norms))

@@ -1,0 +1,161 @@
+"""From a model's arguments to its design, in one pass over the rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.data.columns import Categories, Chunk
+from betahat.data.matrix import response_and_matrix
+from betahat.data.opening import open_source
+from betahat.data.source import Source
+from betahat.data.table import Table
+from betahat.design.design import Design
+from betahat.design.reader import Reader, choose_centring, evaluate_factor, factor_column, overflow_error
+from betahat.design.schema import Schema, block_rows, fits_densely
+from betahat.design.structure import structure_of
+from betahat.design.survey import Survey
+from betahat.errors import FormulaError, suggestion
+from betahat.formula.evaluate import CONSTANTS, Evaluator, learn
+from betahat.formula.plan import Plan, names_used, plan_of
+from betahat.formula.syntax import quote
+from betahat.formula.terms import Formula, parse_formula
+from betahat.linalg.grouping import cross_product
+from betahat.linalg.least_squares import Moments
+
+_MOST_SUMS_PER_ROW = 400
+
+
+def formula_and_source(
+    formula: Any, data: Any, intercept: bool = True, options: Sequence[Any] = (), response: str = "numbers"
+) -> tuple[Formula, Source]:
+    """Read either `(formula, data)` or `(y, X)`. Those `options` that are text name further columns."""
+    if not isinstance(formula, str):
+        source, responses, predictors, has_constant = response_and_matrix(formula, data)
+        left = quote(responses[0]) if len(responses) == 1 else f"cbind({', '.join(map(quote, responses))})"
+        first = "1" if intercept and not has_constant else "0"
+        return parse_formula(f"{left} ~ {' + '.join([first, *map(quote, predictors)])}"), source
+    parsed = parse_formula(formula)
+    if parsed.left is None and response != "none":
+        raise FormulaError(f"The formula {formula!r} has no response. Name one before '~', as in 'y ~ x'.")
+    if not intercept:
+        parsed = parse_formula(f"{formula} - 1")
+    names = parsed.names if response != "none" else [node.value for node in parsed.predictor_nodes]
+    wanted = [name for name in names if name not in CONSTANTS]
+    return parsed, open_source(data, [*wanted, *(option for option in options if isinstance(option, str))])
+
+
+def make_plan(formula: Formula, source: Source, response: str, not_in_dot: Sequence[str] = ()) -> tuple[Plan, Chunk]:
+    """The plan for this source's kinds of column, and the sample of rows that showed them."""
+    available = set(source.names)
+    if not available.issuperset(formula.names):
+        for node in formula.predictor_nodes if response == "none" else formula.response_nodes + formula.predictor_nodes:
+            if node.value not in available and node.value not in CONSTANTS:
+                raise node.error(f"The data have no column {node.value!r}. {suggestion(node.value, source.names)}")
+    dot: tuple[str, ...] = ()
+    if formula.has_dot:
+        taken = {*not_in_dot, *(node.value for node in formula.response_nodes)}
+        dot = tuple(name for name in source.names if name not in taken)
+    sample = source.sample([name for name in names_used(formula, dot, response) if name in available])
+    categorical = frozenset(name for name, column in sample.columns.items() if isinstance(column, Categories))
+    return plan_of(formula, dot, categorical, response), sample
+
+
+def make_reader(
+    plan: Plan, source: Source, sample: Chunk, weights: Any = None, freq: Any = None, required: Sequence[str] = ()
+) -> tuple[Reader, Source]:
+    """The reader of a plan, and the source with the per-row options and computed factors attached."""
+    if weights is not None:
+        source, weights = source.with_option("weights", weights)
+    if freq is not None:
+        source, freq = source.with_option("freq", freq)
+    structure = structure_of(plan)
+    state = learn(plan.transforms, source)
+    reader = Reader(structure, state, choose_centring(structure, state, sample), weights, freq, tuple(required))
+    if isinstance(source, Table):
+        for spec in reader.factor_specs:
+            if spec.values.kind != "name" or spec.values.value not in plan.categorical:
+                with np.errstate(all="ignore"):
+                    factor = evaluate_factor(spec, Evaluator(source.chunk(list(sample.columns)).columns, state))
+                source = source.attach(factor_column(spec), factor)
+    return reader, source
+
+
+def build_design(
+    formula: Any,
+    data: Any,
+    *,
+    weights: Any = None,
+    freq: Any = None,
+    intercept: bool = True,
+    response: str = "numbers",
+    required: Sequence[str] = (),
+) -> Design:
+    """The design of `(formula, data)` or `(y, X)`. A row with a gap in a `required` column is left out too."""
+    parsed, source = formula_and_source(formula, data, intercept, (weights, freq, *required), response)
+    for name in required:
+        source.with_option("the column", name)
+    plan, sample = make_plan(parsed, source, response)
+    if len(plan.responses) > (2 if response == "any" else 1):
+        raise FormulaError("This model takes one response. Fit each on its own; only lm() takes several.")
+    return survey_design(*make_reader(plan, source, sample, weights, freq, required))
+
+
+def survey_design(reader: Reader, source: Source) -> Design:
+    structure, plan = reader.structure, reader.structure.plan
+    names = reader.columns_read(source)
+    sizes = [2] * len(plan.factors)
+    if isinstance(source, Table):
+        chunk = source.chunk(names)
+        evaluator = Evaluator(chunk.columns)
+        sizes = [len(evaluate_factor(spec, evaluator).levels) for spec in plan.factors]
+        width = plan.check_size(sizes) if sizes else len(plan.pieces)
+        if fits_densely(source.size, width) and source.size <= block_rows(structure.height):
+            with np.errstate(all="ignore"):
+                frame = reader.read(chunk)
+                survey = Survey.of(reader, frame, chunk.size, with_tables=False)
+                levels, origins = survey.final_levels(reader.factor_specs)
+                schema = Schema(reader, levels)
+                codes = [_recoded(f, origin) for f, origin in zip(frame.factors, origins, strict=True)]
+                products = cross_product(schema.layout.augmented(frame.values, codes), frame.weights)
+            return _design(schema, source, survey, products)
+    with_tables = not plan.factors or structure.sums_per_row <= _MOST_SUMS_PER_ROW + 2 * structure.height
+    rows = block_rows(structure.height, structure.table_cells(sizes) if with_tables else 0)
+    survey = source.reduce(names, lambda chunk: Survey.of_chunk(reader, chunk, with_tables), rows=rows)
+    levels, origins = survey.final_levels(reader.factor_specs)
+    schema = Schema(reader, levels)
+    if survey.tables is None:
+        products = source.reduce(names, lambda chunk: _dense_products(schema, chunk), rows=schema.block_rows(False))
+    elif plan.factors:
+        products = survey.tables.relevelled(origins).gram(schema.layout.augmented_coding)
+    else:
+        products = survey.tables.tables[0]
+    return _design(schema, source, survey, products)
+
+
+def _recoded(factor: Categories, origin: Array | None) -> Array:
+    if origin is None:
+        return factor.codes
+    recoding = np.empty(len(factor.levels), np.intp)
+    recoding[origin] = np.arange(len(origin))
+    return recoding.take(factor.codes)
+
+
+def _dense_products(schema: Schema, chunk: Chunk) -> Array:
+    """Where many factors interact, dummy columns are cheaper than a table for every pair of crosses."""
+    with np.errstate(all="ignore"):
+        frame = schema.reader.read(chunk)
+        return cross_product(schema.layout.augmented(frame.values, schema.codes(frame, chunk)), frame.weights)
+
+
+def _design(schema: Schema, source: Source, survey: Survey, products: Array) -> Design:
+    layout = schema.layout
+    target = len(products) - 1 if len(schema.plan.responses) == 1 else None
+    moments = Moments.of(products, layout.width, layout.unit, target)
+    if not math.isfinite(moments.gram.trace()):
+        raise overflow_error()
+    return Design(schema, source, survey.counts, moments, survey.checksum)

@@ -1,0 +1,164 @@
+"""A schema bound to its source: the rows of a fit, read again whenever they are needed."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.data.columns import Chunk, Column
+from betahat.data.source import Source
+from betahat.data.table import Table
+from betahat.data.threads import add
+from betahat.design.reader import Centring
+from betahat.design.schema import Schema
+from betahat.design.survey import Checksum, RowCounts
+from betahat.errors import DataError
+from betahat.linalg.factor import Factor, Weigh, factorise, prior_weights
+from betahat.linalg.least_squares import Moments
+from betahat.linalg.rows import Block, HeldRows, Result, Rows, as_array
+
+
+class Design(Rows):
+    def __init__(
+        self, schema: Schema, source: Source | None, counts: RowCounts, moments: Moments, checksum: Checksum | None
+    ) -> None:
+        self.schema = schema
+        self.plan = schema.plan
+        self.counts = counts
+        self.count = counts.used
+        self.moments = moments
+        self._source = source
+        self._checksum = checksum
+        self.remembered: dict[str, Any] = {}
+        """Summaries of the rows that took a pass of their own. A saved fit carries them."""
+
+    @property
+    def has_rows(self) -> bool:
+        return self._source is not None
+
+    @property
+    def source(self) -> Source:
+        if self._source is None:
+            raise DataError(
+                "This needs the rows of the data, and a saved fit holds none. Fit the model again on the data."
+            )
+        return self._source
+
+    def in_table(self) -> Table | None:
+        return self._source if isinstance(self._source, Table) else None
+
+    def columns_read(self) -> list[str]:
+        return self.schema.reader.columns_read(self.source)
+
+    def reduce(
+        self,
+        task: Callable[[Block], Result],
+        merge: Callable[[Result, Result], Result] = add,
+        *,
+        extra: Sequence[str] = (),
+        exact: bool = False,
+        least: int = 0,
+        dense: bool = False,
+    ) -> Result:
+        """As `Rows.reduce`; `dense` suits a task that needs the dummy columns anyway."""
+        schema = self.schema
+        coded = not dense and schema.prefers_codes(self.count)
+
+        def of_chunk(chunk: Chunk) -> tuple[Checksum, Result]:
+            with np.errstate(all="ignore"):
+                frame = schema.reader.read(chunk, extra, exact)
+                return Checksum.of(frame), task(schema.block(frame, coded, chunk))
+
+        def merged(a: tuple[Checksum, Result], b: tuple[Checksum, Result]) -> tuple[Checksum, Result]:
+            with np.errstate(all="ignore"):
+                return a[0] + b[0], merge(a[1], b[1])
+
+        names = list(dict.fromkeys([*self.columns_read(), *extra]))
+        checksum, result = self.source.reduce(names, of_chunk, merged, max(least, schema.block_rows(coded)))
+        if self._checksum is not None and not self._checksum.matches(checksum):
+            raise DataError(
+                "The data were changed in place after the fit, and this needs the rows as they were. "
+                "Fit the model again, or give it a copy of the data."
+            )
+        return result
+
+    def verify(self) -> None:
+        """Raise where the rows are gone or have changed."""
+        self.reduce(lambda block: None)
+
+    def with_option(self, option: str, value: Any) -> tuple[Design, str]:
+        source, name = self.source.with_option(option, value)
+        return self._with_source(source), name
+
+    def _with_source(self, source: Source) -> Design:
+        design = copy.copy(self)
+        design._source = source
+        return design
+
+    def loaded(self, extra: Sequence[str] = ()) -> Design:
+        """The design with its columns in memory."""
+        return self._with_source(self.source.load([*self.columns_read(), *extra]))
+
+    def held(self, extra: Sequence[str] = (), dense: bool = False) -> HeldRows:
+        """The blocks themselves in memory, for a model that passes over them many times."""
+        design = self.loaded(extra)
+        return HeldRows(design.reduce(lambda block: [block], extra=extra, dense=dense), design.source.load(()))
+
+    def columns(self, names: Sequence[str]) -> dict[str, Column]:
+        """Whole raw columns, on the rows used."""
+        table = self.source.load([*self.columns_read(), *names])
+        rows = slice(None) if self.count == self.counts.given else self._with_source(table).positions()
+        return {name: table.column(name)[rows] for name in names}
+
+    def positions(self) -> Array:
+        """Where the rows used lie in the source."""
+        if self.count == self.counts.given:
+            return np.arange(self.count)
+        return self._with_source(self.source.numbered()).collect(lambda block: as_array(block.positions))
+
+    def index(self) -> Any:
+        """The labels of the rows used."""
+        used = np.ones(self.count, bool)
+        if self.count < self.counts.given:
+            used = np.zeros(self.counts.given, bool)
+            used[self.positions()] = True
+        return self.source.labels(used)
+
+    def per_row(self, values: Any, name: str) -> Array:
+        """A vector or matrix with a row for each row used, or for each row given, as k x n on the rows used."""
+        array = np.asarray(values, np.float64)
+        if array.ndim not in (1, 2) or len(array) not in (self.count, self.counts.given):
+            raise DataError(f"{name} has shape {array.shape}. Give it {self.count:,} rows, one for each row used.")
+        columns = np.atleast_2d(array.T if len(array) == self.count else array[self.positions()].T)
+        if not np.isfinite(columns).all():
+            raise DataError(f"{name} holds missing or infinite values on the rows used. Fill them in.")
+        return columns
+
+    def times(self, coef: Array) -> Array:
+        """Z coef, as k x n."""
+        return self.collect(lambda block: block.x.times(coef))
+
+    def cross(self, values: Array) -> Array:
+        """Z'v for k x n values on the rows used, which have to be in memory."""
+        ranks = np.zeros(self.counts.given, np.intp)
+        ranks[self.positions()] = np.arange(self.count)
+        return self.reduce(lambda block: block.x.cross(values[:, ranks[as_array(block.positions)]]))
+
+    def raw_matrix(self) -> Array:
+        """X itself, p x n: the same columns without centring or scaling."""
+        reader = self.schema.reader
+        count = len(reader.centring.shifts)
+        plain = replace(reader, centring=Centring([0.0] * count, [1.0] * count, reader.centring.targets))
+        self.verify()
+        raw = Design(Schema(plain, self.schema.levels), self.source, self.counts, self.moments, None)
+        return np.hstack(raw.reduce(lambda block: [block.x.dense() + 0.0], dense=True))
+
+    def factorise(self, gram: Array | None = None, weigh: Weigh = prior_weights, rows: Rows | None = None) -> Factor:
+        """The factor of the design, by default under its own weights."""
+        gram = self.moments.gram if gram is None else gram
+        return factorise(rows or self, gram, self.schema.basis.rounding(np.sqrt(gram.diagonal())), weigh)

@@ -1,0 +1,177 @@
+"""The design's columns once the levels are known: their names, their places, and how to build them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.design.coding import Coding, Entries
+from betahat.design.structure import Structure
+from betahat.errors import DataError
+from betahat.formula.plan import Monomial
+from betahat.linalg.grouping import group_starts
+from betahat.linalg.matrices import Indicators
+
+
+@dataclass(frozen=True)
+class ShiftTerms:
+    """Shifting the bases by s adds `weights * product(s^powers[which])` times column `rows` to column `columns`."""
+
+    rows: Array
+    columns: Array
+    weights: Array
+    which: Array
+    powers: list[Monomial]
+    first_order: Array
+
+
+class Layout:
+    def __init__(self, structure: Structure, labels: tuple[tuple[str, ...], ...]) -> None:
+        self.structure = structure
+        self.plan = plan = structure.plan
+        self.labels = labels
+        self.codings = [Coding(spec, levels) for spec, levels in zip(plan.factors, labels, strict=True)]
+        self.sizes = [len(levels) for levels in labels]
+        self.width = plan.check_size(self.sizes)
+        names: list[str] = []
+        self.term_columns: list[range] = []
+        grids = []
+        for term in plan.terms:
+            full = dict(zip(term.factors, term.full, strict=True))
+            parts = []
+            for variable in term.variables:
+                if variable.factor is not None:
+                    suffixes = self.codings[variable.factor].suffixes(full[variable.factor])
+                else:
+                    suffixes = [f"[{j + 1}]" for j in range(len(variable.monomials))] if variable.numbered else [""]
+                parts.append([variable.node.label + suffix for suffix in suffixes])
+            start = len(names)
+            names += [":".join(reversed(words)) or term.label for words in product(*reversed(parts))]
+            self.term_columns.append(range(start, len(names)))
+            grids.append(np.arange(start, len(names)).reshape([len(part) for part in parts], order="F"))
+        self.names = tuple(names)
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise DataError(f"Two columns of the design would both be named {twice!r}. Rename one in the data.")
+        self.piece_columns: list[Array] = []
+        self.column_rows = np.empty(self.width, np.intp)
+        for piece in plan.pieces:
+            variables = plan.terms[piece.term].variables
+            where = tuple(j if v.factor is None else slice(None) for v, j in zip(variables, piece.choice, strict=True))
+            self.piece_columns.append(np.ravel(grids[piece.term][where]))
+            self.column_rows[self.piece_columns[-1]] = structure.row_of[piece.monomial]
+        # The augmented design is Z, then the constant unless that is column 0, then the targets.
+        self.unit = 0 if plan.intercept else self.width
+        tail = [*([] if plan.intercept else [structure.unit]), *range(len(structure.monomials), structure.height)]
+        self.augmented_rows = np.array([*self.column_rows, *tail], np.intp)
+        self._factor_pieces = [
+            (piece, _as_slice(columns)) for piece, columns in zip(plan.pieces, self.piece_columns, strict=True) if piece.factors
+        ]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return layout_of, (self.structure, self.labels)
+
+    def augmented(self, values: Array, codes: Sequence[Array]) -> Array:
+        """The augmented design as a dense array, from a block's numeric rows and factor codes."""
+        if not self.codings:
+            return values
+        dense = values.take(self.augmented_rows, axis=0)
+        for piece, columns in self._factor_pieces:
+            cells = self.codings[piece.factors[0]].columns(codes[piece.factors[0]], piece.full[0])
+            for factor, full in zip(piece.factors[1:], piece.full[1:], strict=True):
+                further = self.codings[factor].columns(codes[factor], full)
+                cells = (cells[:, None] * further).reshape(len(cells) * len(further), values.shape[1])
+            dense[columns] *= cells
+        return dense
+
+    @cached_property
+    def augmented_coding(self) -> Any:
+        """The sparse matrix that makes the augmented design of the indicator columns."""
+        from scipy.sparse import csr_array
+
+        structure = self.structure
+        starts = group_starts(structure.groups, self.sizes)
+        places = {group.factors: place for place, group in enumerate(structure.groups)}
+        tail = np.arange(self.width, len(self.augmented_rows))
+        parts = [(self.augmented_rows[tail], tail, np.ones(len(tail)))]
+        for piece, home, columns in zip(self.plan.pieces, structure.homes, self.piece_columns, strict=True):
+            full = dict(zip(piece.factors, piece.full, strict=True))
+            codings = [self.codings[f].entries(full[f]) if f in full else self.codings[f].ones() for f in home]
+            cells, group = Entries.kronecker(codings), structure.groups[places[home]]
+            start = starts[places[home]] + group.rows.index(structure.row_of[piece.monomial]) * cells.shape[0]
+            parts.append((start + cells.rows, columns[cells.columns], cells.values))
+        rows, columns, values = map(np.concatenate, zip(*parts, strict=True))
+        return csr_array((values, (rows, columns)), (starts[-1], len(self.augmented_rows)))
+
+    @cached_property
+    def indicators(self) -> Indicators:
+        return Indicators(self.structure.groups, self.sizes, self.augmented_coding[:, : self.width], self.column_rows)
+
+    def express(self, wanted: dict[int, str], monomial: Monomial) -> tuple[Array, Array, Array]:
+        """Factor columns times a monomial as combinations of design columns: (design column, wanted column, weight)."""
+        parts = []
+        for place, kinds in self.structure.routes(wanted, monomial) or ():
+            piece = self.plan.pieces[place]
+            supplied = self.structure.kinds(piece)
+            steps = [
+                self._step(self.codings[f], wanted.get(f, "absent"), kinds.get(f, "absent"), supplied.get(f, "absent"))
+                for f in sorted({*wanted, *supplied})
+            ]
+            entries = Entries.kronecker(steps)
+            parts.append((self.piece_columns[place][entries.rows], entries.columns, entries.values))
+        rows, columns, weights = map(np.concatenate, zip(*parts, strict=True))
+        return rows, columns, weights
+
+    @staticmethod
+    def _step(coding: Coding, wanted: str, part: str, supplied: str) -> Entries:
+        """For one factor: the `part` of the `wanted` columns, in terms of the `supplied` ones."""
+        if part == supplied:
+            outer = None
+        else:
+            outer = coding.ones() if part == "absent" else coding.entries(False)
+        if part == wanted:
+            size = coding.size - (part == "contrast")
+            return outer or Entries.selection(np.arange(size), size)
+        inner = coding.decomposition[:1] if part == "absent" else coding.decomposition[1:]
+        return Entries.of(inner if outer is None else outer.dense() @ inner)
+
+    @cached_property
+    def constant(self) -> Array | None:
+        """The coefficients that give a column of ones, where the terms guarantee that there are such."""
+        if not self.structure.spans_constant:
+            return None
+        rows, _, weights = self.express({}, ())
+        return np.bincount(rows, weights, self.width)
+
+    @cached_property
+    def shift_terms(self) -> ShiftTerms:
+        powers: dict[Monomial, int] = {}
+        parts = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0), np.empty(0, np.intp))]
+        known: dict[tuple[object, ...], tuple[Array, Array, Array]] = {}
+        for piece, own in zip(self.plan.pieces, self.piece_columns, strict=True):
+            for lower, taken, binomial in self.structure.expansions(piece.monomial):
+                key = (piece.factors, piece.full, lower)
+                if key not in known:
+                    known[key] = self.express(self.structure.kinds(piece), lower)
+                rows, columns, weights = known[key]
+                which = np.full(len(rows), powers.setdefault(taken, len(powers)))
+                parts.append((rows, own[columns], weights * binomial, which))
+        rows, columns, weights, which = map(np.concatenate, zip(*parts, strict=True))
+        simple = np.array([len(taken) == 1 and taken[0][1] == 1 for taken in powers], bool)
+        return ShiftTerms(rows, columns, weights, which, list(powers), simple[which])
+
+
+def _as_slice(columns: Array) -> slice | Array:
+    consecutive = (np.diff(columns) == 1).all()
+    return slice(int(columns[0]), int(columns[-1]) + 1) if consecutive else columns
+
+
+@lru_cache(maxsize=64)
+def layout_of(structure: Structure, labels: tuple[tuple[str, ...], ...]) -> Layout:
+    return Layout(structure, labels)

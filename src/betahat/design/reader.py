@@ -1,0 +1,323 @@
+"""Evaluate a plan on a chunk of raw rows: centred numeric rows, factor codes, and which rows are left out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.data.columns import Categories, Chunk, Column, as_categories, as_numbers, is_missing
+from betahat.data.source import Source
+from betahat.design.structure import Structure
+from betahat.errors import DataError
+from betahat.formula.evaluate import CONSTANTS, Evaluator, State, not_finite
+from betahat.formula.plan import FactorSpec, Monomial, Plan
+from betahat.formula.syntax import Node
+from betahat.linalg.extended import DoubleDouble, exact_sum
+
+_PROBE_PERIOD = 32_749
+
+
+@dataclass(frozen=True)
+class Centring:
+    """A base b enters the design as (b - shift) * scale, and a response as y - shift. Scales are powers of two."""
+
+    shifts: Sequence[float]
+    scales: Sequence[float]
+    targets: Sequence[float]
+
+
+@dataclass(slots=True)
+class Frame:
+    """The usable rows of a chunk. Its factors still have the chunk's own levels."""
+
+    values: Array
+    factors: list[Categories]
+    responses: list[Array]
+    offset: Array | None
+    weights: Array | None
+    freq: Array | None
+    extra: dict[str, Column]
+    positions: range | Array
+    checksum: Array
+    low: Array | None = None
+    missing: dict[str, int] = field(default_factory=dict)
+    zero_weights: int = 0
+
+
+def factor_column(spec: FactorSpec) -> str:
+    """The name under which a source in memory holds a factor that has been worked out for all its rows."""
+    return f"<factor {spec.values.key}>"
+
+
+def evaluate_factor(spec: FactorSpec, evaluator: Evaluator) -> Categories:
+    ready = evaluator.values.get(factor_column(spec))
+    value = evaluator.value(spec.values) if ready is None else ready
+    if not isinstance(value, Categories):
+        if np.ndim(value) != 1:
+            raise spec.values.error("A factor must be made of one column of the data.")
+        if np.isinf(value).any():
+            raise DataError(f"{spec.label} holds an infinite value. Correct it, or set it to missing.")
+    return as_categories(value)
+
+
+def _evaluate_bases(plan: Plan, evaluator: Evaluator, size: int) -> list[Array]:
+    several: dict[str, Array] = {}
+    found = []
+    for base in plan.bases:
+        node = base.node
+        if base.column is None:
+            found.append(_numbers(node, evaluator, size))
+        else:
+            if node.key not in several:
+                several[node.key] = evaluator.value(node)
+            found.append(several[node.key][base.column])
+    return found
+
+
+def _numbers(node: Node, evaluator: Evaluator, size: int) -> Array:
+    """A plain column stays in its own dtype: centring converts it without a further copy."""
+    column = evaluator.values.get(node.value) if node.kind == "name" else None
+    return column if type(column) is np.ndarray else np.broadcast_to(evaluator.number(node), size)
+
+
+def _offset(plan: Plan, evaluator: Evaluator, size: int) -> Array | None:
+    if not plan.offsets:
+        return None
+    total: Array = sum((evaluator.number(node) for node in plan.offsets), np.zeros(size))
+    return total
+
+
+def choose_centring(structure: Structure, state: State, sample: Chunk) -> Centring:
+    """Centre on medians, which are data values and which no outlier moves; scale only where squares need it."""
+    plan, size = structure.plan, sample.size
+    evaluator = Evaluator(sample.columns, state)
+    with np.errstate(all="ignore"):
+        columns = _evaluate_bases(plan, evaluator, size)
+        offset = _offset(plan, evaluator, size)
+        for node in plan.responses:
+            response = _numbers(node, evaluator, size)
+            columns.append(response if offset is None else response - offset)
+    count = len(plan.bases)
+    if not size or not columns:
+        return Centring([0.0] * count, [1.0] * count, [0.0] * len(plan.responses))
+    ordered = np.array(columns, np.float64)
+    ordered.sort(axis=1)
+    shifts, scales = [], []
+    safe = 2.0 ** (200 // max(structure.degree, 1))
+    centred = structure.centred + [structure.spans_constant] * len(plan.responses)
+    for row, (low, middle, high) in enumerate(ordered.take([0, size // 2, size - 1], axis=1).tolist()):
+        if not math.isfinite(high - low):
+            finite = ordered[row][np.isfinite(ordered[row])].tolist() or [0.0]
+            low, middle, high = finite[0], finite[len(finite) // 2], finite[-1]
+        shift = middle if centred[row] else 0.0
+        spread = max(high - shift, shift - low) or abs(shift) or 1.0
+        shifts.append(shift)
+        scales.append(1.0 if 1 / safe < spread < safe else math.ldexp(1.0, min(-math.frexp(spread)[1], 1000)))
+    return Centring(shifts[:count], scales[:count], shifts[count:])
+
+
+@cache
+def _probe_cycle() -> Array:
+    steps = np.arange(_PROBE_PERIOD) ** 2 * 0.6180339887498949
+    return np.tile(1 + (steps - np.floor(steps)), 2)
+
+
+def _probe(start: int, size: int) -> Array:
+    """Weights that depend on a row's position alone, so that a checksum notices rows that have moved."""
+    first = start % _PROBE_PERIOD
+    cycle = _probe_cycle()
+    return cycle[first : first + size] if size <= _PROBE_PERIOD else np.resize(cycle[first : first + _PROBE_PERIOD], size)
+
+
+@dataclass(frozen=True)
+class Reader:
+    structure: Structure
+    state: State
+    centring: Centring
+    weights: str | None = None
+    freq: str | None = None
+    required: tuple[str, ...] = ()
+    """Further columns in which a missing value leaves the row out."""
+    responds: bool = True
+    """False for new rows, which have no response."""
+
+    @property
+    def factor_specs(self) -> list[FactorSpec]:
+        plan = self.structure.plan
+        return [*plan.factors, plan.response_factor] if plan.response_factor and self.responds else plan.factors
+
+    def columns_used(self, available: Any) -> list[str]:
+        """The raw columns that decide whether a row is usable."""
+        plan = self.structure.plan
+        names = [*(plan.response_names if self.responds else ()), *plan.predictor_names, *self.required]
+        names += [name for name in (self.weights, self.freq) if name is not None]
+        return [name for name in dict.fromkeys(names) if name not in CONSTANTS or name in available]
+
+    def columns_read(self, source: Source) -> list[str]:
+        ready = [name for spec in self.factor_specs if source.holds(name := factor_column(spec))]
+        return [*self.columns_used(source.names), *ready]
+
+    def read(self, chunk: Chunk, extra: Sequence[str] = (), exact: bool = False) -> Frame:
+        """Call with floating-point warnings off."""
+        plan, size, columns = self.structure.plan, chunk.size, chunk.columns
+        evaluator = Evaluator(columns, self.state)
+        for name in plan.calculated_names:
+            column = columns.get(name)
+            if isinstance(column, np.ndarray) and (infinite := np.isinf(column)).any():
+                raise not_finite(repr(name), column, chunk, int(infinite.argmax()))
+        bases = _evaluate_bases(plan, evaluator, size)
+        responses = [_numbers(node, evaluator, size) for node in plan.responses] if self.responds else []
+        offset = _offset(plan, evaluator, size)
+        values, low = self._fill(bases, responses, offset, size, exact)
+        factors = [evaluate_factor(spec, evaluator) for spec in self.factor_specs]
+        weights, freq = self._option(self.weights, chunk), self._option(self.freq, chunk)
+        if freq is not None:
+            if (fractional := freq % 1 > 0).any():
+                raise DataError(
+                    f"The frequency {self.freq!r} is not a whole number in {chunk.row_name(fractional.argmax())}. "
+                    "Frequencies count repeated rows; for inverse variances use weights=."
+                )
+            weights = freq if weights is None else weights * freq
+        probe = _probe(chunk.start, size)
+        extras = {name: columns[name] for name in extra}
+        positions = range(chunk.start, chunk.start + size)
+        checksum = _checksum(values, weights, offset, probe)
+        frame = Frame(values, factors, responses, offset, weights, freq, extras, positions, checksum, low)
+        if size and (
+            not math.isfinite(checksum.sum())
+            or (weights is not None and weights.min() == 0)
+            or any(factor.codes.min() < 0 for factor in factors)
+            or any(is_missing(columns[name]).any() for name in self.required)
+        ):
+            return self._usable(frame, chunk, bases, probe)
+        return frame
+
+    def numbers(self, chunk: Chunk) -> tuple[Array, Array | None]:
+        """Just the numeric rows and the offset, unchecked."""
+        plan, evaluator = self.structure.plan, Evaluator(chunk.columns, self.state)
+        values, _ = self._fill(_evaluate_bases(plan, evaluator, chunk.size), [], None, chunk.size, False)
+        return values, _offset(plan, evaluator, chunk.size)
+
+    def _option(self, name: str | None, chunk: Chunk) -> Array | None:
+        if name is None:
+            return None
+        values = as_numbers(chunk.columns[name], name)
+        if (bad := (values < 0) | (values == np.inf)).any():
+            row = int(bad.argmax())
+            raise DataError(
+                f"{name.strip('<>')!r} is {'negative' if values[row] < 0 else 'infinite'} in {chunk.row_name(row)}. "
+                "Weights and frequencies must be finite and at least 0; use 0 to leave a row out."
+            )
+        return values
+
+    def _fill(
+        self, bases: list[Array], responses: list[Array], offset: Array | None, size: int, exact: bool
+    ) -> tuple[Array, Array | None]:
+        monomials, centring = self.structure.monomials, self.centring
+        values = np.empty((self.structure.height, size))
+        low = np.zeros_like(values) if exact else None
+        known: dict[Monomial, Any] = {}
+
+        def value_of(monomial: Monomial, out: Array | None = None) -> Any:
+            if monomial not in known:
+                base, power = monomial[-1]
+                if len(monomial) > 1 or power > 1:
+                    lower = (*monomial[:-1], (base, power - 1)) if power > 1 else monomial[:-1]
+                    found = value_of(lower) * value_of(((base, 1),))
+                elif exact:
+                    scale = centring.scales[base]
+                    found = exact_sum(np.asarray(bases[base], np.float64) * scale, -centring.shifts[base] * scale)
+                else:
+                    found = np.subtract(bases[base], centring.shifts[base], out=out, dtype=np.float64)
+                    if centring.scales[base] != 1:
+                        found *= centring.scales[base]
+                known[monomial] = found
+            return known[monomial]
+
+        for row, monomial in enumerate(monomials):
+            out = values[row]
+            found = value_of(monomial, out) if monomial else 1.0
+            if low is not None and monomial:
+                values[row], low[row] = found.high, found.low
+            elif found is not out:
+                values[row] = found
+        value_of = None  # type: ignore[assignment]  # it refers to itself, which would keep `values` alive
+        if not responses:
+            values[len(monomials) :] = 0
+        for row, (response, shift) in enumerate(zip(responses, centring.targets, strict=False), start=len(monomials)):
+            if low is not None:
+                target = exact_sum(np.asarray(response, np.float64), -shift)
+                target = target if offset is None else target - DoubleDouble(offset)
+                values[row], low[row] = target.high, target.low
+            else:
+                np.subtract(response if offset is None else response - offset, shift, out=values[row], dtype=np.float64)
+        return values, low
+
+    def _usable(self, frame: Frame, chunk: Chunk, bases: list[Array], probe: Array) -> Frame:
+        """The frame without its incomplete rows and those of weight zero. Any other gap in it is an error."""
+        usable = np.ones(chunk.size, bool)
+        missing = {}
+        named = [(name, chunk.columns[name]) for name in self.columns_used(chunk.columns)]
+        for name, column in named:
+            if isinstance(column, Categories) or column.dtype.kind == "f":
+                gaps = is_missing(column)
+                if count := int(np.count_nonzero(gaps)):
+                    missing[name.strip("<>")] = count
+                    usable[gaps] = False
+        complete = int(np.count_nonzero(usable))
+        if frame.weights is not None:
+            usable &= frame.weights > 0
+        rows = np.flatnonzero(usable)
+        values = frame.values.take(rows, axis=1)
+        weights, freq, offset = (None if v is None else v[rows] for v in (frame.weights, frame.freq, frame.offset))
+        factors = [factor[rows] for factor in frame.factors]
+        checksum = _checksum(values, weights, offset, probe[rows])
+        if not math.isfinite(checksum.sum()) or any(factor.codes.min(initial=0) < 0 for factor in factors):
+            raise self._culprit(frame, chunk, bases, usable)
+        return Frame(
+            values,
+            factors,
+            [response[rows] for response in frame.responses],
+            offset,
+            weights,
+            freq,
+            {name: column[rows] for name, column in frame.extra.items()},
+            rows + chunk.start,
+            checksum,
+            None if frame.low is None else frame.low.take(rows, axis=1),
+            missing,
+            complete - len(rows),
+        )
+
+    def _culprit(self, frame: Frame, chunk: Chunk, bases: list[Array], usable: Array) -> DataError:
+        plan = self.structure.plan
+        suspects = [(base.node.label, values) for base, values in zip(plan.bases, bases, strict=True)]
+        suspects += [(node.label, values) for node, values in zip(plan.responses, frame.responses, strict=False)]
+        suspects += [(s.label, np.where(f.codes < 0, np.nan, 0)) for s, f in zip(self.factor_specs, frame.factors, strict=True)]
+        if frame.offset is not None:
+            suspects.append((" + ".join(f"offset({node.label})" for node in plan.offsets), frame.offset))
+        for label, values in suspects:
+            if (bad := usable & ~np.isfinite(values)).any():
+                return not_finite(repr(label), values, chunk, int(bad.argmax()))
+        return overflow_error()
+
+
+def overflow_error() -> DataError:
+    return DataError(
+        "Some values are so far from the rest that their products overflow. "
+        "Look for a placeholder such as 1e300, and set it to missing."
+    )
+
+
+def _checksum(values: Array, weights: Array | None, offset: Array | None, probe: Array) -> Array:
+    """A fingerprint of the rows. It is also the cheapest way to learn whether all are finite."""
+    sums: Array = np.dot(values, probe)
+    if weights is None and offset is None:
+        return sums
+    return np.append(sums, [np.dot(further, probe) for further in (weights, offset) if further is not None])

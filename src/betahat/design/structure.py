@@ -1,0 +1,120 @@
+"""What follows from a plan alone: the numeric rows to compute, the groups of codes, and what may be centred."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+from itertools import product
+
+from betahat.formula.plan import Monomial, Piece, Plan
+from betahat.linalg.grouping import Group, group_pairs
+
+_MOST_EXPANSIONS = 100_000
+
+Route = tuple[int, dict[int, str]]
+"""A piece, by position, and how it is asked to supply each factor: "full", "contrast" or "absent"."""
+
+
+class Structure:
+    """Rows 0..len(monomials) - 1 of a block's values hold the monomials; the targets follow."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        own = [piece.monomial for piece in plan.pieces]
+        # Without factors the rows are the design's columns as they stand.
+        self.monomials = list(dict.fromkeys(own)) if plan.factors else own
+        if () not in self.monomials:
+            self.monomials = [*self.monomials, ()]
+        self.row_of = {monomial: row for row, monomial in enumerate(self.monomials)}
+        self.unit = self.row_of[()]
+        self.height = len(self.monomials) + len(plan.responses)
+        self._providers: dict[Monomial, list[int]] = {}
+        for place, piece in enumerate(plan.pieces):
+            self._providers.setdefault(piece.monomial, []).append(place)
+        self.spans_constant = () in self._providers
+        self.centred = self._centred()
+        self.degree = max((sum(power for _, power in monomial) for monomial in own), default=0)
+        self.has_powers = any(power > 1 for monomial in own for _, power in monomial)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return structure_of, (self.plan,)
+
+    def routes(self, wanted: dict[int, str], monomial: Monomial) -> list[Route] | None:
+        """Pieces whose columns add up to the `wanted` factor columns times `monomial`, if the model spans them."""
+        needed = {factor for factor, kind in wanted.items() if kind != "absent"}
+        for place in self._providers.get(monomial, ()):
+            piece = self.plan.pieces[place]
+            if needed <= set(piece.factors) and all(
+                full or wanted.get(factor) == "contrast" for factor, full in zip(piece.factors, piece.full, strict=True)
+            ):
+                return [(place, wanted)]
+        factor = next((factor for factor, kind in wanted.items() if kind == "full"), None)
+        if factor is None:
+            return None
+        with_contrasts = self.routes({**wanted, factor: "contrast"}, monomial)
+        without = with_contrasts and self.routes({**wanted, factor: "absent"}, monomial)
+        return with_contrasts + without if with_contrasts and without else None
+
+    @staticmethod
+    def kinds(piece: Piece) -> dict[int, str]:
+        return {factor: "full" if full else "contrast" for factor, full in zip(piece.factors, piece.full, strict=True)}
+
+    def _centred(self) -> list[bool]:
+        """A base may be shifted by a constant if that leaves the span of the columns as it is."""
+        pieces = self.plan.pieces
+        if sum(math.prod(power + 1 for _, power in piece.monomial) for piece in pieces) > _MOST_EXPANSIONS:
+            return [False] * len(self.plan.bases)
+        centred = [True] * len(self.plan.bases)
+        for piece in pieces:
+            for base, _ in piece.monomial:
+                lower = tuple((b, k - (b == base)) for b, k in piece.monomial if k - (b == base))
+                centred[base] = centred[base] and self.routes(self.kinds(piece), lower) is not None
+        return centred
+
+    def expansions(self, monomial: Monomial) -> Iterator[tuple[Monomial, Monomial, int]]:
+        """The lower-order parts of a product of shifted bases: what stays, the powers of the shifts, the binomial."""
+        choices = [range(power + 1) if self.centred[base] else (0,) for base, power in monomial]
+        for taken in product(*choices):
+            if any(taken):
+                pairs = list(zip(monomial, taken, strict=True))
+                yield (
+                    tuple((base, power - k) for (base, power), k in pairs if k < power),
+                    tuple((base, k) for (base, _), k in pairs if k),
+                    math.prod(math.comb(power, k) for (_, power), k in pairs),
+                )
+
+    @cached_property
+    def homes(self) -> list[tuple[int, ...]]:
+        """For each piece, the largest cross of factors with its monomial that holds its own factors."""
+        crosses: dict[Monomial, list[tuple[int, ...]]] = {}
+        homes: list[tuple[int, ...]] = []
+        for piece in reversed(self.plan.pieces):
+            known = crosses.setdefault(piece.monomial, [])
+            home = next((cross for cross in known if set(piece.factors) <= set(cross)), None)
+            if home is None and piece.factors:
+                known.append(piece.factors)
+            homes.append(home if home and piece.factors else piece.factors)
+        return homes[::-1]
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        rows: dict[tuple[int, ...], dict[int, None]] = {(): dict.fromkeys(range(self.height))}
+        for piece, home in zip(self.plan.pieces, self.homes, strict=True):
+            rows.setdefault(home, {})[self.row_of[piece.monomial]] = None
+        return [Group(factors, tuple(numeric)) for factors, numeric in rows.items()]
+
+    def table_cells(self, sizes: Sequence[int]) -> int:
+        """The size of the largest table in the cross-products."""
+        return max(math.prod(sizes[factor] for factor in factors) for _, _, factors in group_pairs(self.groups))
+
+    @cached_property
+    def sums_per_row(self) -> int:
+        """How many grouped sums the cross-products take when factors stay codes."""
+        coded = sum(len(group.rows) for group in self.groups[1:])
+        return coded * self.height + coded * (coded - 1) // 2
+
+
+@lru_cache(maxsize=256)
+def structure_of(plan: Plan) -> Structure:
+    return Structure(plan)

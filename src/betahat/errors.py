@@ -1,0 +1,84 @@
+"""The errors and warnings of betahat, and the checks of options that all parts share."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Collection, Iterable
+from types import FrameType
+from typing import Any
+
+
+class BetahatError(ValueError):
+    """Base of every error that betahat raises for bad input."""
+
+
+class FormulaError(BetahatError):
+    """A formula or hypothesis cannot be read, or does not fit the data."""
+
+
+class DataError(BetahatError):
+    """The data cannot be used as given."""
+
+
+class NotEstimableError(BetahatError):
+    """The data cannot determine the quantity asked for."""
+
+
+class ConvergenceError(BetahatError):
+    """An iteration did not reach its answer."""
+
+
+class BetahatWarning(UserWarning):
+    """A result needs care."""
+
+
+def warn(message: str) -> None:
+    """Issue a BetahatWarning that points at the caller's own line."""
+    package = os.path.dirname(__file__) + os.sep
+    frame: FrameType | None = sys._getframe()
+    depth = 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, depth = frame.f_back, depth + 1
+    warnings.warn(message, BetahatWarning, stacklevel=depth)
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """The first few items, comma-separated, and a count of the rest."""
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    """A sentence that offers the known name nearest to `word`, or else lists them."""
+    import difflib
+
+    folded = {name.casefold(): name for name in known}
+    close = difflib.get_close_matches(word.casefold()[:100], folded, n=1)
+    if close:
+        return f"Did you mean {folded[close[0]]!r}?"
+    return f"Choose from: {listing(known, 12)}." if folded else "There are none to choose from."
+
+
+def check_choice(option: str, value: object, choices: Collection[object]) -> None:
+    if value not in tuple(choices):
+        raise BetahatError(f"{option}={value!r} is not known. Choose from: {listing(map(repr, choices), 20)}.")
+
+
+def check_probability(option: str, value: float) -> None:
+    if not 0 < value < 1:
+        raise BetahatError(f"{option}={value!r} must lie strictly between 0 and 1: write 95% as 0.95.")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs {module.partition('.')[0]}, which comes with the extra betahat[{extra}]. "
+            f'Install it from a clone of betahat with: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,1 @@
+"""Formula text to terms, and the evaluator of its expressions."""

@@ -1,0 +1,266 @@
+"""What a formula's terms are made of, once it is known which columns are factors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+
+from betahat.data.columns import level_label
+from betahat.errors import DataError, suggestion
+from betahat.formula.arguments import bind, constant, constants
+from betahat.formula.evaluate import FACTOR_CALLS, column_nodes, is_logical
+from betahat.formula.syntax import Node, quote
+from betahat.formula.terms import MAX_COLUMNS, Formula, expand, too_large
+from betahat.formula.transforms import MAX_DEGREE, TRANSFORMS, Polynomial, transform_of
+
+CODINGS = ("treatment", "sum", "helmert", "poly", "full")
+
+Monomial = tuple[tuple[int, int], ...]
+"""A product of powers, as sorted pairs of a position in `Plan.bases` and an exponent. () is the constant 1."""
+
+
+@dataclass(frozen=True)
+class Base:
+    """A numeric quantity that the design holds powers and products of."""
+
+    node: Node
+    column: int | None = None
+    """Which column, where the node gives several."""
+
+
+@dataclass(frozen=True)
+class FactorSpec:
+    label: str
+    values: Node
+    coding: str = "treatment"
+    reference: str | None = None
+    order: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A factor, or one or more numeric columns."""
+
+    node: Node
+    factor: int | None
+    monomials: tuple[Monomial, ...] = ((),)
+    numbered: bool = False
+
+    @property
+    def text(self) -> str:
+        """As a formula has to spell it."""
+        node = self.node
+        return quote(node.value) if node.kind == "name" else node.source[node.start : node.end]
+
+
+@dataclass(frozen=True)
+class Term:
+    label: str
+    variables: tuple[Variable, ...]
+    factors: tuple[int, ...]
+    full: tuple[bool, ...]
+    """For each factor, whether every level has a column, instead of contrasts."""
+
+    @property
+    def text(self) -> str:
+        return ":".join(variable.text for variable in self.variables) or "1"
+
+    def width(self, level_counts: Sequence[int]) -> int:
+        numeric = math.prod(len(variable.monomials) for variable in self.variables)
+        return numeric * math.prod(level_counts[f] - (not full) for f, full in zip(self.factors, self.full, strict=True))
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The columns of a term that share one monomial."""
+
+    term: int
+    factors: tuple[int, ...]
+    full: tuple[bool, ...]
+    monomial: Monomial
+    choice: tuple[int, ...]
+    """Which column of each of the term's variables; 0 for a factor."""
+
+
+def multiply(monomials: Iterable[Monomial]) -> Monomial:
+    powers: dict[int, int] = {}
+    for monomial in monomials:
+        for base, power in monomial:
+            powers[base] = powers.get(base, 0) + power
+    return tuple(sorted(powers.items()))
+
+
+class Plan:
+    """The terms in R's order and coding. `terms[0]` is the intercept where there is one."""
+
+    def __init__(
+        self, formula: Formula, dot: tuple[str, ...], categorical: frozenset[str], response: str
+    ) -> None:
+        self.recipe = (formula, dot, categorical, response)
+        self.formula = formula
+        self.dot = dot
+        self.categorical = categorical
+        self._bases: dict[tuple[str, int | None], int] = {}
+        self.bases: list[Base] = []
+        self.factors: list[FactorSpec] = []
+
+        expansion = _expansion(formula, dot)
+        self.intercept = expansion.intercept
+        for offset in expansion.offsets:
+            bind(offset, ())
+        self.offsets = tuple(offset.args[0] for offset in expansion.offsets)
+        used = sorted({i for term in expansion.terms for i in term})
+        variables = {i: self._variable(expansion.variables[i]) for i in used}
+        self.variables = tuple(variables.values())
+        self.terms = self._coded([tuple(variables[i] for i in term) for term in expansion.terms])
+        self.check_size([2] * len(self.factors))
+        self.pieces = tuple(self._pieces())
+
+        self.responses: tuple[Node, ...] = ()
+        self.response_factor: FactorSpec | None = None
+        if formula.left is not None and response != "none":
+            left = formula.left
+            if response == "any" and self._is_factor(left):
+                self.response_factor = _factor_spec(left)
+            else:
+                self.responses = left.args if left.calls("cbind") and left.args else (left,)
+
+        self.predictor_nodes = (*(variable.node for variable in self.variables), *self.offsets)
+        self.predictor_names = _names(self.predictor_nodes)
+        answers = (self.response_factor.values,) if self.response_factor else self.responses
+        self.response_names = _names(answers)
+        calls = (inner for node in (*self.predictor_nodes, *answers) for inner in node.walk())
+        self.transforms = tuple({node.key: node for node in calls if node.calls(*TRANSFORMS)}.values())
+        calculations = (*(base.node for base in self.bases), *(f.values for f in self.factors), *self.offsets, *answers)
+        self.calculated_names = _names(node for node in calculations if node.kind != "name")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return plan_of, self.recipe
+
+    @property
+    def labels(self) -> list[str]:
+        return [term.label for term in self.terms if term.variables]
+
+    @property
+    def response_label(self) -> str:
+        return "y" if self.formula.left is None else self.formula.left.label
+
+    def check_size(self, level_counts: Sequence[int]) -> int:
+        """The number of columns, if that is within the limit."""
+        widths = [term.width(level_counts) for term in self.terms]
+        total = sum(widths)
+        if total > MAX_COLUMNS:
+            raise DataError(too_large(self.terms[widths.index(max(widths))].label, f"{total:,}"))
+        return total
+
+    def _is_factor(self, node: Node) -> bool:
+        while node.calls("I") and len(node.args) == 1:
+            node = node.args[0]
+        return is_logical(node) or node.calls(*FACTOR_CALLS) or (node.kind == "name" and node.value in self.categorical)
+
+    def _variable(self, node: Node) -> Variable:
+        if not any(column_nodes(node)):
+            raise node.error("A term must involve a column of the data.")
+        if self._is_factor(node):
+            self.factors.append(_factor_spec(node))
+            return Variable(node, len(self.factors) - 1)
+        if not node.calls(*TRANSFORMS) or (width := transform_of(node).width) is None:
+            return Variable(node, None, (self._monomial(node),))
+        transform = transform_of(node)
+        if isinstance(transform, Polynomial) and transform.raw:
+            base = self._monomial(node.args[0])
+            return Variable(node, None, tuple(multiply([base] * k) for k in range(1, width + 1)), True)
+        return Variable(node, None, tuple(((self._base(node, j), 1),) for j in range(width)), True)
+
+    def _monomial(self, node: Node) -> Monomial:
+        """Products and whole powers are kept as such, so that they can be computed exactly."""
+        if node.calls("I") and len(node.args) == 1 and not node.keywords:
+            return self._monomial(node.args[0])
+        if node.kind == "chain" and set(node.value) == {"*"} and all(any(column_nodes(a)) for a in node.args):
+            return multiply(map(self._monomial, node.args))
+        if node.kind == "chain" and node.value == ("^",):
+            base, exponent = node.args
+            whole = exponent.kind == "number" and exponent.value in range(1, MAX_DEGREE + 1)
+            if whole and not any(inner.value == ("^",) for inner in base.walk()):
+                return multiply([self._monomial(base)] * int(exponent.value))
+        return ((self._base(node, None), 1),)
+
+    def _base(self, node: Node, column: int | None) -> int:
+        place = self._bases.setdefault((node.key, column), len(self.bases))
+        if place == len(self.bases):
+            self.bases.append(Base(node, column))
+        return place
+
+    def _coded(self, terms: list[tuple[Variable, ...]]) -> tuple[Term, ...]:
+        """A factor has contrasts where earlier terms span the rest of its term, and else all its levels.
+
+        R also counts an earlier term with further numeric variables, which does not span it.
+        """
+        coded = [Term("Intercept", (), (), ())] if self.intercept else []
+        earlier: dict[frozenset[Variable], dict[frozenset[int], None]] = {frozenset(): {frozenset(): None}}
+        needs_constant = not self.intercept
+        for variables in terms:
+            factors = tuple(variable.factor for variable in variables if variable.factor is not None)
+            alike = earlier.setdefault(frozenset(v for v in variables if v.factor is None), {})
+            full = []
+            for factor in factors:
+                rest = frozenset(factors) - {factor}
+                spanned = rest in alike or any(rest <= other for other in alike)
+                full.append(needs_constant or not spanned or self.factors[factor].coding == "full")
+                needs_constant = False
+            alike[frozenset(factors)] = None
+            coded.append(Term(":".join(v.node.label for v in variables), variables, factors, tuple(full)))
+        return tuple(coded)
+
+    def _pieces(self) -> Iterable[Piece]:
+        for place, term in enumerate(self.terms):
+            # The first variable varies fastest, as in R.
+            for reverse in product(*(range(len(v.monomials)) for v in reversed(term.variables))):
+                choice = reverse[::-1]
+                monomial = multiply(v.monomials[j] for v, j in zip(term.variables, choice, strict=True))
+                yield Piece(place, term.factors, term.full, monomial, choice)
+
+
+_expansion = lru_cache(maxsize=256)(expand)
+
+
+@lru_cache(maxsize=256)
+def plan_of(formula: Formula, dot: tuple[str, ...], categorical: frozenset[str], response: str) -> Plan:
+    """`response` is "numbers", "any" where a factor may be the response, or "none" to ignore it."""
+    return Plan(formula, dot, categorical, response)
+
+
+@lru_cache(maxsize=256)
+def names_used(formula: Formula, dot: tuple[str, ...], response: str) -> tuple[str, ...]:
+    """The columns that the model reads. One that is only subtracted is not among them."""
+    expansion = _expansion(formula, dot)
+    used = sorted({i for term in expansion.terms for i in term})
+    left = () if formula.left is None or response == "none" else (formula.left,)
+    return _names([*left, *(expansion.variables[i] for i in used), *expansion.offsets])
+
+
+def _names(nodes: Iterable[Node]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.value for node in nodes for name in column_nodes(node)))
+
+
+def _factor_spec(node: Node) -> FactorSpec:
+    if not node.calls(*FACTOR_CALLS):
+        return FactorSpec(node.label, node)
+    given = bind(node, ("coding", "ref", "levels"))
+    coding, reference = "treatment", given.get("ref")
+    if (chosen := given.get("coding")) is not None:
+        coding = str(chosen.value).lower().removeprefix("contr.")
+        if coding not in CODINGS:
+            raise chosen.error(f"There is no such coding. {suggestion(coding, CODINGS)}")
+        inner = [*chosen.args, *(value for _, value in chosen.keywords)]
+        if len(inner) + (reference is not None) > 1:
+            raise chosen.error("Give one reference level.")
+        reference = inner[0] if inner else reference
+    if reference is not None and coding not in ("treatment", "sum"):
+        raise reference.error(f"The {coding} coding has no reference level.")
+    order = tuple(map(level_label, constants(given["levels"]))) if "levels" in given else ()
+    label = None if reference is None else level_label(constant(reference))
+    return FactorSpec(node.label, node.args[0], coding, label, order)

@@ -1,0 +1,175 @@
+"""R's algebra of terms: what `a * b`, `(a + b)^2` or `. - c` stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import chain
+
+from betahat.errors import FormulaError
+from betahat.formula.evaluate import column_nodes
+from betahat.formula.syntax import Node, Parser, name_node
+
+MAX_COLUMNS = 12_000
+_MAX_PRODUCTS = 2_000_000
+
+Term = frozenset[int]
+Terms = dict[Term, None]
+"""An ordered set."""
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    text: str
+    left: Node | None
+    right: Node
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return parse_formula, (self.text,)
+
+    @cached_property
+    def has_dot(self) -> bool:
+        return any(node.kind == "dot" for node in self.right.walk())
+
+    @cached_property
+    def response_nodes(self) -> tuple[Node, ...]:
+        """The places where the response names a column."""
+        return () if self.left is None else tuple(column_nodes(self.left))
+
+    @cached_property
+    def predictor_nodes(self) -> tuple[Node, ...]:
+        return tuple(column_nodes(self.right))
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """The columns that the text names."""
+        return tuple(dict.fromkeys(node.value for node in self.response_nodes + self.predictor_nodes))
+
+
+@lru_cache(maxsize=256)
+def parse_formula(text: str) -> Formula:
+    parser = Parser(text)
+    left = None if parser.at("~") else parser.expression()
+    if not parser.accept("~"):
+        parser.finish()
+        raise parser.error("A formula needs '~' between the response and the terms, as in 'y ~ x'.")
+    right = parser.expression()
+    parser.finish()
+    return Formula(text, left, right)
+
+
+@dataclass(frozen=True)
+class Expansion:
+    variables: tuple[Node, ...]
+    terms: tuple[tuple[int, ...], ...]
+    """Positions in `variables`; main effects first, then two-way interactions, and so on."""
+    intercept: bool
+    offsets: tuple[Node, ...]
+
+
+def expand(formula: Formula, dot: Sequence[str]) -> Expansion:
+    """The formula's terms, where '.' stands for the columns `dot`."""
+    algebra = _Algebra(dot)
+    found = algebra.terms(formula.right, True)
+    variables = [node for _, node in algebra.variables.values()]
+    offsets, terms = [], []
+    for term in sorted(found, key=len):
+        nodes = [variables[i] for i in sorted(term)]
+        for node in nodes:
+            if node.calls("offset") and len(nodes) > 1:
+                raise node.error("An offset cannot be part of an interaction. Add it on its own.")
+            if formula.left is not None and node.key == formula.left.key and len(nodes) == 1:
+                raise node.error("The response cannot also be a term. Remove it from the right side.")
+        if nodes[0].calls("offset"):
+            offsets.append(nodes[0])
+        else:
+            terms.append(tuple(sorted(term)))
+    return Expansion(tuple(variables), tuple(terms), algebra.intercept, tuple(offsets))
+
+
+def too_large(term: str, columns: str) -> str:
+    return (
+        f"The term {term} makes the design too large: {columns} columns, and the limit is {MAX_COLUMNS:,}. "
+        "Leave out identifiers, pool rare levels, or lower the order of the interactions."
+    )
+
+
+class _Algebra:
+    def __init__(self, dot: Sequence[str]) -> None:
+        self.dot = dot
+        self.variables: dict[str, tuple[int, Node]] = {}
+        self.intercept = True
+
+    def terms(self, node: Node, adding: bool) -> Terms:
+        if node.kind == "dot":
+            return self._limited(node, (self._variable(name_node(name)) for name in self.dot))
+        if node.kind in ("name", "call"):
+            return {self._variable(node): None}
+        if node.kind == "number" and node.value in (0, 1):
+            self.intercept = adding == (node.value == 1)
+            return {}
+        if node.kind == "prefix" and node.value in "+-":
+            inner = self.terms(node.args[0], adding == (node.value == "+"))
+            return inner if node.value == "+" else {}
+        if node.kind != "chain":
+            raise node.error("This is not a term. Name a column, or put arithmetic inside I(), as in I(2 * x).")
+        left = self.terms(node.args[0], adding)
+        for operator, operand in zip(node.value, node.args[1:], strict=True):
+            if operator == "+":
+                left.update(self.terms(operand, adding))
+                self._check_size(node, left)
+            elif operator == "-":
+                for term in self.terms(operand, not adding):
+                    left.pop(term, None)
+            elif operator == "^":
+                left = self._power(node, left, operand)
+            else:
+                left = self._combine(node, operator, left, operand, adding)
+        return left
+
+    def _combine(self, node: Node, operator: str, left: Terms, operand: Node, adding: bool) -> Terms:
+        if operator not in (":", "*", "/", "%in%"):
+            raise node.error(f"{operator!r} does not join terms. Put a calculation inside I(), as in I(x > 0).")
+        right = self.terms(operand, adding)
+        if not left or not right:
+            raise node.error(f"{operator!r} needs a term on each side. Put arithmetic inside I().")
+        if operator == "%in%":
+            within = frozenset().union(*right)
+            return {term | within: None for term in left}
+        if operator == "/":
+            within = frozenset().union(*left)
+            return self._limited(node, chain(left, (within | term for term in right)))
+        products = self._products(node, left, right)
+        return products if operator == ":" else self._limited(node, chain(left, right, products))
+
+    def _power(self, node: Node, base: Terms, exponent: Node) -> Terms:
+        if exponent.kind != "number" or exponent.value < 1 or not exponent.value.is_integer():
+            raise exponent.error("The order of interactions is a whole number from 1. For a power, use I(x^0.5).")
+        result = base
+        for _ in range(min(int(exponent.value), len(base)) - 1):
+            result = self._products(node, base, result)
+        return result
+
+    def _products(self, node: Node, left: Terms, right: Terms) -> Terms:
+        if len(left) * len(right) > _MAX_PRODUCTS:
+            raise self._refusal(node)
+        return self._limited(node, (a | b for a in left for b in right))
+
+    def _variable(self, node: Node) -> Term:
+        return frozenset([self.variables.setdefault(node.key, (len(self.variables), node))[0]])
+
+    def _limited(self, node: Node, terms: Iterable[Term]) -> Terms:
+        found: Terms = {}
+        for term in terms:
+            found[term] = None
+            self._check_size(node, found)
+        return found
+
+    def _check_size(self, node: Node, terms: Terms) -> None:
+        if len(terms) > MAX_COLUMNS:
+            raise self._refusal(node)
+
+    @staticmethod
+    def _refusal(node: Node) -> FormulaError:
+        return node.error(too_large(node.label[:80], f"over {MAX_COLUMNS:,}"))

@@ -1,0 +1,1 @@
+"""Linear functions of the coefficients, and all that is built on them."""

@@ -1,0 +1,259 @@
+"""Cluster-robust covariances: CR1 in one or two ways, and CR2 and CR3 with their leverage corrections."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.data.columns import Categories, as_categories, concatenate
+from betahat.data.convert import is_instance
+from betahat.data.levels import ByLevel, Levels
+from betahat.errors import BetahatError, DataError
+from betahat.inference.covariance import Covariance, DegreesOfFreedom
+from betahat.inference.scores import LEVERAGE_ONE, Scores
+from betahat.linalg.grouping import cross_product, equal_sized_groups, grouped_grams, grouped_sums
+from betahat.linalg.rows import Block, Rows
+
+CLUSTER_KINDS = ("CR1", "CR2", "CR3")
+QUARTIC_RANK = 20
+
+
+@dataclass(frozen=True)
+class Clustering:
+    """The cluster columns of some rows, checked as each block is read."""
+
+    rows: Rows
+    names: list[str]
+    known_count: int
+    """The number of clusters where the data are in memory, and else 0."""
+
+    @staticmethod
+    def of(rows: Rows, cluster: Any) -> Clustering:
+        if is_instance(cluster, "pandas", "DataFrame") or is_instance(cluster, "polars", "DataFrame"):
+            cluster = [cluster[name] for name in cluster.columns]
+        elif isinstance(cluster, np.ndarray) and cluster.ndim == 2:
+            cluster = list(cluster.T)
+        several = isinstance(cluster, (list, tuple)) and (
+            (len(cluster) <= 3 and all(isinstance(way, str) for way in cluster)) or any(np.ndim(way) for way in cluster[:3])
+        )
+        ways = list(cluster) if several else [cluster]
+        if not 1 <= len(ways) <= 2:
+            raise BetahatError(f"cluster= takes one or two columns, not {len(ways)}.")
+        names = []
+        for number, way in enumerate(ways):
+            rows, name = rows.with_option("cluster" if not number else "second cluster", way)
+            names.append(name)
+        table = rows.in_table()
+        if table is None:
+            return Clustering(rows, names, 0)
+        # Codes worked out once for all rows let the blocks' sums be added directly.
+        coded = [as_categories(table.column(name)) for name in names]
+        for number, column in enumerate(coded):
+            rows, names[number] = rows.with_option(names[number].strip("<>"), column)
+        return Clustering(rows, names, max(len(column.levels) for column in coded))
+
+    def label(self) -> str:
+        return " and ".join(name.strip("<>") for name in self.names)
+
+    def factor(self, block: Block, way: int = 0) -> Categories:
+        factor = as_categories(block.extra[self.names[way]])
+        if factor.codes.min(initial=0) < 0:
+            raise DataError(
+                f"The cluster {self.names[way].strip('<>')!r} is missing in {block.row_name(int(factor.codes.argmin()))}, "
+                "which was fitted. Fill it in, or drop such rows and fit again."
+            )
+        return Categories(factor.codes.astype(np.intp, copy=False), factor.levels)
+
+    def codes(self) -> tuple[Array, int]:
+        """The first way's cluster of every row used, numbered from 0, and how many there are."""
+        parts = self.rows.reduce(lambda block: [self.factor(block)], extra=self.names)
+        joined = concatenate(parts).compact()
+        return joined.codes, _enough(len(joined.levels))
+
+
+def _enough(count: int) -> int:
+    if count < 2:
+        raise DataError("All rows are in one cluster, so no variance can be estimated. Cluster by a finer column.")
+    return count
+
+
+def cluster_covariance(scores: Scores, kind: str, cluster: Any) -> Covariance:
+    clustering = Clustering.of(scores.rows, cluster)
+    if kind == "CR1":
+        meat, count = _plain_meat(scores, clustering)
+        meat *= count / (count - 1) * (scores.nobs - 1) / max(scores.nobs - scores.rank, 1)
+        return Covariance(scores.scale, count - 1, f"CR1, {count:,} clusters by {clustering.label()}", meat)
+    if len(clustering.names) > 1:
+        raise BetahatError(f'{kind} takes one cluster column. For two, use "CR1".')
+    spectra, projected = _spectra(scores, clustering)
+    rest = 1 - spectra.values
+    lost = rest <= LEVERAGE_ONE
+    rest[lost] = np.inf
+    stretched = projected / (np.sqrt(rest) if kind == "CR2" else rest)
+    meat = cross_product(grouped_sums(spectra.clusters, spectra.count, spectra.vectors.T, stretched))
+    unknown = cross_product(spectra.vectors[lost].T) if lost.any() else None
+    label = f"{kind}, {spectra.count:,} clusters by {clustering.label()}"
+    degrees: DegreesOfFreedom | None = None
+    if kind == "CR2":
+        degrees = spectra.quartic() if scores.rank <= QUARTIC_RANK else spectra
+    return Covariance(scores.scale, spectra.count - 1, label, meat, unknown, degrees)
+
+
+def _plain_meat(scores: Scores, clustering: Clustering) -> tuple[Array, int]:
+    """V₁, or V₁ + V₂ - V₁₂, and the smaller number of clusters."""
+    two_way = len(clustering.names) == 2
+
+    def sums(block: Block) -> tuple[Any, ...]:
+        x, multipliers, _ = scores.parts(block)
+        factors = [clustering.factor(block, way) for way in range(len(clustering.names))]
+        found: list[Any] = []
+        for factor in factors:
+            levels = Levels(factor.levels)
+            found += [ByLevel(levels, x.grouped(multipliers, factor.codes, len(factor.levels))), ByLevel(levels, 1.0 * factor.seen())]
+        if two_way:
+            found.append(_Cells.of(factors, x.dense() * multipliers))
+        return tuple(found)
+
+    totals = clustering.rows.reduce(sums, extra=clustering.names, least=4 * clustering.known_count)
+    gram = sum(cross_product(part.sums) for part in totals[0:4:2])
+    if two_way:
+        gram = gram - cross_product(totals[4].settled().sums[0])
+    return scores.meat(np.asarray(gram)), _enough(min(np.count_nonzero(part.sums) for part in totals[1:4:2]))
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """Sums within the occupied cells of two clusterings, of which there can be as many as rows."""
+
+    ways: list[list[Categories]]
+    sums: list[Array]
+
+    @staticmethod
+    def of(factors: list[Categories], rows: Array) -> _Cells:
+        return _Cells([[factor] for factor in factors], [rows])
+
+    def __add__(self, other: _Cells) -> _Cells:
+        joined = _Cells([a + b for a, b in zip(self.ways, other.ways, strict=True)], self.sums + other.sums)
+        waiting = sum(part.shape[1] for part in joined.sums[1:])
+        # Settling only when the backlog has doubled keeps both the time and the memory linear in the cells.
+        return joined.settled() if waiting > max(4 * joined.sums[0].shape[1], 2**19) else joined
+
+    def settled(self) -> _Cells:
+        first, second = map(concatenate, self.ways)
+        cells = as_categories(first.codes * len(second.levels) + second.codes)
+        example = np.empty(len(cells.levels), np.intp)
+        example[cells.codes] = np.arange(len(cells))
+        sums = grouped_sums(cells.codes, len(example), np.hstack(self.sums))
+        return _Cells([[first[example]], [second[example]]], [sums])
+
+
+@dataclass(frozen=True)
+class Spectra:
+    """The eigenpairs of each cluster's Q'Q, from which CR2's degrees of freedom follow (Bell and McCaffrey, 2002)."""
+
+    vectors: Array
+    values: Array
+    clusters: Array
+    count: int
+
+    def _factors(self) -> tuple[Array, Array]:
+        """Per eigenpair: its share in a cluster's expected square, and in its projection on the design."""
+        alive = 1 - self.values > LEVERAGE_ONE
+        return self.values * alive, self.values / np.sqrt(np.where(alive, 1 - self.values, np.inf))
+
+    def of(self, directions: Array) -> Array:
+        expected, projecting = self._factors()
+        dfs = np.empty(len(directions))
+        for i, direction in enumerate(directions):
+            along = self.vectors @ direction
+            own = np.bincount(self.clusters, expected * along * along, self.count)
+            projections = grouped_sums(self.clusters, self.count, self.vectors.T, projecting * along)
+            across = np.square(cross_product(projections)).sum() - np.square(np.square(projections).sum(axis=0)).sum()
+            with np.errstate(all="ignore"):
+                dfs[i] = own.sum() ** 2 / (own @ own + across)
+        return dfs
+
+    def quartic(self) -> Quartic:
+        """The same degrees of freedom from totals over the clusters, which hold nothing of single rows."""
+        rank = self.vectors.shape[1]
+        expected, projecting = self._factors()
+        total, form = np.zeros(rank * rank), np.zeros((rank * rank, rank * rank))
+        crossed = np.zeros_like(form)
+        for _, rows in equal_sized_groups(self.clusters, self.count, rank * rank):
+            vectors = self.vectors[rows]
+            own, once, twice = (
+                ((vectors.mT * factor[rows][:, None]) @ vectors).reshape(len(rows), -1).T
+                for factor in (expected, projecting, projecting**2)
+            )
+            total += own.sum(axis=1)
+            form += cross_product(own) - cross_product(twice)
+            crossed += cross_product(once)
+        crossed = crossed.reshape((rank,) * 4).transpose(0, 2, 1, 3).reshape(form.shape)
+        return Quartic(total, form + crossed.T @ crossed)
+
+
+@dataclass(frozen=True)
+class Quartic:
+    """df = (total · aa')² / (aa' · form · aa'), with aa' flattened."""
+
+    total: Array
+    form: Array
+
+    def of(self, directions: Array) -> Array:
+        dfs = []
+        for part in np.array_split(directions, 1 + len(directions) // 4096):
+            outer = (part[:, :, None] * part[:, None]).reshape(len(part), len(self.total))
+            with np.errstate(all="ignore"):
+                dfs.append((outer @ self.total) ** 2 / np.einsum("ij,ij->i", outer @ self.form, outer))
+        return np.concatenate(dfs)
+
+
+def _spectra(scores: Scores, clustering: Clustering) -> tuple[Spectra, Array]:
+    """The clusters' eigenpairs, and each cluster's score along its eigenvectors."""
+    rank = scores.rank
+
+    def whitened(block: Block) -> Array:
+        """Orthonormal rows, with the residuals that go with them as a last column."""
+        x, multipliers, weights = scores.parts(block)
+        rows = np.vstack([x.times(scores.outer), multipliers])
+        if weights is not None:
+            root = np.sqrt(weights)
+            rows[:-1] *= root
+            rows[-1] = np.where(root > 0, rows[-1] / root, 0)
+        return rows
+
+    def grams(block: Block) -> ByLevel:
+        factor = clustering.factor(block)
+        rows = np.vstack([whitened(block), np.ones(block.size)])
+        return ByLevel(Levels(factor.levels), np.moveaxis(grouped_grams(factor.codes, len(factor.levels), rows), 0, -1))
+
+    found = []
+    if not clustering.known_count and rank <= QUARTIC_RANK:
+        totals = np.moveaxis(clustering.rows.reduce(grams, extra=clustering.names).sums, -1, 0)
+        totals = totals[totals[:, -1, -1] > 0]
+        count = _enough(len(totals))
+        values, vectors = np.linalg.eigh(totals[:, :rank, :rank])
+        found.append((np.arange(count), values, vectors.mT, totals[:, :rank, rank]))
+    else:
+        codes, count = clustering.codes()
+        by_row = np.concatenate(scores.rows.reduce(lambda block: [whitened(block).T]))
+        for clusters, rows in equal_sized_groups(codes, count, rank + 1):
+            stacked = by_row[rows]
+            x = stacked[..., :-1]
+            if rows.shape[1] < rank:
+                _, singular, vectors = np.linalg.svd(x, full_matrices=False)
+                values = singular**2
+            else:
+                values, vectors = np.linalg.eigh(x.mT @ x)
+                vectors = vectors.mT
+            found.append((clusters, values, vectors, (x.mT @ stacked[..., -1:])[..., 0]))
+    spectra = Spectra(
+        np.concatenate([vectors.reshape(-1, rank) for _, _, vectors, _ in found]),
+        np.clip(np.concatenate([values.ravel() for _, values, _, _ in found]), 0, 1),
+        np.concatenate([np.repeat(clusters, values.shape[1]) for clusters, values, _, _ in found]),
+        count,
+    )
+    return spectra, np.concatenate([(vectors @ sums[..., None]).ravel() for _, _, vectors, sums in found])

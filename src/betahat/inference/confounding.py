@@ -1,0 +1,86 @@
+"""Say in plain words what the data cannot tell apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.design.design import Design
+from betahat.errors import listing
+from betahat.inference.estimates import Estimates
+
+_MOST_LINES = 8
+
+
+def combination(weights: Array, names: Sequence[str]) -> str:
+    """For example "x1 - 0.5 x2"."""
+    involved = np.flatnonzero(weights)
+    words = []
+    for j in involved[:_MOST_LINES]:
+        size = f"{abs(weights[j]):.7g}"
+        words += ["-" if weights[j] < 0 else "+", names[j] if size == "1" else f"{size} {names[j]}"]
+    if len(involved) > _MOST_LINES:
+        words.append(f"and {len(involved) - _MOST_LINES:,} more terms")
+    if not words:
+        return "0"
+    return ("-" if words[0] == "-" else "") + " ".join(words[1:])
+
+
+def empty_cells(design: Design) -> list[str]:
+    """The combinations of levels that the model's terms cross and that no row has."""
+    layout, moments = design.schema.layout, design.moments
+    crosses = [term.factors for term in design.plan.terms if len(term.factors) == len(term.variables) > 1]
+    lines: list[str] = []
+    explained: list[dict[int, Array]] = []
+    for cross in crosses:
+        rows, cells, weights = layout.express(dict.fromkeys(cross, "full"), ())
+        shape = [layout.sizes[factor] for factor in cross]
+        totals = np.bincount(cells, weights * moments.totals[rows], int(np.prod(shape)))
+        sizes = np.bincount(cells, np.abs(weights * moments.totals[rows]), len(totals))
+        empty = (totals <= 1e-12 * sizes).reshape(shape)
+        news = empty.copy()
+        for earlier in explained:
+            if set(earlier) <= set(cross):
+                news[tuple(earlier.get(factor, slice(None)) for factor in cross)] = False
+        explained.append(dict(zip(cross, np.nonzero(empty), strict=True)))
+        labels = [design.plan.factors[factor].values.label for factor in cross]
+        for codes in np.argwhere(news).tolist():
+            pairs = zip(labels, cross, codes, strict=True)
+            lines.append("no rows with " + ", ".join(f"{label}={layout.labels[f][code]}" for label, f, code in pairs))
+    return lines
+
+
+def describe_confounding(estimates: Estimates, design: Design | None, identified: bool = False) -> list[str]:
+    """Lines for the summary. With side conditions (`identified`), null vectors are no longer the columns' relations."""
+    aliased, names = estimates.aliased, estimates.names
+    if not len(aliased):
+        return []
+    cells = empty_cells(design) if design else []
+    causes = []
+    for column, null in list(zip(aliased, estimates.user.null.T, strict=True))[: 20 * _MOST_LINES]:
+        others = -null
+        others[column] = 0
+        if others.any() or not cells:
+            causes.append(f"{names[column]} = {combination(others, names)}" + ("" if others.any() else " in every row"))
+    if design and design.count < len(names):
+        cells.insert(0, f"there are only {design.count:,} rows for {len(names):,} columns")
+    count = len(aliased)
+    lines = [f"{count:,} of {len(names):,} columns {'is' if count == 1 else 'are'} aliased ({listing((names[j] for j in aliased), 4)}):"]
+    lines += _indented(cells) + ([] if identified else _indented(causes))
+    affected = np.setdiff1d(np.flatnonzero(~estimates.estimable), aliased)
+    if len(affected):
+        lines.append("The coefficients marked * are not estimable on their own:")
+        meanings = []
+        for column in affected[: _MOST_LINES + 1]:
+            function = np.zeros(len(names))
+            function[column], function[aliased] = 1, -estimates.user.null[column]
+            meanings.append(f"{names[column]} estimates {combination(function, names)}")
+        lines += _indented(meanings)
+    return lines
+
+
+def _indented(lines: list[str]) -> list[str]:
+    rest = ["  and more: see null_space and estimable_functions()"] if len(lines) > _MOST_LINES else []
+    return [f"  {line}" for line in lines[:_MOST_LINES]] + rest

@@ -1,0 +1,133 @@
+"""What a model hands to inference: its coefficients, how they vary, and what the data leave undetermined."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from betahat.arrays import EPS, Array, row_norms
+from betahat.design.basis import Basis
+from betahat.inference.covariance import Covariance
+from betahat.linalg.echelon import echelon
+from betahat.linalg.factor import Factor
+
+ESTIMABILITY_TOLERANCE = 1e-8
+
+
+@dataclass(frozen=True)
+class Space:
+    """The coefficients in one basis: coef + root u + null v, where u is random and v is unknown."""
+
+    coef: Array
+    root: Array
+    null: Array
+    slack: Array
+    """How far each entry of `null` may be off."""
+    fixed_below: Array | None = None
+    """Under restrictions: for each coefficient, the loading that is only rounding."""
+
+    @staticmethod
+    def determined(coef: Array, root: Array) -> Space:
+        nothing = np.empty((len(coef), 0))
+        return Space(coef, root, nothing, nothing)
+
+    @cached_property
+    def spreads(self) -> Array:
+        """The length of each coefficient's loadings."""
+        return row_norms(self.root)
+
+    def defects(self, functions: Array) -> tuple[Array, Array]:
+        """How each function moves along the null space, and how much of that may be rounding."""
+        return functions @ self.null, np.abs(functions) @ self.slack
+
+    def loadings(self, functions: Array) -> Array:
+        loadings: Array = functions @ self.root
+        if self.fixed_below is not None:
+            loadings[row_norms(loadings) <= np.abs(functions) @ self.fixed_below] = 0
+        return loadings
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """`working` is in the basis that was fitted, and serves rows of the design; `user` has the named coefficients."""
+
+    names: tuple[str, ...]
+    working: Space
+    user: Space
+    covariance: Covariance
+    basis: Basis | None = None
+
+    @staticmethod
+    def plain(names: Sequence[str], coef: Array, root: Array, covariance: Covariance) -> Estimates:
+        space = Space.determined(coef, root)
+        return Estimates(tuple(names), space, space, covariance)
+
+    @staticmethod
+    def of(
+        names: tuple[str, ...],
+        basis: Basis,
+        factor: Factor,
+        coef: Array,
+        covariance: Covariance,
+        user_coef: Array | None = None,
+    ) -> Estimates:
+        """From working coefficients and their factor. `user_coef` is M coef, where the model knows it better."""
+        root, null = factor.root, factor.null
+        user_coef = basis.to_user(coef) if user_coef is None else user_coef
+        user_root = basis.to_user(root)
+        if not null.shape[1]:
+            return Estimates(names, Space(coef, root, null, null), Space(user_coef, user_root, null, null), covariance, basis)
+        slack = ESTIMABILITY_TOLERANCE * np.abs(null) + np.outer(row_norms(root), factor.null_tolerance)
+        noise = np.outer(row_norms(user_root), factor.null_error) + 4 * EPS * basis.magnitudes(null)
+        noise[~factor.kept] = np.where(np.abs(null[~factor.kept]) == 1, 0, noise[~factor.kept])
+        user = aliased_at_zero(user_coef, user_root, basis.to_user(null), noise)
+        return Estimates(names, Space(coef, root, null, slack), user, covariance, basis)
+
+    def with_covariance(self, covariance: Covariance) -> Estimates:
+        return replace(self, covariance=covariance)
+
+    @cached_property
+    def aliased(self) -> Array:
+        """The positions of the columns that depend on earlier ones."""
+        null = self.user.null
+        positions: Array = len(null) - 1 - (null[::-1] != 0).argmax(axis=0) if null.size else np.empty(0, np.intp)
+        return positions
+
+    @cached_property
+    def estimable(self) -> Array:
+        """Which coefficients are estimable on their own."""
+        return np.asarray(~self.user.null.any(axis=1))
+
+    def without_aliased(self, values: Array) -> Array:
+        shown = values.copy()
+        shown[..., self.aliased] = np.nan
+        return shown
+
+    def to_working(self, functions: Array) -> Array:
+        return functions if self.basis is None else self.basis.functions_to_working(functions)
+
+    def estimable_functions(self) -> tuple[Array, Array]:
+        """The reduced row echelon basis of the estimable functions, and the column each row starts in."""
+        kept = np.delete(np.arange(len(self.names)), self.aliased)
+        functions = np.zeros((len(kept), len(self.names)))
+        functions[np.arange(len(kept)), kept] = 1
+        functions[:, self.aliased] = 0.0 - self.user.null[kept]
+        return functions, kept
+
+
+def aliased_at_zero(coef: Array, root: Array, null: Array, noise: Array, fixed_below: Array | None = None) -> Space:
+    """R's convention: each null vector ends, with a 1, in its own aliased column, whose coefficient is then 0."""
+    reduced = echelon(null.T[:, ::-1], noise.T[:, ::-1])
+    count = len(reduced.pivots)
+    null = reduced.rows[:count][::-1, ::-1].T
+    noise = reduced.noise[:count][::-1, ::-1].T
+    aliased = len(coef) - 1 - np.array(reduced.pivots[::-1], np.intp)
+    moved = np.flatnonzero(root[aliased].any(axis=1) | (coef[aliased] != 0))
+    if len(moved):
+        coef = coef - null[:, moved] @ coef[aliased[moved]]
+        root = root - null[:, moved] @ root[aliased[moved]]
+    slack = np.where(null != 0, np.minimum(noise, np.abs(null) / 2) + ESTIMABILITY_TOLERANCE * np.abs(null), 0)
+    return Space(coef, root, null, slack, fixed_below)

@@ -1,0 +1,114 @@
+"""Linear functions of the coefficients: the one object behind every estimate, contrast, mean and prediction."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array, row_norms
+from betahat.errors import check_choice, check_probability, warn
+from betahat.inference.adjust import Family, adjusted
+from betahat.inference.covariance import Covariance
+from betahat.inference.distributions import ALTERNATIVES, t_critical, t_tail
+from betahat.inference.estimates import Space
+
+Columns = dict[str, Array]
+"""The columns of an estimate table."""
+
+
+@dataclass(frozen=True)
+class LinearFunctions:
+    """The rows of `matrix` applied to the coefficients of `space`, plus `constants`."""
+
+    matrix: Array
+    space: Space
+    covariance: Covariance
+    constants: Any = 0.0
+
+    @cached_property
+    def estimable(self) -> Array:
+        if not self.space.null.shape[1]:
+            return np.ones(len(self.matrix), bool)
+        defects, rounding = self.space.defects(self.matrix)
+        return np.asarray((np.abs(defects) <= rounding).all(axis=1))
+
+    @cached_property
+    def values(self) -> Array:
+        """NaN where not estimable."""
+        return np.where(self.estimable, self.matrix @ self.space.coef + self.constants, np.nan)
+
+    @cached_property
+    def loadings(self) -> Array:
+        return self.space.loadings(self.matrix)
+
+    def take(self, rows: Any) -> LinearFunctions:
+        constants = np.broadcast_to(self.constants, len(self.matrix))[rows]
+        return LinearFunctions(self.matrix[rows], self.space, self.covariance, constants)
+
+    def combined(self, weights: Any) -> LinearFunctions:
+        """Combinations of these functions. One may be estimable although its parts are not."""
+        matrix = weights @ self.matrix
+        matrix[np.abs(matrix) <= 1e-14 * (abs(weights) @ np.abs(self.matrix))] = 0
+        constants = weights @ np.broadcast_to(self.constants, len(self.matrix))
+        return LinearFunctions(matrix, self.space, self.covariance, constants)
+
+    def columns(
+        self, level: float = 0.95, alternative: str = "two-sided", nulls: Any = 0.0, family: Family | None = None
+    ) -> Columns:
+        return estimate_columns(self.values, self.loadings, self.estimable, self.covariance, level, alternative, nulls, family)
+
+
+def estimate_columns(
+    values: Array,
+    loadings: Array,
+    estimable: Array,
+    covariance: Covariance,
+    level: float,
+    alternative: str,
+    nulls: Any = 0.0,
+    family: Family | None = None,
+    norms: Array | None = None,
+) -> Columns:
+    """The estimate table of functions with these values and loadings, each tested against its entry of `nulls`."""
+    check_probability("level", level)
+    check_choice("alternative", alternative, ALTERNATIVES)
+    norms = row_norms(loadings) if norms is None else norms
+    se, df = covariance.se(loadings, norms), covariance.dfs(loadings)
+    distances = values - nulls
+    if se.min(initial=1) > 0 and np.isfinite(distances).all():
+        statistic = distances / se
+    else:
+        known = np.isfinite(values)
+        if covariance.meat is not None and np.isnan(se[known]).any():
+            warn(UNDEFINED_VARIANCE)
+        se[~known] = np.nan
+        # Without any error, a distance is either beyond doubt or, within rounding, 0 / 0.
+        certain = (norms > 0) & (np.abs(distances) > covariance.noise * norms)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            statistic = np.where((se > 0) | certain, distances / se, np.nan)
+    sides = 2 if alternative == "two-sided" else 1
+    extremity = np.abs(statistic) if sides == 2 else statistic if alternative == "greater" else -statistic
+    if family is None:
+        p_value, critical = sides * t_tail(extremity, df), t_critical((1 - level) / sides, df)
+    else:
+        p_value, critical = adjusted(family, extremity, df, sides, 1 - level, loadings, covariance)
+    margin = critical * se
+    return {
+        "estimate": values,
+        "se": se,
+        "df": np.full(len(se), df, np.float64),
+        "statistic": statistic,
+        "p_value": p_value,
+        "lower": margin - np.inf if alternative == "less" else values - margin,
+        "upper": margin + np.inf if alternative == "greater" else values + margin,
+        "estimable": estimable,
+    }
+
+
+UNDEFINED_VARIANCE = (
+    "Some robust standard errors are NaN: they depend on a row or cluster of leverage 1, whose residual is always 0, "
+    "or their estimated variance is not positive. Pool rare levels, use more clusters, or use the classical covariance."
+)

@@ -1,0 +1,149 @@
+"""Joint hypotheses: sort their rows into testable, untestable, redundant and contradictory, and test them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import qr, solve_triangular
+
+from betahat.arrays import Array, row_norms
+from betahat.errors import BetahatError, NotEstimableError, warn
+from betahat.inference.covariance import Covariance
+from betahat.inference.distributions import Test
+from betahat.inference.estimates import Estimates, Space
+from betahat.inference.functions import UNDEFINED_VARIANCE, LinearFunctions
+from betahat.inference.statements import Statements
+from betahat.linalg.echelon import TYPED_PRECISION, echelon
+
+_DEPENDENT = 1e-9
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """In the estimates' random coordinates: the hypothesis holds after a step of `-distances` along `directions`."""
+
+    directions: Array
+    """Orthonormal columns."""
+    distances: Array
+    consistent: bool = True
+    """False where restrictions on the fit rule the hypothesis out."""
+
+    @property
+    def df(self) -> int:
+        return len(self.distances)
+
+    @property
+    def step(self) -> Array:
+        return np.asarray(self.directions @ self.distances)
+
+    @property
+    def length(self) -> float:
+        """The root of the hypothesis's sum of squares."""
+        return float(row_norms(self.distances[None])[0]) if self.consistent else math.nan
+
+    @staticmethod
+    def of(loadings: Array, deviations: Array, sizes: Array | None = None) -> Hypothesis:
+        """Rows known to be independent; or, given the `sizes` of the terms in `deviations`, any rows."""
+        if not loadings.size:
+            consistent = sizes is None or bool((np.abs(deviations) <= _DEPENDENT * sizes).all())
+            return Hypothesis(np.zeros((loadings.shape[1], 0)), np.zeros(0), consistent)
+        norms = row_norms(loadings)
+        norms[norms == 0] = 1
+        unit, deviations = loadings / norms[:, None], deviations / norms
+        if sizes is None:
+            directions, triangle = qr(unit.T, mode="economic", check_finite=False)
+            return Hypothesis(directions, solve_triangular(triangle, deviations, trans="T", check_finite=False))
+        directions, triangle, order = qr(unit.T, mode="economic", pivoting=True, check_finite=False)
+        rank = int((np.abs(triangle.diagonal()) > _DEPENDENT).sum())
+        distances = solve_triangular(triangle[:rank, :rank], deviations[order[:rank]], trans="T", check_finite=False)
+        left = np.abs(triangle[:rank].T @ distances - deviations[order])
+        consistent = bool((left <= _DEPENDENT * ((sizes / norms)[order] + np.abs(distances).sum())).all())
+        return Hypothesis(directions[:, :rank], distances, consistent)
+
+    @staticmethod
+    def of_functions(space: Space, matrix: Array, sides: Array) -> Hypothesis:
+        """`matrix @ coef = sides`, for estimable and linearly independent rows."""
+        sizes = None if space.fixed_below is None else np.abs(matrix) @ np.abs(space.coef) + np.abs(sides)
+        return Hypothesis.of(space.loadings(matrix), matrix @ space.coef - sides, sizes)
+
+    def beyond(self, weaker: Hypothesis, meat: Array | None = None) -> Hypothesis:
+        """What this hypothesis adds to one that it implies, uncorrelated with it under `meat`."""
+        if not weaker.df or not self.consistent:
+            return self
+        overlap = self.directions.T @ (weaker.directions if meat is None else meat @ weaker.directions)
+        rest = qr(overlap, check_finite=False)[0][:, weaker.df :]
+        return Hypothesis(self.directions @ rest, rest.T @ self.distances)
+
+    def test(self, covariance: Covariance, quiet: bool = False) -> Test:
+        statistic, df = covariance.wald(self.directions, self.distances)
+        if covariance.meat is not None and self.df and math.isnan(statistic) and not quiet:
+            warn(UNDEFINED_VARIANCE)
+        return Test.wald(statistic if self.consistent else math.nan, self.df, df)
+
+
+@dataclass(frozen=True)
+class Sorted:
+    """Equations on the named coefficients in reduced form, each as a row followed by its right-hand side."""
+
+    estimable: Array
+    identifying: Array
+    """The rest. Row i moves by 1 along null vector `identified[i]`, and by `defects[i]` along each."""
+    identified: list[int]
+    defects: Array
+
+
+def sort_equations(space: Space, matrix: Array, sides: Array, statements: Statements | None = None) -> Sorted:
+    """Contradictory rows are an error that names them from `statements`."""
+    defects, rounding = space.defects(matrix)
+    nullity, width = defects.shape[1], matrix.shape[1]
+    equations = np.column_stack([matrix, sides])
+    noise = np.hstack([rounding, TYPED_PRECISION * np.abs(equations)])
+    reduced = echelon(np.hstack([defects, equations]), noise, nullity + width)
+    count = len(reduced.pivots)
+    if statements is not None and reduced.rows[count:, -1].any():
+        traced = echelon(np.hstack([equations, np.eye(len(matrix))]), columns=width)
+        rest = traced.rows[len(traced.pivots) :]
+        culprits = np.flatnonzero(rest[np.abs(rest[:, width]).argmax(), width + 1 :]) if len(rest) else range(len(matrix))
+        raise BetahatError(f"These contradict each other: {statements.named(culprits)}. Correct or remove one.")
+    identified = [pivot for pivot in reduced.pivots if pivot < nullity]
+    first = len(identified)
+    return Sorted(reduced.rows[first:count, nullity:], reduced.rows[:first, nullity:], identified, reduced.rows[:first, :nullity])
+
+
+def estimable_hypothesis(estimates: Estimates, equations: Array) -> Hypothesis:
+    """From `Sorted.estimable`. Centring can make its rows nearly parallel, so they are reduced once more."""
+    matrix, sides = estimates.to_working(equations[:, :-1]), equations[:, -1]
+    if len(matrix) > 1 and not np.array_equal(matrix, equations[:, :-1]):
+        working = np.column_stack([matrix, sides])
+        reduced = echelon(working, 1e-15 * np.abs(working), matrix.shape[1])
+        matrix, sides = reduced.rows[: len(reduced.pivots), :-1], reduced.rows[: len(reduced.pivots), -1]
+    return Hypothesis.of_functions(estimates.working, matrix, sides)
+
+
+def require_estimable(estimates: Estimates, statements: Statements) -> LinearFunctions:
+    functions = LinearFunctions(statements.matrix, estimates.user, estimates.covariance, statements.constants)
+    if not functions.estimable.all():
+        raise NotEstimableError(
+            f"The data cannot determine {statements.named(np.flatnonzero(~functions.estimable))}. "
+            "The summary says what is confounded, and estimable_functions() lists what can be estimated."
+        )
+    if np.isnan(statements.constants).any():
+        undefined = statements.named(np.flatnonzero(np.isnan(statements.constants)))
+        raise BetahatError(f"{undefined} is undefined at the estimates. Check for a division by zero or a logarithm.")
+    return functions
+
+
+def read_hypothesis(estimates: Estimates, statements: Statements, contradictions: bool = True) -> Hypothesis:
+    """A user's hypothesis, every row of which has to be estimable."""
+    require_estimable(estimates, statements)
+    space = Space.determined(estimates.user.coef, estimates.user.root)
+    equations = sort_equations(space, statements.matrix, statements.sides, statements if contradictions else None).estimable
+    hypothesis = estimable_hypothesis(estimates, equations)
+    every = statements.named(range(len(statements.labels)))
+    if contradictions and not hypothesis.consistent:
+        raise BetahatError(f"The hypothesis {every} contradicts the fit's restrictions. Test it on the unrestricted fit.")
+    if not hypothesis.df:
+        raise BetahatError(f"The hypothesis {every} holds by construction, so there is nothing to test.")
+    return hypothesis

@@ -1,0 +1,147 @@
+"""Predictions and their intervals, for the rows that were fitted or for new ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.data.columns import Chunk
+from betahat.data.convert import is_instance
+from betahat.data.matrix import matrix_table
+from betahat.data.opening import open_source
+from betahat.data.source import Source
+from betahat.data.table import Table
+from betahat.design.schema import Schema
+from betahat.errors import DataError, listing, suggestion
+from betahat.formula.evaluate import CONSTANTS
+from betahat.formula.syntax import Node
+from betahat.inference.distributions import t_critical
+from betahat.inference.estimates import Estimates
+from betahat.inference.functions import LinearFunctions
+from betahat.inference.means import Scale
+from betahat.linalg.matrices import QuadraticForm
+from betahat.linalg.rows import Block, as_array
+
+COLUMNS = ("estimate", "se", "lower", "upper")
+
+_LN2, _LN10 = np.log(2), np.log(10)
+_INVERSES = {
+    "log": Scale(np.exp, np.exp),
+    "log1p": Scale(np.expm1, np.exp),
+    "log2": Scale(np.exp2, lambda v: _LN2 * np.exp2(v)),
+    "log10": Scale(lambda v: 10.0**v, lambda v: _LN10 * 10.0**v),
+    "sqrt": Scale(lambda v: np.square(np.maximum(v, 0)), lambda v: 2 * np.maximum(v, 0)),
+}
+
+
+def response_scale(response: Node) -> Scale | None:
+    """The way back from a transformed response such as log(y); None where it is a plain column."""
+    while response.calls("I"):
+        response = response.args[0]
+    if response.kind == "name":
+        return None
+    if response.calls(*_INVERSES) and len(response.args) == 1 and not response.keywords:
+        return _INVERSES[response.value]
+    raise response.error(f'scale="response" undoes {listing(_INVERSES)}, and not this. For other powers, use boxcox().')
+
+
+@dataclass(frozen=True)
+class NewError:
+    """The standard deviation of a new row's own error, and the columns needed to tell it."""
+
+    of_block: Callable[[Block], Any]
+    columns: Sequence[str] = ()
+
+
+@dataclass
+class Predictor:
+    """Gives the estimate, or with `level` all of `COLUMNS`, as rows of an array."""
+
+    schema: Schema
+    estimates: Estimates
+    level: float | None = None
+    error: NewError | None = None
+    scale: Scale | None = None
+    limits: Callable[[Block], Array] | None = None
+    """Where coefficients diverge: the infinite linear predictor of the rows that follow them, and else 0."""
+    _form: QuadraticForm = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._form = QuadraticForm(self.estimates.working.root)
+
+    @property
+    def extra(self) -> Sequence[str]:
+        return self.error.columns if self.error else ()
+
+    @property
+    def needs_dense(self) -> bool:
+        space = self.estimates.working
+        special = self.estimates.covariance.meat is not None or space.fixed_below is not None
+        return bool(space.null.shape[1]) or (self.level is not None and special)
+
+    def of_block(self, block: Block) -> Array:
+        space, covariance = self.estimates.working, self.estimates.covariance
+        functions = LinearFunctions(block.x.dense().T, space, covariance) if self.needs_dense else None
+        estimate = block.with_offset(functions.values if functions else block.x.times(space.coef))
+        if self.limits is not None:
+            limits = self.limits(block)
+            estimate = np.where(limits == 0, estimate, limits)
+        if self.level is None:
+            return (self.scale.inverse(estimate) if self.scale else estimate)[None]
+        df: Any = covariance.df
+        if functions:
+            se, df = covariance.se(functions.loadings), covariance.dfs(functions.loadings)
+        else:
+            se = covariance.scale * np.sqrt(np.maximum(block.x.quadratic(self._form), 0))
+        se = np.where(np.isfinite(estimate), np.hypot(se, self.error.of_block(block)) if self.error else se, np.nan)
+        margin = se * t_critical((1 - self.level) / 2, df)
+        columns = dict(zip(COLUMNS, (estimate, se, estimate - margin, estimate + margin), strict=True))
+        return np.array(list((self.scale.applied(columns) if self.scale else columns).values()))
+
+    def columns_read(self, source: Source) -> list[str]:
+        names = [*self.schema.for_new_rows.reader.columns_used(source.names), *self.extra]
+        for name in names:
+            if not source.holds(name):
+                raise DataError(f"The new rows have no column {name!r}, which the fit needs. {suggestion(name, source.names)}")
+        return list(dict.fromkeys(names))
+
+    def of_chunk(self, chunk: Chunk) -> Array:
+        """A column for each row of the chunk: NaN where the row is incomplete."""
+        schema = self.schema.for_new_rows
+        with np.errstate(all="ignore"):
+            frame = schema.reader.read(chunk, self.extra)
+            found = self.of_block(schema.block(frame, not self.needs_dense and schema.prefers_codes(chunk.size), chunk))
+        if found.shape[1] == chunk.size:
+            return found
+        every = np.full((len(found), chunk.size), np.nan)
+        every[:, as_array(frame.positions) - chunk.start] = found
+        return every
+
+    @property
+    def chunk_rows(self) -> int:
+        return self.schema.block_rows(not self.needs_dense and self.schema.prefers_codes(1 << 30))
+
+    def of_source(self, source: Source) -> Array:
+        return np.hstack(source.reduce(self.columns_read(source), lambda chunk: [self.of_chunk(chunk)], rows=self.chunk_rows))
+
+
+def new_rows(new: Any, needed: Sequence[str], plain: bool) -> Source:
+    """New rows as a source. Single values are repeated; an array fits a model whose terms are `plain` columns."""
+    names = [name for name in needed if name not in CONSTANTS]
+    if is_instance(new, "pandas", "Series") and set(names) <= set(new.index):
+        new = new.to_dict()
+    if isinstance(new, Mapping):
+        size = max((len(values) for values in new.values() if np.ndim(values)), default=1)
+        new = {name: values if np.ndim(values) else [values] * size for name, values in new.items()}
+    is_array = isinstance(new, np.ndarray) and not new.dtype.names
+    is_list = isinstance(new, (list, tuple)) and not any(isinstance(item, str) or hasattr(item, "__fspath__") for item in new)
+    if not (is_array or is_list or is_instance(new, "pandas", "Series")):
+        return open_source(new, names)
+    table = matrix_table([list(new)] if np.ndim(new) == 1 and len(needed) > 1 else new, "x")
+    if not plain or len(table.names) != len(needed):
+        raise DataError(f"Give the new rows as a table with the columns {listing(needed)}; this array has {len(table.names)}.")
+    return Table.of(dict(zip(needed, map(table.column, table.names), strict=True)), table.size, table.index)

@@ -1,0 +1,70 @@
+"""The joint confidence region of several linear functions."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.errors import BetahatError, check_probability
+from betahat.inference.distributions import f_critical
+from betahat.inference.estimates import Estimates
+from betahat.inference.hypothesis import Hypothesis, read_hypothesis, require_estimable
+from betahat.inference.statements import Statements
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ConfidenceRegion:
+    """The points b with (b - center)' covariance⁻¹ (b - center) ≤ radius²."""
+
+    labels: tuple[str, ...]
+    center: Array
+    covariance: Array
+    radius: float
+    level: float
+    _loadings: Array
+    _estimates: Estimates
+
+    def contains(self, point: Any) -> bool:
+        """Whether the F test that the functions equal `point` does not reject."""
+        values = np.ravel(np.array([point[label] for label in self.labels] if hasattr(point, "keys") else point, np.float64))
+        if values.shape != self.center.shape:
+            raise BetahatError(f"The point needs {len(self.center)} coordinates: {', '.join(self.labels)}.")
+        hypothesis = Hypothesis.of(self._loadings, self.center - values, np.abs(self.center) + np.abs(values))
+        statistic = self._estimates.covariance.wald(hypothesis.directions, hypothesis.distances)[0]
+        return hypothesis.consistent and (statistic <= self.radius**2 or bool((values == self.center).all()))
+
+    def plot(self, ax: Axes | None = None) -> Figure:
+        """The ellipse of two functions."""
+        from betahat.present.plots import ellipse
+
+        if len(self.center) != 2:
+            raise BetahatError(f"Only the region of two functions can be drawn, and this has {len(self.center)}.")
+        spread = np.sqrt(self.covariance.diagonal())
+        angle = np.linspace(0, 2 * np.pi, 361)
+        phase = math.acos(min(max(self.covariance[0, 1] / spread.prod(), -1), 1)) if spread.all() else 0
+        outline = self.center[:, None] + self.radius * spread[:, None] * np.cos([angle, angle - phase])
+        return ellipse(outline, self.center, self.labels, f"{self.level * 100:g}% joint confidence region", ax)
+
+    def __repr__(self) -> str:
+        spans = self.radius * np.sqrt(self.covariance.diagonal())
+        sides = (f"{label}: {c - s:.4g} to {c + s:.4g}" for label, c, s in zip(self.labels, self.center, spans, strict=True))
+        return f"{self.level * 100:g}% confidence ellipsoid, reaching {'; '.join(sides)}"
+
+
+def confidence_region(estimates: Estimates, statements: Statements, level: float) -> ConfidenceRegion:
+    check_probability("level", level)
+    functions = require_estimable(estimates, statements)
+    at_centre = Statements(statements.labels, statements.matrix, statements.constants, functions.values, statements.relations)
+    hypothesis = read_hypothesis(estimates, at_centre, contradictions=False)
+    _, df = estimates.covariance.wald(hypothesis.directions, hypothesis.distances)
+    radius = math.sqrt(hypothesis.df * f_critical(1 - level, hypothesis.df, df))
+    covariance = estimates.covariance.matrix(functions.loadings)
+    return ConfidenceRegion(tuple(map(str, statements.labels)), functions.values, covariance, radius, level, functions.loadings, estimates)

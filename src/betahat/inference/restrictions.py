@@ -1,0 +1,135 @@
+"""Least squares under equalities, side conditions and inequalities, worked out on the unrestricted estimates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array, row_norms
+from betahat.errors import BetahatError, FormulaError
+from betahat.inference.estimates import ESTIMABILITY_TOLERANCE, Estimates, Space, aliased_at_zero
+from betahat.inference.functions import LinearFunctions
+from betahat.inference.hypothesis import Hypothesis, Sorted, estimable_hypothesis, require_estimable, sort_equations
+from betahat.inference.statements import Statements, read_statements
+from betahat.linalg.triangular import orthonormal_basis
+
+_ROUNDING = 1e-12
+
+
+@dataclass(frozen=True)
+class Restriction:
+    labels: tuple[str, ...]
+    active: tuple[str, ...]
+    """The inequalities that bind."""
+    step: Array
+    """From the unrestricted fitted values to the restricted ones, in orthonormal coordinates."""
+    free: Array
+    """The orthonormal directions that the equalities leave free."""
+    equations: Array
+    """The equalities, each as a row followed by its right-hand side."""
+    has_bounds: bool
+
+
+def restrict(estimates: Estimates, restrictions: Any) -> tuple[Estimates, Restriction]:
+    statements = read_statements(restrictions, estimates.names, estimates.user.coef)
+    if not statements.linear:
+        raise FormulaError("Restrictions must be linear in the coefficients. Multiply out ratios, or use nls().")
+    is_equality = np.array(statements.relations) == "="
+    equalities, bounds = (statements.take(np.flatnonzero(rows).tolist()) for rows in (is_equality, ~is_equality))
+    equations = sort_equations(estimates.user, equalities.matrix, equalities.sides, equalities)
+    hypothesis = estimable_hypothesis(estimates, equations.estimable)
+    free, step = orthonormal_basis(hypothesis.directions)[1], -hypothesis.step
+    estimates = _moved(estimates, step, free)
+    if equations.identified:
+        estimates = _identified(estimates, equations)
+    active: list[int] = []
+    if bounds.labels:
+        require_estimable(estimates, bounds)
+        active, further = _binding(estimates, bounds, equalities)
+        estimates, step = _moved(estimates, further, None), step + free @ further
+    binding = np.column_stack([bounds.matrix[active], bounds.sides[active]])
+    estimates = _snapped(estimates, np.vstack([equations.estimable, equations.identifying, binding]))
+    labels = tuple(label if isinstance(label, str) else f"row {label} of the matrix" for label in statements.labels)
+    given = np.column_stack([equalities.matrix, equalities.sides])
+    return estimates, Restriction(labels, tuple(bounds.labels[i] for i in active), step, free, given, bool(bounds.labels))
+
+
+def _moved(estimates: Estimates, step: Array, free: Array | None) -> Estimates:
+    def moved(space: Space) -> Space:
+        coef = space.coef + space.root @ step
+        if free is None or free.shape[0] == free.shape[1]:
+            return replace(space, coef=coef)
+        return _with_root(replace(space, coef=coef), space.root @ free, row_norms(space.root))
+
+    return replace(estimates, working=moved(estimates.working), user=moved(estimates.user))
+
+
+def _with_root(space: Space, root: Array, sizes: Array) -> Space:
+    """The space with a root worked out from terms of the given sizes: a row far smaller than them is 0."""
+    fixed_below = _ROUNDING * sizes if space.fixed_below is None else np.maximum(space.fixed_below, _ROUNDING * sizes)
+    return replace(space, root=np.where((row_norms(root) <= fixed_below)[:, None], 0, root), fixed_below=fixed_below)
+
+
+def _identified(estimates: Estimates, equations: Sorted) -> Estimates:
+    """Move along the null space until the side conditions hold."""
+    assert estimates.basis is not None
+    user, working, basis = estimates.user, estimates.working, estimates.basis
+    matrix, sides = equations.identifying[:, :-1], equations.identifying[:, -1]
+    along = user.null[:, equations.identified]
+    misses, loadings = matrix @ user.coef - sides, matrix @ user.root
+    left = np.delete(user.null - along @ equations.defects, equations.identified, axis=1)
+    noise = np.delete(user.slack + user.slack[:, equations.identified] @ np.abs(equations.defects), equations.identified, axis=1)
+    sizes = row_norms(user.root) + np.abs(along) @ row_norms(loadings)
+    new_user = aliased_at_zero(user.coef - along @ misses, user.root - along @ loadings, left, noise, user.fixed_below)
+    along, null = basis.to_working(along), basis.to_working(new_user.null)
+    slack = ESTIMABILITY_TOLERANCE * np.abs(null) + working.slack.min(axis=1, keepdims=True)
+    new_working = Space(working.coef - along @ misses, working.root, null, slack, working.fixed_below)
+    return replace(
+        estimates,
+        user=_with_root(new_user, new_user.root, sizes),
+        working=_with_root(new_working, working.root - along @ loadings, row_norms(working.root)),
+    )
+
+
+def _binding(estimates: Estimates, bounds: Statements, equalities: Statements) -> tuple[list[int], Array]:
+    """The shortest step into the feasible set: least-distance programming (Lawson and Hanson, 1974)."""
+    from scipy.optimize import nnls
+
+    signs = np.where(np.array(bounds.relations) == ">=", 1.0, -1.0)
+    matrix, sides = bounds.matrix * signs[:, None], bounds.sides * signs
+    functions = LinearFunctions(matrix, estimates.user, estimates.covariance, -sides)
+    sizes = np.abs(matrix) @ np.abs(estimates.user.coef) + np.abs(sides)
+    loadings, shortfalls = functions.loadings, -functions.values
+    violated = shortfalls > 1e-14 * sizes
+    if not violated.any():
+        return [], np.zeros(loadings.shape[1])
+    norms = row_norms(loadings)
+    if (stuck := violated & (norms == 0)).any():
+        raise _contradiction(bounds, np.flatnonzero(stuck), equalities)
+    movable = np.flatnonzero(norms > 0)
+    unit, distances = loadings[movable] / norms[movable, None], shortfalls[movable] / norms[movable]
+    goal = np.append(np.zeros(unit.shape[1]), 1)
+    multipliers = nnls(np.vstack([unit.T, distances / distances.max()]), goal, maxiter=30 * len(movable) + 100)[0]
+    active = movable[multipliers > 0]
+    # The active set is then solved as equalities, which is exact and shows whether it was feasible.
+    solved = Hypothesis.of(loadings[active], shortfalls[active], sizes[active])
+    step = solved.step
+    if not solved.consistent or (shortfalls - loadings @ step > 1e-9 * (sizes + norms * solved.length)).any():
+        raise _contradiction(bounds, active, equalities)
+    return active.tolist(), step
+
+
+def _contradiction(bounds: Statements, rows: Array, equalities: Statements) -> BetahatError:
+    together = f", given {equalities.named(range(len(equalities.labels)))}" if equalities.labels else ""
+    return BetahatError(f"These restrictions cannot all hold: {bounds.named(rows)}{together}. Correct or remove one.")
+
+
+def _snapped(estimates: Estimates, equations: Array) -> Estimates:
+    """A coefficient that is held at a value gets exactly that value."""
+    coef = estimates.user.coef.copy()
+    for row in equations[np.count_nonzero(equations[:, :-1], axis=1) == 1]:
+        column = int(np.flatnonzero(row)[0])
+        coef[column] = row[-1] / row[column] + 0.0
+    return replace(estimates, user=replace(estimates.user, coef=coef))

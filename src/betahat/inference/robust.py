@@ -1,0 +1,117 @@
+"""Sandwich covariances, written once over a model's scores, bread and leverage."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.errors import BetahatError, check_choice
+from betahat.inference.clusters import CLUSTER_KINDS, cluster_covariance
+from betahat.inference.covariance import Covariance
+from betahat.inference.scores import LEVERAGE_ONE, Scores
+from betahat.linalg.grouping import cross_product
+from betahat.linalg.matrices import QuadraticForm
+from betahat.linalg.rows import Block
+
+HC_KINDS = ("HC0", "HC1", "HC2", "HC3", "HC4")
+
+
+def robust_covariance(scores: Callable[[], Scores], kind: str | None, cluster: Any, lags: int | None) -> Covariance:
+    if kind is None:
+        kind = "CR1" if cluster is not None else "HAC" if lags is not None else "HC3"
+    kind = kind.upper() if isinstance(kind, str) else kind
+    check_choice("kind", kind, (*HC_KINDS, *CLUSTER_KINDS, "HAC"))
+    if (cluster is not None) != (kind in CLUSTER_KINDS):
+        raise BetahatError(f'cluster= goes with the kinds "CR1", "CR2" and "CR3", and they need it; the kind is "{kind}".')
+    if lags is not None and kind != "HAC":
+        raise BetahatError(f'lags= goes with the kind "HAC", not "{kind}".')
+    model = scores()
+    if model.no_leverage and kind in ("HC2", "HC3", "HC4", "CR2", "CR3"):
+        raise BetahatError(f'{kind} corrects for leverage, which {model.no_leverage}. Use "HC0", "HC1", "CR1" or bootstrap().')
+    if kind in CLUSTER_KINDS:
+        covariance = cluster_covariance(model, kind, cluster)
+    else:
+        covariance = _newey_west(model, lags) if kind == "HAC" else _heteroskedastic(model, kind)
+    # Residuals that are all zero, or all forced to be, leave nothing to estimate a variance from.
+    if model.scale == 0 or model.nobs <= model.rank:
+        return replace(model.classical, label=covariance.label, df=covariance.df)
+    return covariance
+
+
+def _heteroskedastic(scores: Scores, kind: str) -> Covariance:
+    form = QuadraticForm(scores.outer)
+    rank, nobs = scores.rank, scores.nobs
+
+    def products(block: Block) -> tuple[Any, Array | None]:
+        x, multipliers, weights = scores.parts(block)
+        squares = multipliers * multipliers if block.freq is None else multipliers * multipliers / block.freq
+        if kind in ("HC0", "HC1"):
+            return x.gram(squares), None
+        leverage = x.quadratic(form)
+        if weights is not None:
+            leverage *= weights if block.freq is None else weights / block.freq
+        rest = 1 - leverage
+        unknown = np.zeros((rank, rank))
+        if rest.min(initial=1) <= LEVERAGE_ONE:
+            rows = np.flatnonzero(rest <= LEVERAGE_ONE)
+            unknown = cross_product(x.take(rows).times(scores.outer), None if weights is None else weights[rows])
+            rest[rows] = np.inf
+        squares /= rest if kind == "HC2" else rest * rest if kind == "HC3" else rest ** np.minimum(4, nobs / rank * leverage)
+        return x.gram(squares), unknown
+
+    gram, unknown = scores.rows.reduce(products)
+    meat = scores.meat(np.asarray(gram))
+    if kind == "HC1":
+        meat *= nobs / max(nobs - rank, 1)
+    return Covariance(scores.scale, scores.classical.df, kind, meat, unknown if unknown is not None and unknown.any() else None)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Consecutive rows' Bartlett-weighted products, with the scores at both ends that later merges need."""
+
+    products: Array
+    head: Array
+    tail: Array
+    lags: int
+
+    @staticmethod
+    def products_of(rows: Array, lags: int) -> Array:
+        """Bartlett's weights are the overlap of two windows, so all lags together cost one Gram matrix."""
+        size = rows.shape[1]
+        running = np.zeros((len(rows), size + 2 * lags + 1))
+        np.cumsum(rows, axis=1, out=running[:, lags + 1 : lags + 1 + size])
+        running[:, lags + 1 + size :] = running[:, lags + size, None]
+        return cross_product(running[:, lags + 1 :] - running[:, : -lags - 1]) / (lags + 1)
+
+    @staticmethod
+    def of(rows: Array, lags: int) -> _Run:
+        return _Run(_Run.products_of(rows, lags), rows[:, :lags].copy(), rows[:, max(rows.shape[1] - lags, 0) :].copy(), lags)
+
+    def __add__(self, other: _Run) -> _Run:
+        lags = self.lags
+        seam = np.hstack([self.tail, other.head])
+        across = self.products_of(seam, lags) - self.products_of(self.tail, lags) - self.products_of(other.head, lags)
+        head, tail = np.hstack([self.head, other.head]), np.hstack([self.tail, other.tail])
+        return _Run(self.products + other.products + across, head[:, :lags], tail[:, max(tail.shape[1] - lags, 0) :], lags)
+
+
+def _newey_west(scores: Scores, lags: int | None) -> Covariance:
+    chosen = math.floor(4 * (scores.nobs / 100) ** (2 / 9)) if lags is None else lags
+    if not isinstance(chosen, numbers.Integral) or not 0 <= chosen < scores.nobs:
+        raise BetahatError(f"lags={chosen!r} must be a whole number from 0 to {scores.nobs - 1}.")
+
+    def run(block: Block) -> _Run:
+        if block.freq is not None:
+            raise BetahatError("Rows with frequencies have no order in time. Repeat the rows, or use another kind.")
+        x, multipliers, _ = scores.parts(block)
+        return _Run.of(x.dense() * multipliers, int(chosen))
+
+    meat = scores.meat(scores.rows.reduce(run, least=4 * int(chosen)).products)
+    return Covariance(scores.scale, scores.classical.df, f"Newey-West, {chosen} lags", meat)

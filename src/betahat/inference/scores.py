@@ -1,0 +1,57 @@
+"""What a model supplies so that it gets every robust covariance."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.inference.covariance import Covariance
+from betahat.linalg.matrices import DenseMatrix, Matrix
+from betahat.linalg.rows import Block, Rows
+
+LEVERAGE_ONE = 1e-10
+"""A leverage within this of 1 is 1."""
+_MILD_GROWTH = 128.0
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Row i has the score u_i z_i and the working weight w_i. The bread is root root' = (Z'WZ)⁻."""
+
+    rows: Rows
+    of_block: Callable[[Block], tuple[Array, Array | None]]
+    """u and w, frequencies included."""
+    root: Array
+    classical: Covariance
+    nobs: int
+    growth: float = 1.0
+    """`Factor.growth`: where it is large, rows are rotated before any products are formed."""
+    no_leverage: str = ""
+    """Why the model has no leverage, if so."""
+
+    @property
+    def rank(self) -> int:
+        return int(self.root.shape[1])
+
+    @property
+    def scale(self) -> float:
+        """The unit that the scores are measured in, so that their squares are safe."""
+        return self.classical.scale
+
+    @cached_property
+    def outer(self) -> Array:
+        """What takes the matrices from `parts` to orthonormal coordinates."""
+        return np.eye(self.rank) if self.growth > _MILD_GROWTH else self.root
+
+    def parts(self, block: Block) -> tuple[Matrix, Array, Array | None]:
+        multipliers, weights = self.of_block(block)
+        x = DenseMatrix(block.x.times(self.root)) if self.growth > _MILD_GROWTH else block.x
+        return x, multipliers * (1 / self.scale if self.scale > 0 else 0.0), weights
+
+    def meat(self, gram: Array) -> Array:
+        meat: Array = self.outer.T @ gram @ self.outer
+        return meat

@@ -1,0 +1,97 @@
+"""The hypothesis that each type of ANOVA tests for each term."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import combinations
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.design.layout import Layout
+from betahat.errors import check_choice
+from betahat.inference.estimates import Estimates
+from betahat.inference.grid import Averaging, Margins
+from betahat.inference.hypothesis import Hypothesis, estimable_hypothesis, sort_equations
+
+
+@dataclass(frozen=True)
+class TermTest:
+    """A term is tested by what `without` adds to `given`: the model without it against the model with it."""
+
+    label: str
+    without: Hypothesis
+    given: Hypothesis
+
+
+def term_tests(layout: Layout, estimates: Estimates, type: int, margins: Callable[[], Margins]) -> Iterator[TermTest]:
+    check_choice("type", type, (1, 2, 3))
+    terms = layout.plan.terms
+
+    @cache
+    def dropping(dropped: tuple[int, ...]) -> Hypothesis:
+        return _vanishing(estimates, np.array([j for t in dropped for j in layout.term_columns[t]], np.intp))
+
+    interactions = [(place, set(term.variables)) for place, term in enumerate(terms) if len(term.variables) > 1]
+    for place, term in enumerate(terms):
+        if not term.variables:
+            continue
+        if type == 1:
+            above = tuple(range(place + 1, len(terms)))
+        else:
+            above = tuple(other for other, variables in interactions if set(term.variables) < variables)
+        if type == 3 and (term.factors or above):
+            functions = _balanced_functions(layout, place, margins() if estimates.aliased.size else None)
+            yield TermTest(term.label, _estimable_part(estimates, functions), dropping(()))
+        else:
+            yield TermTest(term.label, dropping((place, *above)), dropping(above))
+
+
+def is_sequential(layout: Layout, estimates: Estimates) -> bool:
+    """Whether the fit's own coordinates are already the columns made orthonormal from left to right."""
+    terms = layout.shift_terms
+    return estimates.working.fixed_below is None and bool((terms.rows < terms.columns).all())
+
+
+def _vanishing(estimates: Estimates, columns: Array) -> Hypothesis:
+    """That the fitted values lie in the span of the other columns."""
+    selection = np.zeros((len(columns), len(estimates.names)))
+    selection[np.arange(len(columns)), columns] = 1
+    if not estimates.user.null[columns].any() and not np.delete(estimates.to_working(selection), columns, axis=1).any():
+        return Hypothesis.of_functions(estimates.working, selection, np.zeros(len(columns)))
+    return _estimable_part(estimates, selection)
+
+
+def _estimable_part(estimates: Estimates, functions: Array) -> Hypothesis:
+    return estimable_hypothesis(estimates, sort_equations(estimates.user, functions, np.zeros(len(functions))).estimable)
+
+
+def _balanced_functions(layout: Layout, term: int, margins: Margins | None) -> Array:
+    """Type 3: the term's contrasts, averaged with equal weights over the other factors, other covariates at 0."""
+    plan = layout.plan
+
+    def numeric_part(place: int) -> tuple[object, ...]:
+        piece = plan.pieces[place]
+        return tuple((v, j) for v, j in zip(plan.terms[piece.term].variables, piece.choice, strict=True) if v.factor is None)
+
+    rows = [np.zeros((0, layout.width))]
+    for own, piece in enumerate(plan.pieces):
+        if piece.term != term:
+            continue
+        alike = [place for place in range(len(plan.pieces)) if numeric_part(place) == numeric_part(own)]
+        earlier = [set(plan.pieces[place].factors) for place in alike if place < own]
+        for size in range(len(piece.factors) + 1):
+            for focus in combinations(piece.factors, size):
+                if any(set(focus) <= factors for factors in earlier):
+                    continue
+                averaging = Averaging(layout, margins, focus, follow_focus=False)
+                means = np.zeros((averaging.count, layout.width))
+                for place in alike:
+                    means[:, layout.piece_columns[place]] = averaging.columns(place)
+                contrasts = means.reshape(*(layout.sizes[factor] for factor in focus), layout.width)
+                for axis in range(size):
+                    contrasts = np.delete(contrasts, 0, axis) - contrasts.take([0], axis)
+                rows.append(np.where(np.abs(contrasts) < 1e-13, 0, contrasts).reshape(-1, layout.width))
+    return np.vstack(rows)

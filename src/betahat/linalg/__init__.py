@@ -1,0 +1,1 @@
+"""Cross-products, the triangular factor, rank and refinement. Arrays in, arrays out."""

@@ -1,0 +1,183 @@
+"""Sums over groups of rows, and cross-products in which factors stay integer codes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+
+_FEW_CELLS = 12
+_FEW_ROWS = 7
+_BATCH_VALUES = 2**18
+
+
+def grouped_sums(codes: Array, size: int, rows: Sequence[Array] | Array, weights: Array | None = None) -> Array:
+    """For each of `rows`, its weighted sum within each code: len(rows) x size."""
+    if size <= _FEW_CELLS and len(rows) > 3 and isinstance(rows, np.ndarray):
+        indicators = (codes == np.arange(size)[:, None]).astype(np.float64)
+        if weights is not None:
+            indicators *= weights
+        product: Array = np.dot(rows, indicators.T)
+        return product
+    sums = np.empty((len(rows), size))
+    for i, row in enumerate(rows):
+        sums[i] = np.bincount(codes, row if weights is None else row * weights, size)
+    return sums
+
+
+def cross_product(rows: Array, weights: Array | None = None) -> Array:
+    """The Gram matrix of `rows` under non-negative weights."""
+    if weights is not None:
+        rows = rows * np.sqrt(weights)
+    # Unlike `@`, `np.dot` scales over threads when the result is small.
+    product: Array = np.dot(rows, rows.T)
+    return product
+
+
+def equal_sized_groups(codes: Array, count: int, width: int) -> Iterator[tuple[Array, Array]]:
+    """Batches of groups that have equally many rows: their codes, and their rows' positions as groups x rows.
+
+    A batch holds a bounded number of values when each row has `width` of them.
+    """
+    sizes = np.bincount(codes, minlength=count)
+    order = sort_by_code(codes, count)
+    starts = np.cumsum(sizes) - sizes
+    by_size = np.argsort(sizes, kind="stable")
+    for alike in np.split(by_size, np.flatnonzero(np.diff(sizes[by_size])) + 1):
+        if len(alike) and (size := int(sizes[alike[0]])):
+            step = max(1, _BATCH_VALUES // (size * width))
+            for first in range(0, len(alike), step):
+                groups = alike[first : first + step]
+                yield groups, order[starts[groups, None] + np.arange(size)]
+
+
+def sort_by_code(codes: Array, count: int) -> Array:
+    """A stable order of the rows by code. NumPy sorts 16-bit integers in linear time."""
+    return np.argsort(codes.astype(np.uint16) if count <= 1 << 16 else codes, kind="stable")
+
+
+def grouped_grams(codes: Array, count: int, rows: Array) -> Array:
+    """The Gram matrix of `rows` within each code: count x k x k."""
+    height = len(rows)
+    grams = np.zeros((count, height, height))
+    if height <= _FEW_ROWS:
+        for i in range(height):
+            grams[:, i, i:] = grams[:, i:, i] = grouped_sums(codes, count, rows[i:], rows[i]).T
+        return grams
+    by_row = np.ascontiguousarray(rows.T)
+    for groups, positions in equal_sized_groups(codes, count, height):
+        stacked = by_row.take(positions, axis=0)
+        grams[groups] = stacked.mT @ stacked
+    return grams
+
+
+def cell_codes(factors: Sequence[int], codes: Sequence[Array], sizes: Sequence[int]) -> Array:
+    """Each row's cell in the cross of `factors`; the last factor varies fastest."""
+    cells = codes[factors[0]].astype(np.intp, copy=False)
+    for factor in factors[1:]:
+        cells = cells * sizes[factor]
+        cells += codes[factor]
+    return cells
+
+
+@dataclass(frozen=True)
+class Group:
+    """Indicator columns: one for each cell of `factors`, times each of the numeric `rows`."""
+
+    factors: tuple[int, ...]
+    rows: tuple[int, ...]
+
+    def cells(self, sizes: Sequence[int]) -> int:
+        return math.prod(sizes[factor] for factor in self.factors)
+
+
+def group_pairs(groups: Sequence[Group]) -> Iterator[tuple[int, int, tuple[int, ...]]]:
+    """Every pair of groups, with the factors of both."""
+    for a, b in combinations_with_replacement(range(len(groups)), 2):
+        yield a, b, tuple(sorted({*groups[a].factors, *groups[b].factors}))
+
+
+def group_starts(groups: Sequence[Group], sizes: Sequence[int]) -> list[int]:
+    """Where each group's indicator columns begin; the last entry is their total number."""
+    return [0, *np.cumsum([len(group.rows) * group.cells(sizes) for group in groups]).tolist()]
+
+
+@dataclass(frozen=True)
+class CellTables:
+    """The Gram matrix of indicator columns, as a table for each pair of groups. Mergeable.
+
+    `groups[0]` has no factors and holds every numeric row. A table's axes are the two groups' rows, then factors.
+    """
+
+    groups: Sequence[Group]
+    sizes: Sequence[int]
+    tables: list[Array]
+
+    @staticmethod
+    def of(
+        groups: Sequence[Group],
+        values: Array,
+        unit: int | None,
+        codes: Sequence[Array],
+        sizes: Sequence[int],
+        weights: Array | None,
+    ) -> CellTables:
+        """`unit` is the row of `values` that holds ones."""
+        tables: list[Array] = []
+        for a, b, factors in group_pairs(groups):
+            first, second = groups[a].rows, groups[b].rows
+            if not factors:
+                tables.append(cross_product(values, weights))
+            elif a == b:
+                tables.append(tables[b][list(first)])
+            else:
+                shape = [sizes[factor] for factor in factors]
+                cells, count = cell_codes(factors, codes, sizes), math.prod(shape)
+                rows = values if a == 0 else [values[i] for i in first]
+                table = np.empty((len(first), len(second), count))
+                for j, row in enumerate(second):
+                    both = weights if row == unit else values[row] if weights is None else values[row] * weights
+                    table[:, j] = grouped_sums(cells, count, rows, both)
+                tables.append(table.reshape(len(first), len(second), *shape))
+        return CellTables(groups, sizes, tables)
+
+    def __add__(self, other: CellTables) -> CellTables:
+        return CellTables(self.groups, self.sizes, [a + b for a, b in zip(self.tables, other.tables, strict=True)])
+
+    def relevelled(self, origins: Sequence[Array | None]) -> CellTables:
+        """The tables over other levels. `origins` has each new level's old code, or -1; None changes nothing."""
+        tables = []
+        for (_, _, factors), table in zip(group_pairs(self.groups), self.tables, strict=True):
+            for axis, factor in enumerate(factors, start=2):
+                origin = origins[factor]
+                if origin is not None:
+                    zeros = np.zeros((*table.shape[:axis], 1, *table.shape[axis + 1 :]))
+                    table = np.concatenate([table, zeros], axis).take(origin, axis)
+            tables.append(table)
+        sizes = [size if origin is None else len(origin) for size, origin in zip(self.sizes, origins, strict=True)]
+        return CellTables(self.groups, sizes, tables)
+
+    def gram(self, coding: Any) -> Array:
+        """The Gram matrix of the columns that the sparse matrix `coding` makes of the indicator columns."""
+        from scipy.sparse import csr_array
+
+        starts = group_starts(self.groups, self.sizes)
+        lefts, rights, entries = [], [], []
+        for (a, b, factors), table in zip(group_pairs(self.groups), self.tables, strict=True):
+            i, j, *levels = where = np.nonzero(table)
+            codes = dict(zip(factors, levels, strict=True))
+            for side, row, found in ((a, i, lefts), (b, j, rights)):
+                group = self.groups[side]
+                cell = cell_codes(group.factors, codes, self.sizes) if group.factors else 0  # type: ignore[arg-type]
+                found.append(starts[side] + row * group.cells(self.sizes) + cell)
+            entries.append(table[where] / 2 if a == b else table[where])
+        places = (np.concatenate(lefts), np.concatenate(rights))
+        half = coding.T @ csr_array((np.concatenate(entries), places), (starts[-1], starts[-1])) @ coding
+        gram: Array = (half + half.T).toarray(order="C")
+        return gram

@@ -1,0 +1,117 @@
+"""The least-squares solution from a factor, refined against the rows where cancellation calls for it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg.blas import dnrm2
+
+from betahat.arrays import EPS, Array
+from betahat.linalg.extended import DoubleDouble, power_of_two_above
+from betahat.linalg.factor import Factor, growth_limit, is_small
+from betahat.linalg.matrices import ExtendedMatrix
+from betahat.linalg.rows import Block, Rows
+
+_PLAIN_REFINEMENT = 2.0**14  # cancellation up to which float64 residuals keep 12 digits
+_MOST_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The weighted cross-products of a design Z, the constant 1 and a target y."""
+
+    gram: Array
+    totals: Array
+    """Z'W1."""
+    weight: float
+    cross: Array
+    """Z'Wy."""
+    target_total: float
+    target_square: float
+
+    @staticmethod
+    def of(products: Array, columns: int, unit: int, target: int | None) -> Moments:
+        """From the Gram matrix of Z followed by further columns, among them the constant and the target."""
+        ones = products[unit]
+        y = np.zeros(len(products)) if target is None else products[target]
+        square = 0.0 if target is None else float(y[target])
+        return Moments(products[:columns, :columns], ones[:columns], float(ones[unit]), y[:columns], float(y[unit]), square)
+
+
+@dataclass(frozen=True)
+class Solution:
+    coef: Array
+    low: Array | None
+    """What rounding took from `coef`, after refinement in extended precision."""
+    effects: Array
+    """The fitted values in the orthonormal basis."""
+    residual_norm: float
+    noise: float
+    """The length of a residual that rounding alone can cause. A shorter one is reported as 0."""
+    error: float
+    """About how far the fitted values may be from the exact ones."""
+
+
+def length(vector: Array) -> float:
+    return float(dnrm2(vector)) if len(vector) else 0.0
+
+
+def solve(rows: Rows, factor: Factor, cross: Array, square: float, raw_norm: float = 0.0, extended: bool = False) -> Solution:
+    """Minimise ‖y - Zb‖, given Z'Wy and y'Wy. `raw_norm` is the length of the constant shifted out of y.
+
+    `extended` insists on refinement in extended precision.
+    """
+    effects = np.dot(factor.root.T, cross)
+    coef = np.dot(factor.root, effects)
+    size = math.hypot(length(effects), length(coef * factor.norms))
+    limit = growth_limit(rows.count, len(coef))
+    representable = 1e-280 < square < 1e280
+    if representable:
+        residual = math.sqrt(max(square - effects @ effects, 0))
+        size = math.hypot(size, residual)
+        if factor.growth <= limit and size <= limit * residual and not extended:
+            return _solution(coef, None, effects, residual, size, raw_norm, factor)
+    else:
+        size = max(size, rows.reduce(lambda block: np.abs(block.target).max(initial=0), max))
+        residual = 0.0
+    exact = extended or is_small(rows.count, len(coef)) or max(factor.growth * residual, size) > _PLAIN_REFINEMENT * residual
+    unit = float(power_of_two_above(size))
+    refined = DoubleDouble(coef / unit, np.zeros(len(coef)))
+    # A step leaves this share of the error, so its own size tells whether another is needed.
+    rate = EPS * max(factor.growth, min(factor.growth, limit) ** 2)
+    for _ in range(_MOST_STEPS):
+        gradient, left = _residual_products(rows, refined, unit, exact)
+        step = np.dot(factor.root.T, gradient)
+        refined = refined + DoubleDouble(np.dot(factor.root, step))
+        if rate * length(step) <= (2.0**-72 if exact else EPS):
+            break
+    residual = unit * math.sqrt(max(left - step @ step, 0))
+    coef = refined.high * unit
+    if factor.growth > limit:
+        effects = np.dot(factor.triangle, coef)
+    return _solution(coef, refined.low * unit if exact else None, effects, residual, size, raw_norm, factor)
+
+
+def _solution(coef: Array, low: Array | None, effects: Array, residual: float, size: float, raw_norm: float, factor: Factor) -> Solution:
+    noise = EPS * (raw_norm + 2 * min(size, 16 * math.hypot(length(effects), residual)))
+    return Solution(coef, low, effects, residual if residual > noise else 0.0, noise, EPS * factor.growth * size if low is None else 0.0)
+
+
+def _residual_products(rows: Rows, coef: DoubleDouble, unit: float, exact: bool) -> tuple[Array, float]:
+    """Z'Wr and r'Wr for r = y / unit - Z coef."""
+
+    def products(block: Block) -> tuple[DoubleDouble, float]:
+        if not exact:
+            plain = block.target / unit - block.x.times(coef.high)
+            scaled = block.weighted(plain)
+            return DoubleDouble(block.x.cross(scaled)), float(scaled @ plain)
+        low, target_low = block.low or (None, 0.0)
+        x = ExtendedMatrix(block.x, low, len(coef.high))
+        residual = DoubleDouble(block.target / unit, target_low / unit) - x.times(coef)
+        weighted = residual if block.weights is None else residual * DoubleDouble(block.weights)
+        return x.cross(weighted), float(weighted.high @ residual.high)
+
+    gradient, square = rows.reduce(products, exact=exact)
+    return gradient.high, square

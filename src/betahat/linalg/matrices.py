@@ -1,0 +1,242 @@
+"""The design matrix of a block of rows, and the few products that every model needs of it.
+
+Data lie along the last axis: a matrix of p columns and n rows is held as p x n.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.linalg.extended import DoubleDouble, exact_sum, leading_part
+from betahat.linalg.grouping import CellTables, Group, cell_codes, cross_product, group_starts, grouped_sums
+
+_FEW_COLUMNS = 48
+
+
+@dataclass
+class QuadraticForm:
+    """The map z -> ‖z'root‖², with what coded matrices work out from it once for a whole pass."""
+
+    root: Array
+    of_indicators: Array | None = None
+
+
+class Matrix(ABC):
+    """Z, for one block of rows."""
+
+    values: Array
+
+    @property
+    def size(self) -> int:
+        return int(self.values.shape[1])
+
+    @abstractmethod
+    def times(self, coef: Array) -> Array:
+        """Z coef: n values for a vector, k x n for p x k."""
+
+    @abstractmethod
+    def cross(self, rows: Array) -> Array:
+        """Z'v: p values for a vector, p x k for k x n."""
+
+    @abstractmethod
+    def gram(self, weights: Array | None) -> Any:
+        """Z'WZ in a form that merges with `+`, and that `np.asarray` turns into the matrix."""
+
+    @abstractmethod
+    def grouped(self, weights: Array, codes: Array, count: int) -> Array:
+        """The weighted sum of Z's rows within each code: p x count."""
+
+    @abstractmethod
+    def take(self, rows: Any) -> Matrix:
+        """Some rows, by slice or positions."""
+
+    @abstractmethod
+    def dense(self) -> Array:
+        """Z itself, p x n. Not to be written to."""
+
+    @abstractmethod
+    def _with_values(self, values: Array) -> Matrix: ...
+
+    @abstractmethod
+    def _column_bounds(self, row_bounds: Array) -> Array: ...
+
+    def quadratic(self, form: QuadraticForm) -> Array:
+        rotated = self.times(form.root)
+        squares: Array = np.einsum("ij,ij->j", rotated, rotated)
+        return squares
+
+
+class DenseMatrix(Matrix):
+    def __init__(self, values: Array) -> None:
+        self.values = values
+
+    def times(self, coef: Array) -> Array:
+        product: Array = np.dot(coef.T, self.values)
+        return product
+
+    def cross(self, rows: Array) -> Array:
+        product: Array = np.dot(self.values, rows.T)
+        return product
+
+    def gram(self, weights: Array | None) -> Array:
+        return cross_product(self.values, weights)
+
+    def grouped(self, weights: Array, codes: Array, count: int) -> Array:
+        return grouped_sums(codes, count, self.values, weights)
+
+    def take(self, rows: Any) -> DenseMatrix:
+        return DenseMatrix(_take(self.values, rows))
+
+    def dense(self) -> Array:
+        return self.values
+
+    def _with_values(self, values: Array) -> DenseMatrix:
+        return DenseMatrix(values)
+
+    def _column_bounds(self, row_bounds: Array) -> Array:
+        return row_bounds
+
+
+@dataclass(frozen=True)
+class Indicators:
+    """How numeric rows and factor codes make up a design: Z = (indicator columns) coding."""
+
+    groups: Sequence[Group]
+    sizes: Sequence[int]
+    coding: Any
+    """Sparse: indicator columns x design columns."""
+    column_rows: Array
+    """The numeric row that each design column is a multiple of."""
+    starts: list[int] = field(init=False)
+    transposed: Any = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "starts", group_starts(self.groups, self.sizes))
+        object.__setattr__(self, "transposed", self.coding.T.tocsr())
+
+
+@dataclass(frozen=True)
+class _CodedGram:
+    tables: CellTables
+    coding: Any
+
+    def __add__(self, other: _CodedGram) -> _CodedGram:
+        return _CodedGram(self.tables + other.tables, self.coding)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        return self.tables.gram(self.coding)
+
+
+class CodedMatrix(Matrix):
+    """Numeric rows and factor codes. No product builds a dummy column."""
+
+    def __init__(self, values: Array, unit: int | None, codes: Sequence[Array], form: Indicators) -> None:
+        self.values = values
+        self.unit = unit
+        self.codes = codes
+        self.form = form
+        self._parts = [
+            (start + j * group.cells(form.sizes), group.cells(form.sizes), cells, row)
+            for group, start in zip(form.groups[1:], form.starts[1:], strict=False)
+            for cells in [cell_codes(group.factors, codes, form.sizes)]
+            for j, row in enumerate(group.rows)
+        ]
+
+    def _scaled(self, rows: Array, row: int) -> Array:
+        return rows if row == self.unit else rows * self.values[row]
+
+    def times(self, coef: Array) -> Array:
+        spread = (self.form.coding @ coef).T
+        product: Array = np.dot(spread[..., : len(self.values)], self.values)
+        for start, count, cells, row in self._parts:
+            product += self._scaled(spread[..., start : start + count].take(cells, axis=-1, mode="clip"), row)
+        return product
+
+    def cross(self, rows: Array) -> Array:
+        stacked = np.atleast_2d(rows)
+        sums = [np.dot(stacked, self.values.T)]
+        sums += [grouped_sums(cells, count, self._scaled(stacked, row)) for _, count, cells, row in self._parts]
+        product: Array = self.form.transposed @ np.hstack(sums).T
+        return product[:, 0] if rows.ndim == 1 else product
+
+    def gram(self, weights: Array | None) -> _CodedGram:
+        form = self.form
+        tables = CellTables.of(form.groups, self.values, self.unit, self.codes, form.sizes, weights)
+        return _CodedGram(tables, form.coding)
+
+    def grouped(self, weights: Array, codes: Array, count: int) -> Array:
+        sums = [grouped_sums(codes, count, self.values, weights)]
+        for _, size, cells, row in self._parts:
+            sums.append(np.bincount(cells * count + codes, self._scaled(weights, row), size * count).reshape(size, count))
+        product: Array = self.form.transposed @ np.vstack(sums)
+        return product
+
+    def take(self, rows: Any) -> CodedMatrix:
+        return CodedMatrix(_take(self.values, rows), self.unit, [codes[rows] for codes in self.codes], self.form)
+
+    def dense(self) -> Array:
+        indicators = np.zeros((self.form.starts[-1], self.size))
+        indicators[: len(self.values)] = self.values
+        for start, _, cells, row in self._parts:
+            indicators[start + cells, np.arange(self.size)] = self.values[row]
+        columns: Array = self.form.transposed @ indicators
+        return columns
+
+    def quadratic(self, form: QuadraticForm) -> Array:
+        if len(form.root) <= _FEW_COLUMNS:
+            return super().quadratic(form)
+        if form.of_indicators is None:
+            form.of_indicators = cross_product(self.form.coding @ form.root)
+        middle, m = form.of_indicators, len(self.values)
+        partial = np.dot(middle[:m, :m], self.values)
+        squares = np.zeros(self.size)
+        for place, (start, count, cells, row) in enumerate(self._parts):
+            partial += self._scaled((2 * middle[:m, start : start + count]).take(cells, axis=1), row)
+            for earlier, (other_start, _, other_cells, other_row) in enumerate(self._parts[: place + 1]):
+                entries = middle.take((start + cells) * len(middle) + (other_start + other_cells))
+                squares += self._scaled(self._scaled(entries, row), other_row) * (1 if earlier == place else 2)
+        squares += np.einsum("ij,ij->j", partial, self.values)
+        return squares
+
+    def _with_values(self, values: Array) -> CodedMatrix:
+        return CodedMatrix(values, None, self.codes, self.form)
+
+    def _column_bounds(self, row_bounds: Array) -> Array:
+        return row_bounds[self.form.column_rows]
+
+
+def _take(values: Array, rows: Any) -> Array:
+    return np.ascontiguousarray(values[:, rows]) if isinstance(rows, slice) else values.take(rows, axis=1)
+
+
+class ExtendedMatrix:
+    """Products with Z that carry about 20 bits more than float64, at the price of a few BLAS calls.
+
+    `low` is what rounding took from `matrix.values`, where that is known.
+    """
+
+    def __init__(self, matrix: Matrix, low: Array | None, columns: int) -> None:
+        self._bits = (53 - max(matrix.size, columns).bit_length()) // 2
+        head, bounds = leading_part(matrix.values, self._bits, axis=1)
+        tail = matrix.values - head
+        if low is not None:
+            tail += low
+        self._head, self._tail = matrix._with_values(head), matrix._with_values(tail)
+        self._bounds = matrix._column_bounds(bounds[:, 0])
+
+    def times(self, coef: DoubleDouble) -> DoubleDouble:
+        bounds = self._bounds if coef.high.ndim == 1 else self._bounds[:, None]
+        head = leading_part(coef.high * bounds, self._bits, axis=0)[0] / bounds
+        rest = self._head.times(coef.high - head + coef.low) + self._tail.times(coef.high)
+        return exact_sum(self._head.times(head), rest)
+
+    def cross(self, vector: DoubleDouble) -> DoubleDouble:
+        head = leading_part(vector.high, self._bits, axis=0)[0]
+        rest = self._head.cross(vector.high - head + vector.low) + self._tail.cross(vector.high)
+        return exact_sum(self._head.cross(head), rest)

@@ -1,0 +1,154 @@
+"""Blocks of rows ready for arithmetic, and the passes that solvers make over them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.data.columns import Chunk, Column
+from betahat.data.table import Table
+from betahat.data.threads import add, fold
+from betahat.errors import DataError
+from betahat.linalg.matrices import DenseMatrix, Matrix
+
+Result = TypeVar("Result")
+_BLOCK_VALUES = 400_000
+
+
+@dataclass(slots=True)
+class Block:
+    """Some of the rows that a fit uses."""
+
+    x: Matrix
+    target: Array
+    """What least squares fits: the response minus its offset and a constant shift."""
+    response: Array
+    """The response as given; k x n where there are several."""
+    positions: range | Array
+    """Where these rows lie in their source."""
+    weights: Array | None = None
+    """The weights times the frequencies."""
+    freq: Array | None = None
+    offset: Array | None = None
+    extra: dict[str, Column] = field(default_factory=dict)
+    low: tuple[Array, Array] | None = None
+    """In an exact pass: what rounding took from `x.values` and from `target`."""
+    index: Any = None
+    """The row labels of the whole source, where it has its own."""
+    codes: Sequence[Array] = ()
+    """The codes of the model's factors."""
+
+    def row_name(self, row: int) -> str:
+        return Chunk({}, 0, 0, self.index).row_name(self.positions[row])
+
+    @property
+    def size(self) -> int:
+        return self.x.size
+
+    def weighted(self, values: Array) -> Array:
+        return values if self.weights is None else values * self.weights
+
+    def with_offset(self, values: Array) -> Array:
+        return values if self.offset is None else values + self.offset
+
+    def take(self, rows: Any) -> Block:
+        """Some rows, by slice or positions."""
+        positions = self.positions[rows] if isinstance(rows, slice) else as_array(self.positions)[rows]
+        weights, freq, offset = (None if v is None else v[rows] for v in (self.weights, self.freq, self.offset))
+        extra = {name: column[rows] for name, column in self.extra.items()}
+        target, response = self.target[..., rows], self.response[..., rows]
+        return Block(self.x.take(rows), target, response, positions, weights, freq, offset, extra, None, self.index)
+
+
+def as_array(positions: range | Array) -> Array:
+    return np.arange(positions.start, positions.stop, positions.step) if isinstance(positions, range) else positions
+
+
+class Rows(ABC):
+    """The rows of a fit, which can be passed over any number of times."""
+
+    count: int
+
+    @abstractmethod
+    def reduce(
+        self,
+        task: Callable[[Block], Result],
+        merge: Callable[[Result, Result], Result] = add,
+        *,
+        extra: Sequence[str] = (),
+        exact: bool = False,
+        least: int = 0,
+    ) -> Result:
+        """`task` of every block, merged in row order.
+
+        Blocks carry the `extra` columns, and `low` if `exact`. A task with a large result asks for blocks of at
+        `least` so many rows.
+        """
+
+    @abstractmethod
+    def with_option(self, option: str, value: Any) -> tuple[Rows, str]:
+        """These rows with a per-row option to hand, and the name to ask for it by in `extra`."""
+
+    @abstractmethod
+    def in_table(self) -> Table | None:
+        """The table that these rows come from, where it is in memory."""
+
+    def collect(self, task: Callable[[Block], Array], extra: Sequence[str] = ()) -> Array:
+        """Per-row results, joined along their last axis."""
+        parts = self.reduce(lambda block: [task(block)], extra=extra)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+
+
+class HeldRows(Rows):
+    """Blocks kept in memory, for models that pass over them often or have transformed them."""
+
+    def __init__(self, blocks: Sequence[Block], table: Table | None = None, verify: Callable[[], None] | None = None) -> None:
+        """`verify` raises where the `table` no longer holds the rows that the blocks were made of."""
+        self.blocks = blocks
+        self._verify = verify
+        self.table = table
+        self.count = sum(block.size for block in blocks)
+
+    @staticmethod
+    def of(columns: Array, target: Array, positions: range | Array | None = None, table: Table | None = None, verify: Callable[[], None] | None = None) -> HeldRows:
+        """A dense p x n design and its response, cut into blocks."""
+        whole = Block(DenseMatrix(columns), target, target, range(len(target)) if positions is None else positions)
+        step = max(2048, _BLOCK_VALUES // max(1, len(columns)))
+        if whole.size <= step:
+            return HeldRows([whole], table, verify)
+        return HeldRows([whole.take(slice(i, i + step)) for i in range(0, whole.size, step)], table, verify)
+
+    def reduce(
+        self,
+        task: Callable[[Block], Result],
+        merge: Callable[[Result, Result], Result] = add,
+        *,
+        extra: Sequence[str] = (),
+        exact: bool = False,
+        least: int = 0,
+    ) -> Result:
+        if not extra or self.table is None:
+            return fold(task, self.blocks, merge)
+        whole = self.table.chunk(extra)
+
+        def with_extra(block: Block) -> Result:
+            rows = as_array(block.positions)
+            return task(replace(block, extra={name: whole.columns[name][rows] for name in extra}, index=whole.index))
+
+        return fold(with_extra, self.blocks, merge)
+
+    def in_table(self) -> Table | None:
+        return self.table
+
+    def with_option(self, option: str, value: Any) -> tuple[HeldRows, str]:
+        if self.table is None:
+            raise DataError(f"{option}= needs the rows of the data, which this fit does not hold.")
+        if self._verify is not None:
+            self._verify()
+        source, name = self.table.with_option(option, value)
+        return HeldRows(self.blocks, source.load([name])), name

@@ -1,0 +1,94 @@
+"""Least squares."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.design.build import formula_and_source, make_plan, make_reader, survey_design
+from betahat.design.design import Design
+from betahat.inference.estimates import Estimates
+from betahat.inference.linear import LeastSquares, spans_constant
+from betahat.inference.restrictions import restrict as restricted
+from betahat.linalg.factor import is_small
+from betahat.linalg.least_squares import Moments, solve
+from betahat.linalg.rows import Rows
+from betahat.models.linear_fit import LinearFit
+
+if TYPE_CHECKING:
+    from betahat.models.collection import Fits
+
+
+@overload
+def lm(
+    formula: Any, data: Any, *, weights: Any = None, freq: Any = None, restrict: Any = None, by: None = None, intercept: bool = True
+) -> LinearFit: ...
+@overload
+def lm(formula: Any, data: Any, *, weights: Any = None, freq: Any = None, restrict: Any = None, by: Any, intercept: bool = True) -> Fits: ...
+def lm(
+    formula: Any, data: Any, *, weights: Any = None, freq: Any = None, restrict: Any = None, by: Any = None, intercept: bool = True
+) -> LinearFit | Fits:
+    """Fit a linear model by least squares, from a formula and its data or from arrays `y` and `X`.
+
+    `weights` are inverse variances and `freq` counts repeated rows; each is a column name or an array.
+    `restrict` holds equalities or inequalities, such as "x1 + x2 = 1, x3 >= 0".
+    With `by`, or with several responses, the result is a collection of fits.
+    """
+    options = (weights, freq) if by is None else (weights, freq, *(by if isinstance(by, list) and len(by) < 100 else [by]))
+    if by is not None or (not isinstance(formula, str) and np.shape(formula)[1:] not in ((), (1,))) or "cbind" in _text(formula):
+        from betahat.models.many import fit_many
+
+        many = fit_many(formula, data, weights, freq, restrict, by, intercept, options)
+        if many is not None:
+            return many
+    parsed, source = formula_and_source(formula, data, intercept, options)
+    plan, sample = make_plan(parsed, source, "numbers")
+    return fit_design(survey_design(*make_reader(plan, source, sample, weights, freq)), restrict)
+
+
+def _text(formula: Any) -> str:
+    return formula if isinstance(formula, str) else ""
+
+
+def fit_design(design: Design, restrict: Any = None) -> LinearFit:
+    solved, estimates = least_squares(design, design, design.moments, restrict)
+    return LinearFit(_estimates=estimates, nobs=solved.nobs, df_resid=solved.df, _design=design, _solved=solved)
+
+
+def _short_of_digits(design: Design, estimates: Estimates, error: float) -> bool:
+    """Whether some coefficient is so small beside the terms that make it up that its own digits suffer.
+
+    On large data that happens by chance to many a coefficient near 0, so there it counts only among powers.
+    """
+    small = is_small(design.count, len(estimates.names))
+    if not error or not (small or design.schema.reader.structure.has_powers):
+        return False
+    return bool((estimates.user.spreads * (error / (1e-12 if small else 1e-10)) > np.abs(estimates.user.coef)).any())
+
+
+def least_squares(
+    design: Design, rows: Rows, moments: Moments, restrict: Any = None, ones: Array | None = None
+) -> tuple[LeastSquares, Estimates]:
+    """Solve on `rows`: the design's own, or a transform of them that takes the constant to `ones`."""
+    schema = design.schema
+    shift, constant = schema.reader.centring.targets[0], schema.layout.constant
+    factor = design.factorise(moments.gram, rows=rows)
+    centred = constant is not None or spans_constant(rows, factor, moments, ones)
+    for extended in (False, True):
+        solution = solve(rows, factor, moments.cross, moments.target_square, abs(shift) * math.sqrt(moments.weight), extended)
+        solved = LeastSquares(
+            rows, factor, moments, solution.coef, solution.effects, solution.residual_norm, solution.noise, design.counts.nobs, centred
+        )
+        parts = [solution.coef] if constant is None else [solution.coef, shift * constant]
+        exact = None if solution.low is None else schema.basis.to_user_exactly([*parts, solution.low])
+        estimates = Estimates.of(schema.names, schema.basis, factor, sum(parts[1:], parts[0]), solved.classical(), exact)
+        if not _short_of_digits(design, estimates, solution.error):
+            break
+    if restrict is None:
+        return solved, estimates
+    estimates, restriction = restricted(estimates, restrict)
+    solved = solved.restricted(restriction)
+    return solved, estimates.with_covariance(solved.classical())

@@ -1,0 +1,46 @@
+"""Numbers as text, with sensible digits at any magnitude."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+
+def number(value: float, digits: int = 4) -> str:
+    """`digits` significant digits; scientific notation only where plain notation would be long."""
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "inf" if value > 0 else "-inf"
+    if value == 0:
+        return "0"
+    mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
+    power = int(exponent)
+    if -4 <= power < max(7, digits):
+        return f"{value:.{max(digits - 1 - power, 0)}f}"
+    return f"{mantissa}e{power}"
+
+
+def digits_for(estimate: float, se: float) -> int:
+    """Enough digits of an estimate to show two of its standard error."""
+    if not (math.isfinite(estimate) and estimate and 0 < se < math.inf):
+        return 4
+    return min(max(4, math.floor(math.log10(abs(estimate))) - math.floor(math.log10(se)) + 2), 15)
+
+
+def p_value(value: float) -> str:
+    if value < 1e-300:
+        return "<1e-300"
+    return f"{value:.1e}".replace("e-0", "e-") if value < 1e-3 else f"{value:.3f}" if value <= 1 else "NaN"
+
+
+def proportion(value: float) -> str:
+    """Four decimals, or as many more as it takes to tell the value from 1."""
+    return number(value, 4 if not 0.999 < value < 1 else min(2 - math.floor(math.log10(1 - value)), 15))
+
+
+def on_decimal_point(texts: Sequence[str]) -> list[str]:
+    """Padded to one width, with their decimal points in line."""
+    splits = [match.end() if (match := re.match(r"[<-]?(\d+|NaN|inf)", text)) else len(text) for text in texts]
+    left = max(splits, default=0)
+    right = max((len(text) - split for text, split in zip(texts, splits, strict=True)), default=0)
+    return [(" " * (left - split) + text).ljust(left + right) for text, split in zip(texts, splits, strict=True)]
