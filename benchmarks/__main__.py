@@ -31,7 +31,7 @@ def main():
             continue
         row = workload.run(not args.alone)
         ratio = row["peer_seconds"] / row["seconds"]
-        remarks = ["goal missed"] * (ratio < row["goal"]) + [f"answer differs from {name}" for name in row["disagree"]]
+        remarks = ["goal missed"] * bool(ratio < row["goal"]) + [f"answer differs from {name}" for name in row["disagree"]]
         wrong |= bool(row["disagree"])
         cells = [row["workload"], duration(row["seconds"]), f"{row['megabytes']:.0f}", row["peer"] or ""]
         cells += [duration(row["peer_seconds"]), f"{ratio:.3g}" if row["peer"] else "", f"{row['goal']:.3g}", "; ".join(remarks)]

@@ -6,7 +6,9 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
@@ -31,12 +33,31 @@ class ConvergenceError(BetahatError):
     """An iteration did not reach its answer."""
 
 
+class NotIdentifiedError(NotEstimableError, ConvergenceError):
+    """An iteration has no one answer, since some parameters can change without changing the fit."""
+
+
 class BetahatWarning(UserWarning):
     """A result needs care."""
 
 
+_quiet = ContextVar("quiet", default=False)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """No BetahatWarning in this thread: for fits by the thousand, whose failures are counted instead."""
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
 def warn(message: str) -> None:
     """Issue a BetahatWarning that points at the caller's own line."""
+    if _quiet.get():
+        return
     package = os.path.dirname(__file__) + os.sep
     frame: FrameType | None = sys._getframe()
     depth = 1
@@ -71,6 +92,11 @@ def check_choice(option: str, value: object, choices: Collection[object]) -> Non
 def check_probability(option: str, value: float) -> None:
     if not 0 < value < 1:
         raise BetahatError(f"{option}={value!r} must lie strictly between 0 and 1: write 95% as 0.95.")
+
+
+def check_count(option: str, value: Any, least: int) -> None:
+    if not hasattr(value, "__index__") or value < least:
+        raise BetahatError(f"{option}={value!r} must be a whole number, at least {least}.")
 
 
 def import_extra(module: str, extra: str) -> Any:

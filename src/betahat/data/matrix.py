@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from betahat.data.columns import Categories
+from betahat.data.columns import Categories, as_numbers
+from betahat.arrays import Array
 from betahat.data.convert import is_instance
 from betahat.data.opening import open_source
 from betahat.data.table import MappingTable, Table
@@ -55,6 +56,16 @@ def response_and_matrix(y: Any, x: Any) -> tuple[Table, list[str], list[str], bo
             name += "_"
         names.append(name)
     return table.joined(responses, names), names, predictors, has_constant
+
+
+def response_matrix(y: Any) -> tuple[Array, list[str]]:
+    """Several responses as float columns, and their names."""
+    if isinstance(y, np.ndarray) and y.ndim == 2 and y.dtype.kind == "f" and not np.ma.isMaskedArray(y):
+        return np.asarray(y, np.float64), [f"y{j + 1}" for j in range(y.shape[1])]
+    if is_instance(y, "pandas", "DataFrame") and set(y.dtypes) == {np.dtype(np.float64)}:
+        return y.to_numpy(), [str(name) for name in y.columns]
+    table = matrix_table(y, "y")
+    return np.array([as_numbers(table.column(name), name) for name in table.names]).T, list(table.names)
 
 
 def _is_constant(table: Table, name: str) -> bool:

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from betahat.arrays import Array
 from betahat.data.columns import Chunk
 from betahat.data.threads import add
@@ -22,6 +24,8 @@ class Source(ABC):
     """Rows that can be read again and again, a chunk at a time."""
 
     names: Sequence[str]
+    is_remote = False
+    """Whether the rows live on other machines, from which only summaries should travel."""
 
     @abstractmethod
     def sample(self, names: Sequence[str]) -> Chunk:
@@ -69,6 +73,18 @@ class Source(ABC):
         if not isinstance(value, str):
             name = f"<{option}>"
             return self.attach(name, value), name
-        if value not in self.names:
+        if not self.holds(value):
             raise DataError(f"{option}={value!r} is not a column of the data. {suggestion(value, self.names)}")
         return self, value
+
+
+def per_row_options(given: Any) -> list[Any]:
+    """One or several per-row options, each a column name or an array. A short list of distinct words is names."""
+    if hasattr(given, "columns"):
+        return [given[name] for name in given.columns]
+    if isinstance(given, np.ndarray) and given.ndim == 2:
+        return list(given.T)
+    if not isinstance(given, (list, tuple)):
+        return [given]
+    names = len(given) <= 8 and all(isinstance(item, str) for item in given) and len(set(given)) == len(given)
+    return list(given) if names or any(np.ndim(item) for item in given[:8]) else [given]

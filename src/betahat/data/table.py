@@ -38,7 +38,7 @@ class Table(Source):
     def column(self, name: str) -> Column:
         column = self._columns.get(name)
         if column is None:
-            if name not in self.names:
+            if not self.holds(name):
                 raise DataError(f"The data have no column {name!r}. {suggestion(name, self.names)}")
             column = self._columns[name] = self._convert(name)
         return column
@@ -47,12 +47,9 @@ class Table(Source):
         """All rows."""
         return Chunk({name: self.column(name) for name in names}, self.size, 0, self.index)
 
-    def take(self, names: Sequence[str], rows: Array) -> Table:
-        """The rows at these positions, which may repeat, under their labels."""
-        import pandas as pd
-
-        index = pd.Index(rows) if self.index is None else self.index[rows]
-        return Table.of({name: self.column(name)[rows] for name in names}, len(rows), index)
+    def take(self, rows: Array) -> Table:
+        """The rows at these positions, under their labels."""
+        return _Subset(self, rows)
 
     def sample(self, names: Sequence[str]) -> Chunk:
         step = self.size // SAMPLE_ROWS
@@ -120,6 +117,20 @@ def check_alignment(index: Any, other: Any, name: str) -> None:
             f"{name.strip('<>')} has the same row labels as the rest of the data, in another order. "
             "Match the rows by label with .loc[data.index], or by position with .to_numpy()."
         )
+
+
+class _Subset(Table):
+    def __init__(self, whole: Table, rows: Array) -> None:
+        import pandas as pd
+
+        super().__init__(whole.names, len(rows), pd.Index(rows) if whole.index is None else whole.index[rows])
+        self._whole, self._rows = whole, rows
+
+    def holds(self, name: str) -> bool:
+        return name in self._columns or self._whole.holds(name)
+
+    def _convert(self, name: str) -> Column:
+        return self._whole.column(name)[self._rows]
 
 
 class PandasTable(Table):

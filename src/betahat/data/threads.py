@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
+
+from betahat.progress import progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -16,6 +18,7 @@ _lock = threading.Lock()
 _holders = 0
 _limiter: Any = None
 _local = threading.local()
+_UNCHANGED = nullcontext()
 
 
 @cache
@@ -35,6 +38,21 @@ def worker_count() -> int:
         if allowed is None:
             allowed = max((library.num_threads for library in _blas().lib_controllers), default=None)
     return int(allowed or os.cpu_count() or 1)
+
+
+@cache
+def has_small_matrix_kernels() -> bool:
+    """Whether BLAS is an OpenBLAS with its AVX-512 kernels for small matrices."""
+    kinds = [getattr(library, "architecture", None) for library in _blas().lib_controllers]
+    return bool(kinds) and all(kind in ("SkylakeX", "Cooperlake", "SapphireRapids") for kind in kinds)
+
+
+def blas_threads_for(size: int) -> AbstractContextManager[None]:
+    """One thread for algebra on mid-sized matrices.
+
+    NumPy and SciPy each bring a BLAS whose idle threads spin. Waking both costs far more than they gain here.
+    """
+    return single_blas_thread() if 24 < size < 1500 else _UNCHANGED
 
 
 @contextmanager
@@ -73,6 +91,15 @@ def in_threads(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Re
             return list(pool.map(task, items))
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def in_waves(description: str, task: Callable[[Item], Result], items: Sequence[Item], threaded: bool = True) -> Iterator[Result]:
+    """`task` of every item, in order. A few are under way at a time, so a long run shows progress and can be interrupted."""
+    step = 16 * worker_count() if threaded else 1
+    with progress(description) as report:
+        for start in range(0, len(items), step):
+            yield from in_threads(task, items[start : start + step])
+            report(min((start + step) / len(items), 1), "")
 
 
 def add(first: Any, second: Any) -> Any:

@@ -99,5 +99,7 @@ class Basis:
     def rounding(self, norms: Array) -> Array:
         """For columns of Z with these norms: the size whose last bits the data's own rounding can change."""
         terms = self._terms
-        inherited = np.abs(self._values * terms.first_order) * norms[terms.rows]
-        return norms + np.bincount(terms.columns, inherited, len(norms))
+        weights = np.abs(self._values * terms.first_order)
+        if norms.ndim > 1:
+            return np.asarray(self._matrix(weights).T @ norms)
+        return norms + np.bincount(terms.columns, weights * norms[terms.rows], len(norms))

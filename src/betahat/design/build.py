@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, Chunk
+from betahat.data.columns import Categories, Chunk, Level
 from betahat.data.matrix import response_and_matrix
 from betahat.data.opening import open_source
 from betahat.data.source import Source
@@ -20,11 +20,11 @@ from betahat.design.schema import Schema, block_rows, fits_densely
 from betahat.design.structure import structure_of
 from betahat.design.survey import Survey
 from betahat.errors import FormulaError, suggestion
-from betahat.formula.evaluate import CONSTANTS, Evaluator, learn
+from betahat.formula.evaluate import CONSTANTS, Evaluator, State, learn
 from betahat.formula.plan import Plan, names_used, plan_of
 from betahat.formula.syntax import quote
 from betahat.formula.terms import Formula, parse_formula
-from betahat.linalg.grouping import cross_product
+from betahat.linalg.products import cross_product
 from betahat.linalg.least_squares import Moments
 
 _MOST_SUMS_PER_ROW = 400
@@ -66,7 +66,7 @@ def make_plan(formula: Formula, source: Source, response: str, not_in_dot: Seque
 
 
 def make_reader(
-    plan: Plan, source: Source, sample: Chunk, weights: Any = None, freq: Any = None, required: Sequence[str] = ()
+    plan: Plan, source: Source, sample: Chunk, weights: Any = None, freq: Any = None, required: Sequence[str] = (), state: State | None = None
 ) -> tuple[Reader, Source]:
     """The reader of a plan, and the source with the per-row options and computed factors attached."""
     if weights is not None:
@@ -74,7 +74,7 @@ def make_reader(
     if freq is not None:
         source, freq = source.with_option("freq", freq)
     structure = structure_of(plan)
-    state = learn(plan.transforms, source)
+    state = learn(plan.transforms, source) if state is None else state
     reader = Reader(structure, state, choose_centring(structure, state, sample), weights, freq, tuple(required))
     if isinstance(source, Table):
         for spec in reader.factor_specs:
@@ -94,18 +94,33 @@ def build_design(
     intercept: bool = True,
     response: str = "numbers",
     required: Sequence[str] = (),
+    load: bool = False,
 ) -> Design:
-    """The design of `(formula, data)` or `(y, X)`. A row with a gap in a `required` column is left out too."""
+    """The design of `(formula, data)` or `(y, X)`. A row with a gap in a `required` column is left out too.
+
+    `load` suits a model that needs all its rows at once.
+    """
     parsed, source = formula_and_source(formula, data, intercept, (weights, freq, *required), response)
     for name in required:
         source.with_option("the column", name)
     plan, sample = make_plan(parsed, source, response)
     if len(plan.responses) > (2 if response == "any" else 1):
-        raise FormulaError("This model takes one response. Fit each on its own; only lm() takes several.")
+        raise FormulaError("This model takes one response, or binomial cbind(successes, failures). Only lm() takes several.")
+    if load:
+        source = source.load([*sample.columns, *(o for o in (weights, freq, *required) if isinstance(o, str) and source.holds(o))])
     return survey_design(*make_reader(plan, source, sample, weights, freq, required))
 
 
-def survey_design(reader: Reader, source: Source) -> Design:
+def rebuild_design(design: Design, formula: str) -> Design:
+    """Another formula on the same rows, with the same weights and the constants already learnt."""
+    reader, source = design.schema.reader, design.source
+    plan, sample = make_plan(parse_formula(formula), source, "numbers")
+    required = [name for name in reader.columns_used(source.names) if name in design.counts.missing]
+    return survey_design(*make_reader(plan, source, sample, reader.weights, reader.freq, required, reader.state))
+
+
+def survey_design(reader: Reader, source: Source, frozen: Sequence[tuple[Level, ...]] | None = None) -> Design:
+    """The levels are those that occur, unless they are `frozen`."""
     structure, plan = reader.structure, reader.structure.plan
     names = reader.columns_read(source)
     sizes = [2] * len(plan.factors)
@@ -118,7 +133,7 @@ def survey_design(reader: Reader, source: Source) -> Design:
             with np.errstate(all="ignore"):
                 frame = reader.read(chunk)
                 survey = Survey.of(reader, frame, chunk.size, with_tables=False)
-                levels, origins = survey.final_levels(reader.factor_specs)
+                levels, origins = survey.final_levels(reader.factor_specs, frozen)
                 schema = Schema(reader, levels)
                 codes = [_recoded(f, origin) for f, origin in zip(frame.factors, origins, strict=True)]
                 products = cross_product(schema.layout.augmented(frame.values, codes), frame.weights)
@@ -126,7 +141,7 @@ def survey_design(reader: Reader, source: Source) -> Design:
     with_tables = not plan.factors or structure.sums_per_row <= _MOST_SUMS_PER_ROW + 2 * structure.height
     rows = block_rows(structure.height, structure.table_cells(sizes) if with_tables else 0)
     survey = source.reduce(names, lambda chunk: Survey.of_chunk(reader, chunk, with_tables), rows=rows)
-    levels, origins = survey.final_levels(reader.factor_specs)
+    levels, origins = survey.final_levels(reader.factor_specs, frozen)
     schema = Schema(reader, levels)
     if survey.tables is None:
         products = source.reduce(names, lambda chunk: _dense_products(schema, chunk), rows=schema.block_rows(False))
@@ -140,7 +155,7 @@ def survey_design(reader: Reader, source: Source) -> Design:
 def _recoded(factor: Categories, origin: Array | None) -> Array:
     if origin is None:
         return factor.codes
-    recoding = np.empty(len(factor.levels), np.intp)
+    recoding = np.empty(len(factor.levels) + 1, np.intp)
     recoding[origin] = np.arange(len(origin))
     return recoding.take(factor.codes)
 

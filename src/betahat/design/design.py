@@ -87,6 +87,15 @@ class Design(Rows):
             )
         return result
 
+    def describe_rows(self) -> str:
+        counts, reader = self.counts, self.schema.reader
+        line = f"{counts.used:,} row{'s' * (counts.used != 1)}"
+        if reader.freq is not None:
+            line += f", standing for {counts.nobs:,}"
+        if reader.weights is not None:
+            line += ", weighted" + ("" if reader.weights.startswith("<") else f" by {reader.weights}")
+        return line + (f"; left out: {counts.left_out()}" if counts.used < counts.given else "")
+
     def verify(self) -> None:
         """Raise where the rows are gone or have changed."""
         self.reduce(lambda block: None)
@@ -104,10 +113,11 @@ class Design(Rows):
         """The design with its columns in memory."""
         return self._with_source(self.source.load([*self.columns_read(), *extra]))
 
-    def held(self, extra: Sequence[str] = (), dense: bool = False) -> HeldRows:
-        """The blocks themselves in memory, for a model that passes over them many times."""
-        design = self.loaded(extra)
-        return HeldRows(design.reduce(lambda block: [block], extra=extra, dense=dense), design.source.load(()))
+    def for_iteration(self) -> Rows:
+        """The rows for many passes: kept as blocks where that beats building them anew from plain columns."""
+        costly = self.plan.calculated_names or self.count < self.counts.given or self.count <= 100_000
+        table = self.in_table()
+        return HeldRows(self.reduce(lambda block: [block]), table) if table is not None and costly else self
 
     def columns(self, names: Sequence[str]) -> dict[str, Column]:
         """Whole raw columns, on the rows used."""
@@ -138,16 +148,6 @@ class Design(Rows):
         if not np.isfinite(columns).all():
             raise DataError(f"{name} holds missing or infinite values on the rows used. Fill them in.")
         return columns
-
-    def times(self, coef: Array) -> Array:
-        """Z coef, as k x n."""
-        return self.collect(lambda block: block.x.times(coef))
-
-    def cross(self, values: Array) -> Array:
-        """Z'v for k x n values on the rows used, which have to be in memory."""
-        ranks = np.zeros(self.counts.given, np.intp)
-        ranks[self.positions()] = np.arange(self.count)
-        return self.reduce(lambda block: block.x.cross(values[:, ranks[as_array(block.positions)]]))
 
     def raw_matrix(self) -> Array:
         """X itself, p x n: the same columns without centring or scaling."""

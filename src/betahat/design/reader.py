@@ -170,7 +170,7 @@ class Reader:
         for name in plan.calculated_names:
             column = columns.get(name)
             if isinstance(column, np.ndarray) and (infinite := np.isinf(column)).any():
-                raise not_finite(repr(name), column, chunk, int(infinite.argmax()))
+                raise not_finite(repr(name), column, chunk.row_name, int(infinite.argmax()))
         bases = _evaluate_bases(plan, evaluator, size)
         responses = [_numbers(node, evaluator, size) for node in plan.responses] if self.responds else []
         offset = _offset(plan, evaluator, size)
@@ -203,6 +203,20 @@ class Reader:
         plan, evaluator = self.structure.plan, Evaluator(chunk.columns, self.state)
         values, _ = self._fill(_evaluate_bases(plan, evaluator, chunk.size), [], None, chunk.size, False)
         return values, _offset(plan, evaluator, chunk.size)
+
+    def bad_rows(self, chunk: Chunk) -> Array:
+        """Which rows `read` would refuse."""
+        evaluator, columns = Evaluator(chunk.columns, self.state), [chunk.columns[name] for name in self.columns_used(chunk.columns)]
+        with np.errstate(all="ignore"):
+            values, offset = self.numbers(chunk)
+            computed = [*values, *(_numbers(node, evaluator, chunk.size) for node in self.structure.plan.responses)]
+        undefined = ~np.isfinite([*computed, *([] if offset is None else [offset])]).all(axis=0)
+        bad = undefined & ~np.any([is_missing(column) for column in columns], axis=0)
+        bad |= np.any([np.isinf(column) for column in columns if isinstance(column, np.ndarray)], axis=0)
+        for name in (self.weights, self.freq):
+            if name is not None:
+                bad |= as_numbers(chunk.columns[name], name) < 0
+        return np.asarray(bad)
 
     def _option(self, name: str | None, chunk: Chunk) -> Array | None:
         if name is None:
@@ -304,7 +318,7 @@ class Reader:
             suspects.append((" + ".join(f"offset({node.label})" for node in plan.offsets), frame.offset))
         for label, values in suspects:
             if (bad := usable & ~np.isfinite(values)).any():
-                return not_finite(repr(label), values, chunk, int(bad.argmax()))
+                return not_finite(repr(label), values, chunk.row_name, int(bad.argmax()))
         return overflow_error()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -106,11 +107,13 @@ class Survey:
             tables = self.tables and other.tables and self.tables.relevelled(mine) + other.tables.relevelled(theirs)
         return Survey(self.plan, self.counts + other.counts, self.checksum + other.checksum, levels, seen, tables)
 
-    def final_levels(self, specs: list[FactorSpec]) -> tuple[list[tuple[Level, ...]], list[Array | None]]:
+    def final_levels(self, specs: list[FactorSpec], frozen: Sequence[tuple[Level, ...]] | None) -> tuple[list[tuple[Level, ...]], list[Array | None]]:
         """The levels that occur, in the model's order, and each one's code in this survey."""
         if not self.counts.used:
             reason = f"All {self.counts.given:,} are left out: {self.counts.left_out()}." if self.counts.given else ""
             raise DataError(f"There are no usable rows. {reason or 'The data are empty.'} Check the data and the columns.")
+        if frozen is not None:
+            return list(frozen), [_origin(levels, own, seen) for levels, own, seen in zip(frozen, self.levels, self.seen, strict=True)]
         final: list[tuple[Level, ...]] = []
         origins: list[Array | None] = []
         for spec, levels, seen in zip(specs, self.levels, self.seen, strict=True):
@@ -120,6 +123,14 @@ class Survey:
             final.append(tuple(levels.values[code] for code in codes))
             origins.append(None if codes == list(range(len(seen))) else np.array(codes))
         return final, origins
+
+
+def _origin(frozen: tuple[Level, ...], own: Levels, seen: Array) -> Array:
+    codes = {own.values[code]: code for code in np.flatnonzero(seen).tolist()}
+    origin = np.array([codes.pop(level, -1) for level in frozen])
+    if codes:
+        raise DataError(f"The levels {listing(map(repr, codes))} occur only among rows that other fits left out. Fit these rows on their own.")
+    return origin
 
 
 def _moved(seen: Array, origin: Array | None) -> Array:

@@ -13,7 +13,7 @@ from betahat.arrays import Array
 from betahat.data.columns import Categories, Chunk, as_categories, as_numbers, booleans, level_label
 from betahat.data.source import Source
 from betahat.errors import DataError, FormulaError, suggestion
-from betahat.formula.arguments import TRUTH, bind, constants
+from betahat.formula.arguments import TRUTH, bind, constant, constants
 from betahat.formula.functions import FUNCTIONS, Dual, apply
 from betahat.formula.syntax import COMPARISONS, Node
 from betahat.formula.transforms import TRANSFORMS, Constants, Values, transform_of
@@ -24,7 +24,7 @@ State = Mapping[str, Constants]
 CONSTANTS = {"pi": math.pi, "np.pi": math.pi, "numpy.pi": math.pi, **TRUTH}
 """Names that have a value where no column has the name."""
 FACTOR_CALLS = ("C", "factor", "as.factor")
-_KNOWN_CALLS = ("I", "offset", "cbind", *FUNCTIONS, *TRANSFORMS, *FACTOR_CALLS)
+_KNOWN_CALLS = ("I", "offset", "cbind", "boxcox", *FUNCTIONS, *TRANSFORMS, *FACTOR_CALLS)
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -117,6 +117,12 @@ class Evaluator:
             return transform_of(node).apply(self.number(node.args[0]), self.state[node.key])
         if name == "log" and "base" in (given := bind(node, ("base",))):
             return apply("log", self.number(node.args[0])) / apply("log", self.number(given["base"]))
+        if name == "boxcox":
+            power = constant(given["lmbda"]) if (given := bind(node, ("lmbda",))) else None
+            if not isinstance(power, float):
+                raise node.error("Give the power as a number, as in boxcox(y, 0.5).")
+            logarithm = apply("log", self.number(node.args[0]))
+            return apply("expm1", power * logarithm) / power if power else logarithm
         if name in FUNCTIONS or name == "I":
             bind(node, ())
             return self.value(node.args[0]) if name == "I" else apply(name, self.number(node.args[0]))
@@ -162,7 +168,7 @@ def learn(nodes: Iterable[Node], source: Source) -> dict[str, Constants]:
             if np.isfinite(values).all():
                 return values
             if (infinite := np.isinf(values)).any():
-                raise not_finite(argument.label, values, chunk, int(infinite.argmax()))
+                raise not_finite(argument.label, values, chunk.row_name, int(infinite.argmax()))
             return values[~np.isnan(values)]
 
         names = [node.value for node in column_nodes(argument) if node.value in source.names]
@@ -172,9 +178,9 @@ def learn(nodes: Iterable[Node], source: Source) -> dict[str, Constants]:
     return state
 
 
-def not_finite(label: str, values: Array, chunk: Chunk, row: int) -> DataError:
+def not_finite(label: str, values: Array, row_name: Callable[[int], str], row: int) -> DataError:
     problem = "infinite" if np.isinf(values[row]) else "undefined"
     return DataError(
-        f"{label} is {problem} in {chunk.row_name(row)}. "
+        f"{label} is {problem} in {row_name(row)}. "
         "Correct the value, set it to missing to leave the row out, or use another transform."
     )

@@ -12,7 +12,7 @@ from betahat.data.columns import level_label
 from betahat.errors import DataError, suggestion
 from betahat.formula.arguments import bind, constant, constants
 from betahat.formula.evaluate import FACTOR_CALLS, column_nodes, is_logical
-from betahat.formula.syntax import Node, quote
+from betahat.formula.syntax import Node
 from betahat.formula.terms import MAX_COLUMNS, Formula, expand, too_large
 from betahat.formula.transforms import MAX_DEGREE, TRANSFORMS, Polynomial, transform_of
 
@@ -49,12 +49,6 @@ class Variable:
     monomials: tuple[Monomial, ...] = ((),)
     numbered: bool = False
 
-    @property
-    def text(self) -> str:
-        """As a formula has to spell it."""
-        node = self.node
-        return quote(node.value) if node.kind == "name" else node.source[node.start : node.end]
-
 
 @dataclass(frozen=True)
 class Term:
@@ -66,7 +60,7 @@ class Term:
 
     @property
     def text(self) -> str:
-        return ":".join(variable.text for variable in self.variables) or "1"
+        return ":".join(variable.node.text for variable in self.variables) or "1"
 
     def width(self, level_counts: Sequence[int]) -> int:
         numeric = math.prod(len(variable.monomials) for variable in self.variables)
@@ -147,6 +141,16 @@ class Plan:
     @property
     def response_label(self) -> str:
         return "y" if self.formula.left is None else self.formula.left.label
+
+    @property
+    def response_text(self) -> str:
+        return "" if self.formula.left is None else self.formula.left.text
+
+    def formula_text(self, response: str | None = None, terms: Sequence[str] | None = None) -> str:
+        """The formula with another response or other terms."""
+        parts = [term.text for term in self.terms if term.variables] if terms is None else list(terms)
+        parts = [*([] if self.intercept else ["0"]), *parts, *(f"offset({node.text})" for node in self.offsets)]
+        return f"{response or self.response_text} ~ {' + '.join(parts) or '1'}"
 
     def check_size(self, level_counts: Sequence[int]) -> int:
         """The number of columns, if that is within the limit."""

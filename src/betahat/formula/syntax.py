@@ -53,6 +53,11 @@ class Node:
         """The node as the user wrote it."""
         return str(self.value) if self.kind == "name" else " ".join(self.source[self.start : self.end].split())
 
+    @property
+    def text(self) -> str:
+        """The node as a formula has to spell it."""
+        return quote(self.value) if self.kind == "name" else self.source[self.start : self.end]
+
     def calls(self, *functions: str) -> bool:
         return self.kind == "call" and self.value in functions
 

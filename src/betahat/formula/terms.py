@@ -24,6 +24,7 @@ class Formula:
     text: str
     left: Node | None
     right: Node
+    right_text: str
 
     def __reduce__(self) -> tuple[object, ...]:
         return parse_formula, (self.text,)
@@ -54,9 +55,10 @@ def parse_formula(text: str) -> Formula:
     if not parser.accept("~"):
         parser.finish()
         raise parser.error("A formula needs '~' between the response and the terms, as in 'y ~ x'.")
+    start = parser.token.start
     right = parser.expression()
     parser.finish()
-    return Formula(text, left, right)
+    return Formula(text, left, right, text[start:])
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from betahat.arrays import Array, label_index, table
+from betahat.data.threads import blas_threads_for
 from betahat.design.layout import Layout
 from betahat.inference.estimates import Estimates
 from betahat.inference.grid import Margins
@@ -25,9 +26,10 @@ def _hypotheses(
     """Each term's hypothesis for its sum of squares, and for its test. Under a robust type 2 they differ, as in car."""
     meat = estimates.covariance.meat if type == 2 else None
     found = []
-    for term in term_tests(layout, estimates, type, margins):
-        plain = term.without.beyond(term.given)
-        found.append((plain, plain if meat is None else term.without.beyond(term.given, meat)))
+    with blas_threads_for(layout.width):
+        for term in term_tests(layout, estimates, type, margins):
+            plain = term.without.beyond(term.given)
+            found.append((plain, plain if meat is None else term.without.beyond(term.given, meat)))
     return found
 
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.data.columns import Categories, as_categories, concatenate
-from betahat.data.convert import is_instance
+from betahat.data.source import per_row_options
 from betahat.data.levels import ByLevel, Levels
 from betahat.errors import BetahatError, DataError
 from betahat.inference.covariance import Covariance, DegreesOfFreedom
 from betahat.inference.scores import LEVERAGE_ONE, Scores
-from betahat.linalg.grouping import cross_product, equal_sized_groups, grouped_grams, grouped_sums
+from betahat.linalg.grouping import equal_sized_groups, grouped_grams, grouped_sums
+from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block, Rows
 
 CLUSTER_KINDS = ("CR1", "CR2", "CR3")
@@ -32,14 +33,7 @@ class Clustering:
 
     @staticmethod
     def of(rows: Rows, cluster: Any) -> Clustering:
-        if is_instance(cluster, "pandas", "DataFrame") or is_instance(cluster, "polars", "DataFrame"):
-            cluster = [cluster[name] for name in cluster.columns]
-        elif isinstance(cluster, np.ndarray) and cluster.ndim == 2:
-            cluster = list(cluster.T)
-        several = isinstance(cluster, (list, tuple)) and (
-            (len(cluster) <= 3 and all(isinstance(way, str) for way in cluster)) or any(np.ndim(way) for way in cluster[:3])
-        )
-        ways = list(cluster) if several else [cluster]
+        ways = per_row_options(cluster)
         if not 1 <= len(ways) <= 2:
             raise BetahatError(f"cluster= takes one or two columns, not {len(ways)}.")
         names = []
@@ -228,7 +222,7 @@ def _spectra(scores: Scores, clustering: Clustering) -> tuple[Spectra, Array]:
     def grams(block: Block) -> ByLevel:
         factor = clustering.factor(block)
         rows = np.vstack([whitened(block), np.ones(block.size)])
-        return ByLevel(Levels(factor.levels), np.moveaxis(grouped_grams(factor.codes, len(factor.levels), rows), 0, -1))
+        return ByLevel(Levels(factor.levels), grouped_grams(factor.codes, len(factor.levels), rows))
 
     found = []
     if not clustering.known_count and rank <= QUARTIC_RANK:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from betahat.arrays import Array
 from betahat.design.design import Design
 from betahat.errors import listing
 from betahat.inference.estimates import Estimates
+from betahat.linalg.grouping import cell_codes, grouped_sums
+from betahat.linalg.rows import Block
 
 _MOST_LINES = 8
 
@@ -45,11 +49,30 @@ def empty_cells(design: Design) -> list[str]:
             if set(earlier) <= set(cross):
                 news[tuple(earlier.get(factor, slice(None)) for factor in cross)] = False
         explained.append(dict(zip(cross, np.nonzero(empty), strict=True)))
-        labels = [design.plan.factors[factor].values.label for factor in cross]
-        for codes in np.argwhere(news).tolist():
-            pairs = zip(labels, cross, codes, strict=True)
-            lines.append("no rows with " + ", ".join(f"{label}={layout.labels[f][code]}" for label, f, code in pairs))
+        lines += [f"no rows with {_cell_name(design, cross, codes)}" for codes in np.argwhere(news).tolist()]
     return lines
+
+
+def separated_levels(design: Design, sides: Callable[[Block], Array]) -> list[tuple[str, int]]:
+    """The levels and cells all of whose rows are fitted perfectly on the same side, with that side."""
+    layout = design.schema.layout
+    crosses = [term.factors for term in design.plan.terms if term.factors]
+
+    def counts(block: Block) -> tuple[Array, ...]:
+        rows = np.array([np.ones(block.size), sides(block)])
+        shapes = (math.prod(layout.sizes[factor] for factor in cross) for cross in crosses)
+        return tuple(grouped_sums(cell_codes(c, block.codes, layout.sizes), n, rows) for c, n in zip(crosses, shapes, strict=True))
+
+    found = {}
+    for cross, (rows, total) in zip(crosses, design.reduce(counts), strict=True):
+        for cell in np.flatnonzero((np.abs(total) == rows) & (rows > 0)):
+            found[_cell_name(design, cross, np.unravel_index(cell, [layout.sizes[f] for f in cross]))] = int(np.sign(total[cell]))
+    return list(found.items())
+
+
+def _cell_name(design: Design, cross: Sequence[int], codes: Any) -> str:
+    labels = design.schema.labels
+    return ", ".join(f"{design.plan.factors[f].values.label}={labels[f][code]}" for f, code in zip(cross, codes, strict=True))
 
 
 def describe_confounding(estimates: Estimates, design: Design | None, identified: bool = False) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from betahat.data.threads import in_threads, spans
 from betahat.errors import check_choice, check_probability
 
 ALTERNATIVES = ("two-sided", "less", "greater")
@@ -17,12 +18,17 @@ ALTERNATIVES = ("two-sided", "less", "greater")
 
 def t_tail(t: Any, df: Any) -> Any:
     """P(T > t); `df` may be infinite."""
-    return special.ndtr(-t) if np.ndim(df) == 0 and df == math.inf else special.stdtr(df, -t)
+    if isinstance(df, np.ndarray) and df.size > 10_000:
+        return np.concatenate(in_threads(lambda span: special.stdtr(df[span], -t[span]), spans(len(df))))
+    return special.stdtr(df, -t) if isinstance(df, np.ndarray) or df != math.inf else special.ndtr(-t)
 
 
 def t_critical(tail: float, df: Any) -> Any:
     """The t that leaves `tail` above it."""
-    return _t_critical(tail, float(df)) if np.ndim(df) == 0 else -special.stdtrit(df, tail)
+    if not isinstance(df, np.ndarray):
+        return _t_critical(tail, df)
+    distinct = np.unique(df)
+    return -special.stdtrit(distinct, tail)[distinct.searchsorted(df)]
 
 
 @lru_cache(maxsize=256)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -57,8 +57,14 @@ class Estimates:
     names: tuple[str, ...]
     working: Space
     user: Space
-    covariance: Covariance
+    known_covariance: Covariance | Callable[[], Covariance]
+    """A function where it is dear, to be called at first use."""
     basis: Basis | None = None
+
+    @cached_property
+    def covariance(self) -> Covariance:
+        known = self.known_covariance
+        return known if isinstance(known, Covariance) else known()
 
     @staticmethod
     def plain(names: Sequence[str], coef: Array, root: Array, covariance: Covariance) -> Estimates:
@@ -71,7 +77,7 @@ class Estimates:
         basis: Basis,
         factor: Factor,
         coef: Array,
-        covariance: Covariance,
+        covariance: Covariance | Callable[[], Covariance],
         user_coef: Array | None = None,
     ) -> Estimates:
         """From working coefficients and their factor. `user_coef` is M coef, where the model knows it better."""
@@ -87,7 +93,7 @@ class Estimates:
         return Estimates(names, Space(coef, root, null, slack), user, covariance, basis)
 
     def with_covariance(self, covariance: Covariance) -> Estimates:
-        return replace(self, covariance=covariance)
+        return replace(self, known_covariance=covariance)
 
     @cached_property
     def aliased(self) -> Array:

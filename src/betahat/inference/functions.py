@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -73,28 +74,43 @@ def estimate_columns(
     norms: Array | None = None,
 ) -> Columns:
     """The estimate table of functions with these values and loadings, each tested against its entry of `nulls`."""
+    norms = row_norms(loadings) if norms is None else norms
+    se = covariance.se(loadings, norms)
+    if covariance.meat is not None and np.isnan(se[np.isfinite(values)]).any():
+        warn(UNDEFINED_VARIANCE)
+    adjust = family and partial(adjusted, family, loadings=loadings, covariance=covariance)
+    return tested_columns(values, se, covariance.dfs(loadings), covariance.noise * norms, estimable, level, alternative, nulls, adjust)
+
+
+def tested_columns(
+    values: Array,
+    se: Array,
+    df: Any,
+    noise: Array,
+    estimable: Array,
+    level: float,
+    alternative: str,
+    nulls: Any = 0.0,
+    adjust: Callable[[Array, Any, int, float], tuple[Array, Any]] | None = None,
+) -> Columns:
+    """The estimate table from standard errors. `noise` is each value's rounding error, and 0 for one that is fixed."""
     check_probability("level", level)
     check_choice("alternative", alternative, ALTERNATIVES)
-    norms = row_norms(loadings) if norms is None else norms
-    se, df = covariance.se(loadings, norms), covariance.dfs(loadings)
     distances = values - nulls
     if se.min(initial=1) > 0 and np.isfinite(distances).all():
         statistic = distances / se
     else:
-        known = np.isfinite(values)
-        if covariance.meat is not None and np.isnan(se[known]).any():
-            warn(UNDEFINED_VARIANCE)
-        se[~known] = np.nan
+        se = np.where(np.isfinite(values), se, np.nan)
         # Without any error, a distance is either beyond doubt or, within rounding, 0 / 0.
-        certain = (norms > 0) & (np.abs(distances) > covariance.noise * norms)
+        certain = (noise > 0) & (np.abs(distances) > noise)
         with np.errstate(divide="ignore", invalid="ignore"):
             statistic = np.where((se > 0) | certain, distances / se, np.nan)
     sides = 2 if alternative == "two-sided" else 1
     extremity = np.abs(statistic) if sides == 2 else statistic if alternative == "greater" else -statistic
-    if family is None:
+    if adjust is None:
         p_value, critical = sides * t_tail(extremity, df), t_critical((1 - level) / sides, df)
     else:
-        p_value, critical = adjusted(family, extremity, df, sides, 1 - level, loadings, covariance)
+        p_value, critical = adjust(extremity, df, sides, 1 - level)
     margin = critical * se
     return {
         "estimate": values,

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import qr, solve_triangular
 
 from betahat.arrays import Array, row_norms
 from betahat.errors import BetahatError, NotEstimableError, warn
@@ -16,6 +15,7 @@ from betahat.inference.estimates import Estimates, Space
 from betahat.inference.functions import UNDEFINED_VARIANCE, LinearFunctions
 from betahat.inference.statements import Statements
 from betahat.linalg.echelon import TYPED_PRECISION, echelon
+from betahat.linalg.triangular import qr, solve_upper_transposed
 
 _DEPENDENT = 1e-9
 
@@ -53,11 +53,11 @@ class Hypothesis:
         norms[norms == 0] = 1
         unit, deviations = loadings / norms[:, None], deviations / norms
         if sizes is None:
-            directions, triangle = qr(unit.T, mode="economic", check_finite=False)
-            return Hypothesis(directions, solve_triangular(triangle, deviations, trans="T", check_finite=False))
-        directions, triangle, order = qr(unit.T, mode="economic", pivoting=True, check_finite=False)
+            directions, triangle = qr(unit.T)
+            return Hypothesis(directions, solve_upper_transposed(triangle, deviations))
+        directions, triangle, order = qr(unit.T, pivoting=True)
         rank = int((np.abs(triangle.diagonal()) > _DEPENDENT).sum())
-        distances = solve_triangular(triangle[:rank, :rank], deviations[order[:rank]], trans="T", check_finite=False)
+        distances = solve_upper_transposed(triangle[:rank, :rank], deviations[order[:rank]])
         left = np.abs(triangle[:rank].T @ distances - deviations[order])
         consistent = bool((left <= _DEPENDENT * ((sizes / norms)[order] + np.abs(distances).sum())).all())
         return Hypothesis(directions[:, :rank], distances, consistent)
@@ -73,7 +73,7 @@ class Hypothesis:
         if not weaker.df or not self.consistent:
             return self
         overlap = self.directions.T @ (weaker.directions if meat is None else meat @ weaker.directions)
-        rest = qr(overlap, check_finite=False)[0][:, weaker.df :]
+        rest = qr(overlap, "full")[0][:, weaker.df :]
         return Hypothesis(self.directions @ rest, rest.T @ self.distances)
 
     def test(self, covariance: Covariance, quiet: bool = False) -> Test:

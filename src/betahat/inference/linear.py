@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -17,7 +18,7 @@ from betahat.inference.restrictions import Restriction
 from betahat.inference.scores import Scores
 from betahat.linalg.factor import Factor
 from betahat.linalg.least_squares import Moments, length
-from betahat.linalg.rows import Block, Rows
+from betahat.linalg.rows import Block, Rows, as_array
 from betahat.linalg.triangular import orthonormal_basis
 
 
@@ -28,7 +29,6 @@ class LeastSquares:
     rows: Rows
     """Under generalised least squares, the whitened rows."""
     factor: Factor
-    moments: Moments
     coef: Array
     """The working coefficients for the blocks' `target`."""
     effects: Array
@@ -36,12 +36,16 @@ class LeastSquares:
     unrestricted_norm: float
     noise: float
     nobs: int
-    centred: bool
-    """Whether the columns span the constant."""
+    ones: Array | None
+    """The constant in orthonormal coordinates, where the columns span it."""
     restriction: Restriction | None = None
 
     def restricted(self, restriction: Restriction) -> LeastSquares:
         return replace(self, coef=self.coef + self.factor.root @ restriction.step, restriction=restriction)
+
+    @property
+    def centred(self) -> bool:
+        return self.ones is not None
 
     @property
     def root(self) -> Array:
@@ -73,10 +77,7 @@ class LeastSquares:
 
     def constant(self) -> Array:
         """The constant's direction as a column, or no column."""
-        if not self.centred:
-            return np.zeros((len(self.effects), 0))
-        direction = self.factor.constant_coordinates(self.moments.totals)
-        return np.asarray(direction / length(direction))[:, None]
+        return np.zeros((len(self.effects), 0)) if self.ones is None else (self.ones / length(self.ones))[:, None]
 
     def explained(self) -> Array:
         """The unrestricted fitted values, less their mean where the fit is centred."""
@@ -116,10 +117,7 @@ class LeastSquares:
         return Hypothesis.of(loadings, others @ fitted, np.full(len(others), length(fitted))).test(covariance, quiet)
 
     def loglik(self, log_weights: float) -> float:
-        norm = self.residual_norm
-        if norm == 0:
-            return math.inf
-        return (log_weights - self.nobs * (math.log(2 * math.pi / self.nobs) + 1 + 2 * math.log(norm))) / 2
+        return float(normal_loglik(self.residual_norm, self.nobs, log_weights))
 
     def sigma2_interval(self, level: float) -> tuple[float, float]:
         check_probability("level", level)
@@ -145,6 +143,12 @@ class LeastSquares:
         return Scores(self.rows, of_block, self.root, self.classical(), self.nobs, self.factor.growth)
 
 
+def normal_loglik(residual_norm: Any, nobs: Any, log_weights: Any) -> Any:
+    """At the maximum-likelihood variance; infinite for a perfect fit."""
+    with np.errstate(divide="ignore"):
+        return (log_weights - nobs * (np.log(2 * math.pi / nobs) + 1 + 2 * np.log(residual_norm))) / 2
+
+
 def chi_square_limits(df: float, level: float) -> tuple[float, float]:
     if df <= 0:
         return math.nan, math.nan
@@ -152,19 +156,20 @@ def chi_square_limits(df: float, level: float) -> tuple[float, float]:
     return float(2 * special.gammaincinv(df / 2, tail)), float(special.chdtri(df, tail))
 
 
-def spans_constant(rows: Rows, factor: Factor, moments: Moments, ones: Array | None = None) -> bool:
-    """For columns that may add up to a constant, as shares do, without the formula showing it.
+def hidden_constant(rows: Rows, factor: Factor, moments: Moments, ones: Array | None = None) -> Array | None:
+    """The constant's coordinates, where columns add up to it, as shares do, without the formula showing it.
 
     `ones` stands for the constant on rows that have been transformed.
     """
-    along = factor.constant_coordinates(moments.totals)
+    along = factor.root.T @ moments.totals
     if moments.weight - along @ along > 1e-6 * moments.weight:
-        return False
+        return None
     coef = factor.root @ along
 
     def products(block: Block) -> tuple[Array, float]:
-        left = (1.0 if ones is None else ones[block.positions]) - block.x.times(coef)
+        left = (1.0 if ones is None else ones[as_array(block.positions)]) - block.x.times(coef)
         return block.x.cross(block.weighted(left)), float(block.weighted(left) @ left)
 
     cross, square = rows.reduce(products)
-    return bool(square - np.square(factor.root.T @ cross).sum() <= (1e-14 * np.abs(coef) @ factor.norms) ** 2)
+    spanned = square - np.square(factor.root.T @ cross).sum() <= (1e-14 * np.abs(coef) @ factor.norms) ** 2
+    return along + factor.root.T @ cross if spanned else None

@@ -17,8 +17,10 @@ from betahat.data.source import Source
 from betahat.data.table import Table
 from betahat.design.schema import Schema
 from betahat.errors import DataError, listing, suggestion
+from betahat.formula.arguments import bind, constant
 from betahat.formula.evaluate import CONSTANTS
 from betahat.formula.syntax import Node
+from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import t_critical
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import LinearFunctions
@@ -46,7 +48,12 @@ def response_scale(response: Node) -> Scale | None:
         return None
     if response.calls(*_INVERSES) and len(response.args) == 1 and not response.keywords:
         return _INVERSES[response.value]
-    raise response.error(f'scale="response" undoes {listing(_INVERSES)}, and not this. For other powers, use boxcox().')
+    if response.calls("boxcox"):
+        power = constant(bind(response, ("lmbda",))["lmbda"])
+        # Past the end of the transform's range, the response is 0 or infinite.
+        inverse = lambda v: np.exp(np.log1p(np.maximum(power * v, -1)) / power if power else v)  # noqa: E731
+        return Scale(inverse, lambda v: inverse(v) ** (1 - power))
+    raise response.error(f'scale="response" undoes {listing(_INVERSES)} and boxcox(y, lmbda), and not this.')
 
 
 @dataclass(frozen=True)
@@ -66,8 +73,6 @@ class Predictor:
     level: float | None = None
     error: NewError | None = None
     scale: Scale | None = None
-    limits: Callable[[Block], Array] | None = None
-    """Where coefficients diverge: the infinite linear predictor of the rows that follow them, and else 0."""
     _form: QuadraticForm = field(init=False)
 
     def __post_init__(self) -> None:
@@ -80,16 +85,15 @@ class Predictor:
     @property
     def needs_dense(self) -> bool:
         space = self.estimates.working
-        special = self.estimates.covariance.meat is not None or space.fixed_below is not None
-        return bool(space.null.shape[1]) or (self.level is not None and special)
+        if space.null.shape[1] or self.level is None:
+            return bool(space.null.shape[1])
+        return self.estimates.covariance.meat is not None or space.fixed_below is not None
 
     def of_block(self, block: Block) -> Array:
-        space, covariance = self.estimates.working, self.estimates.covariance
+        space = self.estimates.working
+        covariance = Covariance(0, 0) if self.level is None else self.estimates.covariance
         functions = LinearFunctions(block.x.dense().T, space, covariance) if self.needs_dense else None
         estimate = block.with_offset(functions.values if functions else block.x.times(space.coef))
-        if self.limits is not None:
-            limits = self.limits(block)
-            estimate = np.where(limits == 0, estimate, limits)
         if self.level is None:
             return (self.scale.inverse(estimate) if self.scale else estimate)[None]
         df: Any = covariance.df

@@ -15,7 +15,7 @@ from betahat.errors import BetahatError, check_choice
 from betahat.inference.clusters import CLUSTER_KINDS, cluster_covariance
 from betahat.inference.covariance import Covariance
 from betahat.inference.scores import LEVERAGE_ONE, Scores
-from betahat.linalg.grouping import cross_product
+from betahat.linalg.products import cross_product
 from betahat.linalg.matrices import QuadraticForm
 from betahat.linalg.rows import Block
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.inference.covariance import Covariance
+from betahat.linalg.factor import MILD_GROWTH
 from betahat.linalg.matrices import DenseMatrix, Matrix
 from betahat.linalg.rows import Block, Rows
 
 LEVERAGE_ONE = 1e-10
 """A leverage within this of 1 is 1."""
-_MILD_GROWTH = 128.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Scores:
     """`Factor.growth`: where it is large, rows are rotated before any products are formed."""
     no_leverage: str = ""
     """Why the model has no leverage, if so."""
+    inverse_jacobian: Array | None = None
+    """Where the bread is not root root': the inverse derivative of the scores, in the coordinates of `root`."""
 
     @property
     def rank(self) -> int:
@@ -45,13 +47,13 @@ class Scores:
     @cached_property
     def outer(self) -> Array:
         """What takes the matrices from `parts` to orthonormal coordinates."""
-        return np.eye(self.rank) if self.growth > _MILD_GROWTH else self.root
+        return np.eye(self.rank) if self.growth > MILD_GROWTH else self.root
 
     def parts(self, block: Block) -> tuple[Matrix, Array, Array | None]:
         multipliers, weights = self.of_block(block)
-        x = DenseMatrix(block.x.times(self.root)) if self.growth > _MILD_GROWTH else block.x
+        x = DenseMatrix(block.x.times(self.root)) if self.growth > MILD_GROWTH else block.x
         return x, multipliers * (1 / self.scale if self.scale > 0 else 0.0), weights
 
     def meat(self, gram: Array) -> Array:
         meat: Array = self.outer.T @ gram @ self.outer
-        return meat
+        return meat if self.inverse_jacobian is None else self.inverse_jacobian @ meat @ self.inverse_jacobian.T

@@ -32,7 +32,7 @@ def term_tests(layout: Layout, estimates: Estimates, type: int, margins: Callabl
 
     @cache
     def dropping(dropped: tuple[int, ...]) -> Hypothesis:
-        return _vanishing(estimates, np.array([j for t in dropped for j in layout.term_columns[t]], np.intp))
+        return vanishing(estimates, np.array([j for t in dropped for j in layout.term_columns[t]], np.intp))
 
     interactions = [(place, set(term.variables)) for place, term in enumerate(terms) if len(term.variables) > 1]
     for place, term in enumerate(terms):
@@ -55,7 +55,7 @@ def is_sequential(layout: Layout, estimates: Estimates) -> bool:
     return estimates.working.fixed_below is None and bool((terms.rows < terms.columns).all())
 
 
-def _vanishing(estimates: Estimates, columns: Array) -> Hypothesis:
+def vanishing(estimates: Estimates, columns: Array) -> Hypothesis:
     """That the fitted values lie in the span of the other columns."""
     selection = np.zeros((len(columns), len(estimates.names)))
     selection[np.arange(len(columns)), columns] = 1

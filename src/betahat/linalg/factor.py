@@ -15,13 +15,15 @@ import numpy as np
 
 from betahat.arrays import EPS, Array, row_norms
 from betahat.linalg.extended import DoubleDouble
-from betahat.linalg.grouping import cross_product
+from betahat.linalg.products import cross_product
 from betahat.linalg.matrices import ExtendedMatrix
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.triangular import cholesky_skipping, invert_upper
 
 Weigh = Callable[[Block], Array | None]
 
+MILD_GROWTH = 128.0
+"""The cancellation up to which cross-products of the columns as they stand keep about 12 digits."""
 _SMALL_PROBLEM = 2**15
 _UNRESOLVED = 2.0**15  # cancellation beyond which a pivot from the Gram matrix may be mere rounding
 _MOST_PASSES = 12
@@ -34,7 +36,7 @@ def is_small(rows: int, columns: int) -> bool:
 
 def growth_limit(rows: int, columns: int) -> float:
     """The cancellation up to which the Gram matrix is trusted: relative errors are 2⁻⁵³ times its square."""
-    return 16.0 if is_small(rows, columns) else 128.0
+    return 16.0 if is_small(rows, columns) else MILD_GROWTH
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,6 @@ class Factor:
         """A solution of the normal equations Z'WZ b = cross."""
         solution: Array = np.dot(self.root, np.dot(self.root.T, cross))
         return solution
-
-    def constant_coordinates(self, totals: Array) -> Array:
-        """Q'W1 from Z'W1. Where the first column is the constant, the triangle has it without cancellation."""
-        first = self.triangle[:, 0] if self.triangle.size else totals[:0]
-        if len(first) and np.allclose(first[0] * self.triangle[0], totals, rtol=1e-12, atol=0):
-            return first
-        return np.asarray(self.root.T @ totals)
 
 
 def prior_weights(block: Block) -> Array | None:

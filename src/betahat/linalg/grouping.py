@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
+from betahat.linalg.products import cross_product
 
 _FEW_CELLS = 12
 _FEW_ROWS = 7
@@ -29,15 +30,6 @@ def grouped_sums(codes: Array, size: int, rows: Sequence[Array] | Array, weights
     for i, row in enumerate(rows):
         sums[i] = np.bincount(codes, row if weights is None else row * weights, size)
     return sums
-
-
-def cross_product(rows: Array, weights: Array | None = None) -> Array:
-    """The Gram matrix of `rows` under non-negative weights."""
-    if weights is not None:
-        rows = rows * np.sqrt(weights)
-    # Unlike `@`, `np.dot` scales over threads when the result is small.
-    product: Array = np.dot(rows, rows.T)
-    return product
 
 
 def equal_sized_groups(codes: Array, count: int, width: int) -> Iterator[tuple[Array, Array]]:
@@ -63,18 +55,19 @@ def sort_by_code(codes: Array, count: int) -> Array:
 
 
 def grouped_grams(codes: Array, count: int, rows: Array) -> Array:
-    """The Gram matrix of `rows` within each code: count x k x k."""
+    """The Gram matrix of `rows` within each code: k x k x count."""
     height = len(rows)
-    grams = np.zeros((count, height, height))
     if height <= _FEW_ROWS:
+        grams = np.empty((height, height, count))
         for i in range(height):
-            grams[:, i, i:] = grams[:, i:, i] = grouped_sums(codes, count, rows[i:], rows[i]).T
+            grams[i, i:] = grams[i:, i] = grouped_sums(codes, count, rows[i:], None if (rows[i] == 1).all() else rows[i])
         return grams
+    grams = np.zeros((count, height, height))
     by_row = np.ascontiguousarray(rows.T)
     for groups, positions in equal_sized_groups(codes, count, height):
         stacked = by_row.take(positions, axis=0)
         grams[groups] = stacked.mT @ stacked
-    return grams
+    return np.moveaxis(grams, 0, -1)
 
 
 def cell_codes(factors: Sequence[int], codes: Sequence[Array], sizes: Sequence[int]) -> Array:

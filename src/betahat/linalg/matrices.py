@@ -14,7 +14,8 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.linalg.extended import DoubleDouble, exact_sum, leading_part
-from betahat.linalg.grouping import CellTables, Group, cell_codes, cross_product, group_starts, grouped_sums
+from betahat.linalg.grouping import CellTables, Group, cell_codes, group_starts, grouped_sums
+from betahat.linalg.products import combine, cross_product
 
 _FEW_COLUMNS = 48
 
@@ -66,6 +67,13 @@ class Matrix(ABC):
     @abstractmethod
     def _column_bounds(self, row_bounds: Array) -> Array: ...
 
+    @abstractmethod
+    def joined(self, others: Sequence[Any]) -> Matrix:
+        """This matrix followed by the rows of others of its kind."""
+
+    def row(self, place: int) -> Array:
+        return self.take(slice(place, place + 1)).dense()[:, 0]
+
     def quadratic(self, form: QuadraticForm) -> Array:
         rotated = self.times(form.root)
         squares: Array = np.einsum("ij,ij->j", rotated, rotated)
@@ -77,8 +85,7 @@ class DenseMatrix(Matrix):
         self.values = values
 
     def times(self, coef: Array) -> Array:
-        product: Array = np.dot(coef.T, self.values)
-        return product
+        return combine(coef, self.values)
 
     def cross(self, rows: Array) -> Array:
         product: Array = np.dot(self.values, rows.T)
@@ -92,6 +99,12 @@ class DenseMatrix(Matrix):
 
     def take(self, rows: Any) -> DenseMatrix:
         return DenseMatrix(_take(self.values, rows))
+
+    def joined(self, others: Sequence[Matrix]) -> DenseMatrix:
+        return DenseMatrix(np.hstack([part.values for part in (self, *others)]))
+
+    def row(self, place: int) -> Array:
+        return self.values[:, place]
 
     def dense(self) -> Array:
         return self.values
@@ -179,6 +192,11 @@ class CodedMatrix(Matrix):
 
     def take(self, rows: Any) -> CodedMatrix:
         return CodedMatrix(_take(self.values, rows), self.unit, [codes[rows] for codes in self.codes], self.form)
+
+    def joined(self, others: Sequence[CodedMatrix]) -> CodedMatrix:
+        parts = (self, *others)
+        codes = [np.concatenate(factor) for factor in zip(*(part.codes for part in parts), strict=True)]
+        return CodedMatrix(np.hstack([part.values for part in parts]), self.unit, codes, self.form)
 
     def dense(self) -> Array:
         indicators = np.zeros((self.form.starts[-1], self.size))

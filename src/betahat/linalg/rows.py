@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -50,8 +51,11 @@ class Block:
     def size(self) -> int:
         return self.x.size
 
-    def weighted(self, values: Array) -> Array:
+    def weighted(self, values: Any) -> Array:
         return values if self.weights is None else values * self.weights
+
+    def weights_per_copy(self) -> Array | None:
+        return self.weights if self.weights is None or self.freq is None else self.weights / self.freq
 
     def with_offset(self, values: Array) -> Array:
         return values if self.offset is None else values + self.offset
@@ -63,6 +67,23 @@ class Block:
         extra = {name: column[rows] for name, column in self.extra.items()}
         target, response = self.target[..., rows], self.response[..., rows]
         return Block(self.x.take(rows), target, response, positions, weights, freq, offset, extra, None, self.index)
+
+    def sampled(self, share: float) -> Block:
+        """One row from each run of 1 / share. Its place there varies, so that no cycle in the data is followed."""
+        runs = np.arange(int(self.size * share))
+        return self.take(((runs + runs * runs * 0.6180339887498949 % 1) / share).astype(np.intp))
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    first, *rest = blocks
+    if not rest:
+        return first
+
+    def of(name: str) -> Any:
+        return None if getattr(first, name) is None else np.concatenate([getattr(block, name) for block in blocks], axis=-1)
+
+    x, positions = first.x.joined([block.x for block in rest]), np.concatenate([as_array(b.positions) for b in blocks])
+    return Block(x, of("target"), of("response"), positions, of("weights"), of("freq"), of("offset"), index=first.index)
 
 
 def as_array(positions: range | Array) -> Array:
@@ -103,6 +124,38 @@ class Rows(ABC):
         parts = self.reduce(lambda block: [task(block)], extra=extra)
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
+    def positions(self) -> Array:
+        """Where the rows lie in their source."""
+        return self.collect(lambda block: as_array(block.positions))
+
+    def aligned(self) -> Callable[[Block], slice]:
+        """For rows in memory: a function that tells which of all the rows a block holds."""
+        positions = self.positions()
+
+        def span(block: Block) -> slice:
+            start = int(positions.searchsorted(block.positions[0])) if block.size else 0
+            return slice(start, start + block.size)
+
+        return span
+
+    def times(self, coef: Array) -> Array:
+        """Z coef, as k x n."""
+        return self.collect(lambda block: block.x.times(coef))
+
+    def cross(self, values: Array) -> Array:
+        """Z'v for k x n values, one for each row. The rows have to be in memory."""
+        span = self.aligned()
+        return self.reduce(lambda block: block.x.cross(values[..., span(block)]))
+
+    def joined(self) -> Block:
+        """All rows as one block."""
+        return join(self.reduce(lambda block: [block]))
+
+
+def _quietly(task: Callable[[Block], Result], block: Block) -> Result:
+    with np.errstate(all="ignore"):
+        return task(block)
+
 
 class HeldRows(Rows):
     """Blocks kept in memory, for models that pass over them often or have transformed them."""
@@ -132,15 +185,17 @@ class HeldRows(Rows):
         exact: bool = False,
         least: int = 0,
     ) -> Result:
+        if self._verify is not None:
+            self._verify()
         if not extra or self.table is None:
-            return fold(task, self.blocks, merge)
+            return fold(partial(_quietly, task), self.blocks, merge)
         whole = self.table.chunk(extra)
 
         def with_extra(block: Block) -> Result:
             rows = as_array(block.positions)
             return task(replace(block, extra={name: whole.columns[name][rows] for name in extra}, index=whole.index))
 
-        return fold(with_extra, self.blocks, merge)
+        return fold(partial(_quietly, with_extra), self.blocks, merge)
 
     def in_table(self) -> Table | None:
         return self.table
@@ -148,7 +203,5 @@ class HeldRows(Rows):
     def with_option(self, option: str, value: Any) -> tuple[HeldRows, str]:
         if self.table is None:
             raise DataError(f"{option}= needs the rows of the data, which this fit does not hold.")
-        if self._verify is not None:
-            self._verify()
         source, name = self.table.with_option(option, value)
-        return HeldRows(self.blocks, source.load([name])), name
+        return HeldRows(self.blocks, source.load([name]), self._verify), name

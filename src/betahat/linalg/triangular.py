@@ -1,11 +1,13 @@
-"""Triangular factors of small matrices, through LAPACK directly."""
+"""Factorisations of small matrices, through LAPACK directly."""
 
 from __future__ import annotations
 
 import numpy as np
-from scipy.linalg import blas, lapack, qr
+from scipy import linalg
+from scipy.linalg import blas, lapack
 
 from betahat.arrays import Array
+from betahat.data.threads import blas_threads_for
 
 
 def cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
@@ -13,37 +15,71 @@ def cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
 
     Gives R (kept x all columns), and which are kept. A skipped column holds its part along the earlier kept ones.
     """
+    with blas_threads_for(len(gram)):
+        return _cholesky_skipping(gram, floors)
+
+
+def _cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
     size = len(gram)
     if size:
         factor, failed = lapack.dpotrf(gram.T, clean=1)
-        if not failed and (factor.diagonal() > floors).all():
-            return factor, np.ones(size, bool)
-    alive = np.sqrt(np.maximum(gram.diagonal(), 0)) > floors
-    if size <= 1 or not alive.any():
+        if not failed and (kept := factor.diagonal() > floors).all():
+            return factor, kept
+    if size <= 1 or not (np.sqrt(np.maximum(gram.diagonal(), 0)) > floors).any():
         return np.zeros((0, size)), np.zeros(size, bool)
     half = size // 2
-    first, kept_first = cholesky_skipping(gram[:half, :half], floors[:half])
+    first, kept_first = _cholesky_skipping(gram[:half, :half], floors[:half])
     across, rest = gram[:half, half:][kept_first], gram[half:, half:]
     if len(first):
         across = blas.dtrsm(1.0, first[:, kept_first], across, trans_a=1)
         rest = rest - np.dot(across.T, across)
-    second, kept_second = cholesky_skipping(rest, floors[half:])
+    second, kept_second = _cholesky_skipping(rest, floors[half:])
     factor = np.zeros((len(first) + len(second), size))
     factor[: len(first), :half], factor[: len(first), half:], factor[len(first) :, half:] = first, across, second
     return factor, np.concatenate([kept_first, kept_second])
 
 
+def solve_definite(matrix: Array, right: Array, tolerance: float = 1e-7) -> tuple[Array, bool]:
+    """Solve a symmetric system, and tell whether it was positive definite. Unknowns without a pivot get 0."""
+    triangle, kept = cholesky_skipping(matrix, tolerance * np.sqrt(np.abs(matrix.diagonal())))
+    if len(triangle) == len(kept) > 0:
+        return lapack.dpotrs(triangle, right)[0], True
+    solution = np.zeros_like(right)
+    if len(triangle):
+        solution[kept] = lapack.dpotrs(triangle[:, kept], right[kept])[0]
+    return solution, not len(kept)
+
+
 def invert_upper(triangle: Array) -> Array:
-    inverse: Array = lapack.dtrtri(triangle)[0] if len(triangle) else triangle
+    with blas_threads_for(len(triangle)):
+        inverse: Array = lapack.dtrtri(triangle)[0] if len(triangle) else triangle
     return inverse
+
+
+def solve_upper_transposed(triangle: Array, right: Array) -> Array:
+    solution: Array = blas.dtrsv(triangle, right, trans=1) if len(right) else right
+    return solution
+
+
+def qr(columns: Array, mode: str = "economic", pivoting: bool = False) -> tuple[Array, ...]:
+    """As `scipy.linalg.qr`."""
+    with blas_threads_for(min(columns.shape) if mode != "full" else len(columns)):
+        return tuple(linalg.qr(columns, mode=mode, pivoting=pivoting, check_finite=False))
+
+
+def triangle_of(columns: Array) -> Array:
+    """R alone, with no more rows than columns."""
+    if not columns.size:
+        return np.zeros((0, columns.shape[1]))
+    with blas_threads_for(columns.shape[1]):
+        return np.triu(lapack.dgeqrf(columns, lwork=64 * columns.shape[1])[0][: columns.shape[1]])
 
 
 def orthonormal_basis(columns: Array, tolerance: float = 1e-9, complement: bool = True) -> tuple[Array, Array]:
     """An orthonormal basis of the span of `columns`, and of its `complement`."""
     if not columns.size:
-        return np.zeros((len(columns), 0)), np.eye(len(columns))
+        return np.zeros((len(columns), 0)), np.eye(len(columns), len(columns) if complement else 0)
     sizes = np.abs(columns).max(axis=0)
-    mode = "full" if complement else "economic"
-    basis, triangle, _ = qr(columns / np.where(sizes > 0, sizes, 1), mode=mode, pivoting=True, check_finite=False)
+    basis, triangle, _ = qr(columns / np.where(sizes > 0, sizes, 1), "full" if complement else "economic", pivoting=True)
     rank = int((np.abs(triangle.diagonal()) > tolerance).sum())
     return basis[:, :rank], basis[:, rank:]

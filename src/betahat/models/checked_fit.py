@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from betahat.arrays import table
+from betahat.arrays import Array
+from betahat.linalg.factor import Factor
+from betahat.linalg.rows import Block
 from betahat.models.formula_fit import FormulaFit
 
 if TYPE_CHECKING:
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class CheckedFit(FormulaFit):
     def _deletion(self) -> Deletion:
+        raise NotImplementedError
+
+    def _weighted_factor(self) -> Factor:
         raise NotImplementedError
 
     def influence(self) -> pd.DataFrame:
@@ -40,14 +45,13 @@ class CheckedFit(FormulaFit):
         """The generalised variance inflation factor and df of each term; infinite where it is confounded."""
         from betahat.diagnostics.collinearity import inflation
 
-        columns, labels = inflation(self._design.schema, self._deletion().factor, self._deletion().totals)
-        return table(columns, labels)
+        return inflation(self._design.schema, self._weighted_factor())
 
     def condition_indices(self) -> pd.DataFrame:
         """Belsley's condition indices of the unit-length columns, with each coefficient's variance proportions."""
         from betahat.diagnostics.collinearity import condition_indices
 
-        return condition_indices(self._design.schema, self._deletion().factor)
+        return condition_indices(self._design.schema, self._weighted_factor())
 
     def plot(self, ax: Any = None) -> Figure:
         """The four residual panels; `ax` is four axes, or one to be split."""
@@ -56,7 +60,7 @@ class CheckedFit(FormulaFit):
         fitted = self._design.collect(self._block_linear)
         return residual_panels(fitted, self._deletion().residuals(), self.influence(), self.rank, ax)
 
-    def _block_linear(self, block: Any) -> Any:
+    def _block_linear(self, block: Block) -> Array:
         return block.with_offset(block.x.times(self._estimates.working.coef))
 
     def plot_added_variable(self, column: str | None = None, ax: Any = None) -> Figure:

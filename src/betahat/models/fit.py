@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,6 +20,7 @@ from betahat.inference.region import ConfidenceRegion, confidence_region
 from betahat.inference.robust import robust_covariance
 from betahat.inference.scores import Scores
 from betahat.inference.statements import Statements, read_statements
+from betahat.present.numbers import number
 from betahat.present.summary import Summarised, Summary, estimate_grid
 
 if TYPE_CHECKING:
@@ -179,7 +181,8 @@ class Fit(Summarised):
         return {}
 
     def _statistic_lines(self) -> list[str]:
-        return []
+        figures = [f"{name} = {number(value, 5)}" for name, value in self._statistics().items() if not math.isnan(value)]
+        return ["   ".join(figures)] if figures else []
 
     def _remarks(self) -> list[str]:
         return describe_confounding(self._estimates, None)

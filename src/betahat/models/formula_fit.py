@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,11 +14,14 @@ from betahat.design.design import Design
 from betahat.errors import BetahatError, check_choice, check_probability
 from betahat.inference.anova import wald_table
 from betahat.inference.confounding import describe_confounding
+from betahat.inference.covariance import Covariance
+from betahat.inference.estimates import Estimates
 from betahat.inference.grid import Margins, margins_of
 from betahat.inference.marginal import ReferenceGrid, as_names
 from betahat.inference.means import Means, Scale
 from betahat.inference.prediction import COLUMNS, NewError, Predictor, new_rows, response_scale
-from betahat.linalg.rows import Block
+from betahat.linalg.factor import Factor
+from betahat.linalg.rows import Block, Rows
 from betahat.models.fit import Fit
 from betahat.present.summary import shortened
 
@@ -27,12 +30,15 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+    from betahat.resampling.draws import Resampler
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FormulaFit(Fit):
     _design: Design
 
     _usual_scale: ClassVar[str] = "link"
+    _resamples_errors: ClassVar[bool] = False
 
     @property
     def formula(self) -> str:
@@ -118,6 +124,15 @@ class FormulaFit(Fit):
             index = source.labels(np.ones(rows.shape[1], bool))
         return series(rows[0], index, "estimate", copy=False) if len(rows) == 1 else table(dict(zip(COLUMNS, rows, strict=True)), index)
 
+    def _refit(self, rows: Rows, plain: Factor) -> Estimates:
+        """The same model on other rows, whose factor under their prior weights is `plain`."""
+        raise NotImplementedError
+
+    def _resampler(self) -> Resampler:
+        from betahat.resampling.draws import RefitResampler
+
+        return RefitResampler(self._design, self._estimates.user.root.shape[1], self._refit, self._block_residuals if self._resamples_errors else None)
+
     def _margins(self) -> Margins:
         return margins_of(self._design)
 
@@ -172,15 +187,28 @@ class FormulaFit(Fit):
         return f"{self._kind()}: {shortened(' '.join(self.formula.split()), 300)}"
 
     def _facts(self) -> list[str]:
-        counts, reader = self._design.counts, self._design.schema.reader
-        line = f"{counts.used:,} row{'s' * (counts.used != 1)}"
-        if reader.freq is not None:
-            line += f", standing for {counts.nobs:,}"
-        if reader.weights is not None:
-            line += ", weighted" + ("" if reader.weights.startswith("<") else f" by {reader.weights}")
-        if counts.used < counts.given:
-            line += f"; left out: {counts.left_out()}"
-        return [line]
+        return [self._design.describe_rows()]
 
     def _remarks(self) -> list[str]:
         return describe_confounding(self._estimates, self._design)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TargetFit(FormulaFit):
+    """A fit of the blocks' `target` by some loss of its residuals."""
+
+    _factor: Factor
+    _coef: Array
+
+    _resamples_errors: ClassVar[bool] = True
+
+    def _block_residuals(self, block: Block) -> Array:
+        return np.asarray(block.target - block.x.times(self._coef))
+
+
+def target_estimates(design: Design, factor: Factor, coef: Array, covariance: Covariance | Callable[[], Covariance]) -> Estimates:
+    """The estimates from coefficients for the target, which is the response less a constant."""
+    schema = design.schema
+    if schema.layout.constant is not None:
+        coef = coef + schema.reader.centring.targets[0] * schema.layout.constant
+    return Estimates.of(schema.names, schema.basis, factor, coef, covariance)

@@ -15,7 +15,8 @@ from betahat.design.build import build_design
 from betahat.design.design import Design
 from betahat.errors import BetahatError, ConvergenceError, DataError, check_choice, listing, suggestion
 from betahat.inference.prediction import NewError
-from betahat.linalg.grouping import cross_product, grouped_grams
+from betahat.linalg.grouping import grouped_grams
+from betahat.linalg.products import cross_product
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.rows import Block, HeldRows
 from betahat.linalg.search import minimise_scalar
@@ -79,6 +80,9 @@ class GlsFit(LinearFit):
     def _precision_times(self, values: Array) -> Array:
         return self._transform().transposed(self._transform().apply(values))
 
+    def _whitened(self, values: Array) -> Array:
+        return self._transform().apply(values)
+
     def _deletion(self) -> Deletion:
         from betahat.diagnostics.influence import Deletion
 
@@ -136,7 +140,7 @@ def gls(formula: Any, data: Any, *, cov: Any, method: str = "reml", restrict: An
     names = structure.columns if structure else []
     if not all(isinstance(name, str) for name in names):
         raise BetahatError(f"{type(cov).__name__} takes the names of columns. Add the values to the data as a column.")
-    design = build_design(formula, data, intercept=intercept, required=names).loaded()
+    design = build_design(formula, data, intercept=intercept, required=names, load=True)
     values = design.collect(lambda block: np.vstack([block.x.dense(), np.ones(block.size), block.target]))
     positions, estimated = design.positions(), 0
     whitening: Whitening
@@ -225,7 +229,7 @@ def _along_curve(curve: Curve, basis: Array, method: str) -> Whitening:
 def _group_variances(groups: Categories, basis: Array, method: str) -> Scaling:
     """Each variance is its group's residual sum of squares over its share of the degrees of freedom."""
     count, rank = len(groups.levels), len(basis) - 1
-    grams, sizes = grouped_grams(groups.codes, count, basis), np.bincount(groups.codes)
+    grams, sizes = np.moveaxis(grouped_grams(groups.codes, count, basis), -1, 0), np.bincount(groups.codes)
     variances = np.ones(count)
     for _ in range(10_000):
         total = np.tensordot(1 / variances, grams, 1)

@@ -19,6 +19,7 @@ from betahat.inference.hypothesis import require_estimable
 from betahat.inference.linear import LeastSquares
 from betahat.inference.prediction import NewError
 from betahat.inference.scores import Scores
+from betahat.linalg.factor import Factor
 from betahat.linalg.rows import Block
 from betahat.models.checked_fit import CheckedFit
 from betahat.present.numbers import number, proportion
@@ -133,7 +134,7 @@ class LinearFit(CheckedFit):
         """Tests of constant variance, independence, linearity and normality. Printed, it says what to do."""
         from betahat.diagnostics.assumptions import diagnose
 
-        return diagnose(self._solved, self._design.schema.layout, self._estimates.working.coef)
+        return diagnose(self._solved, self._design, self._whitened)
 
     def _refuse_at_boundary(self, what: str) -> None:
         if self.active:
@@ -187,6 +188,13 @@ class LinearFit(CheckedFit):
     def _scores(self) -> Scores:
         self._refuse_at_boundary("A robust covariance")
         return self._solved.scores()
+
+    def _weighted_factor(self) -> Factor:
+        return self._solved.factor
+
+    def _whitened(self, values: Array) -> Array:
+        """k x n values on the rows used, transformed as the blocks of `_solved.rows` are."""
+        return values
 
     def _deletion(self) -> Deletion:
         from betahat.diagnostics.influence import Deletion

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.design.build import formula_and_source, make_plan, make_reader, survey_design
+from betahat.design.build import build_design
 from betahat.design.design import Design
+from betahat.formula.terms import parse_formula
 from betahat.inference.estimates import Estimates
-from betahat.inference.linear import LeastSquares, spans_constant
+from betahat.inference.linear import LeastSquares, hidden_constant
 from betahat.inference.restrictions import restrict as restricted
 from betahat.linalg.factor import is_small
 from betahat.linalg.least_squares import Moments, solve
@@ -37,20 +38,18 @@ def lm(
     `restrict` holds equalities or inequalities, such as "x1 + x2 = 1, x3 >= 0".
     With `by`, or with several responses, the result is a collection of fits.
     """
-    options = (weights, freq) if by is None else (weights, freq, *(by if isinstance(by, list) and len(by) < 100 else [by]))
-    if by is not None or (not isinstance(formula, str) and np.shape(formula)[1:] not in ((), (1,))) or "cbind" in _text(formula):
-        from betahat.models.many import fit_many
+    if by is None and not has_several_responses(formula):
+        return fit_design(build_design(formula, data, weights=weights, freq=freq, intercept=intercept), restrict)
+    from betahat.models.many import fit_many
 
-        many = fit_many(formula, data, weights, freq, restrict, by, intercept, options)
-        if many is not None:
-            return many
-    parsed, source = formula_and_source(formula, data, intercept, options)
-    plan, sample = make_plan(parsed, source, "numbers")
-    return fit_design(survey_design(*make_reader(plan, source, sample, weights, freq)), restrict)
+    return fit_many(formula, data, weights, freq, restrict, by, intercept)
 
 
-def _text(formula: Any) -> str:
-    return formula if isinstance(formula, str) else ""
+def has_several_responses(formula: Any) -> bool:
+    if not isinstance(formula, str):
+        return len(formula) > 1 if isinstance(formula, dict) else np.shape(formula)[1:] not in ((), (1,))
+    left = parse_formula(formula).left
+    return left is not None and left.calls("cbind") and len(left.args) > 1
 
 
 def fit_design(design: Design, restrict: Any = None) -> LinearFit:
@@ -76,11 +75,11 @@ def least_squares(
     schema = design.schema
     shift, constant = schema.reader.centring.targets[0], schema.layout.constant
     factor = design.factorise(moments.gram, rows=rows)
-    centred = constant is not None or spans_constant(rows, factor, moments, ones)
+    level = hidden_constant(rows, factor, moments, ones) if constant is None else np.dot(factor.triangle, constant)
     for extended in (False, True):
         solution = solve(rows, factor, moments.cross, moments.target_square, abs(shift) * math.sqrt(moments.weight), extended)
         solved = LeastSquares(
-            rows, factor, moments, solution.coef, solution.effects, solution.residual_norm, solution.noise, design.counts.nobs, centred
+            rows, factor, solution.coef, solution.effects, solution.residual_norm, solution.noise, design.counts.nobs, level
         )
         parts = [solution.coef] if constant is None else [solution.coef, shift * constant]
         exact = None if solution.low is None else schema.basis.to_user_exactly([*parts, solution.low])

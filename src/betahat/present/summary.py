@@ -23,6 +23,8 @@ class Grid:
     corner: str
     labels: Sequence[str]
     columns: Mapping[str, Sequence[str]]
+    remarks: Sequence[str] = ()
+    """Text to follow each row."""
 
     def lines(self) -> list[str]:
         labels = [printable(label) for label in (self.corner, *self.labels)]
@@ -33,6 +35,8 @@ class Grid:
             width = max(map(len, cells))
             for row, cell in zip(rows, cells, strict=True):
                 row.append(cell.rjust(width))
+        for row, remark in zip(rows[1:], self.remarks, strict=False):
+            row.append(printable(shortened(remark, 120)))
         return ["  ".join(row).rstrip() for row in rows]
 
     def html(self) -> str:
@@ -41,6 +45,7 @@ class Grid:
         rows = (
             f"<tr><th {left}>{escaped(label)}</th>"
             + "".join(f"<td {right}>{escaped(column[i])}</td>" for column in self.columns.values())
+            + "".join(f"<td {left}>{escaped(remark)}</td>" for remark in self.remarks[i : i + 1])
             + "</tr>"
             for i, label in enumerate(self.labels)
         )
@@ -125,7 +130,7 @@ def with_rest(grid: Grid, count: int) -> Grid:
     return Grid(grid.corner, labels, {header: [*texts, ""] for header, texts in grid.columns.items()})
 
 
-def number_grid(corner: str, labels: Sequence[str], columns: Mapping[str, Sequence[object]]) -> Grid:
+def number_grid(corner: str, labels: Sequence[str], columns: Mapping[str, Sequence[object]], digits: int = 4) -> Grid:
     """Any table of numbers. NaN is left blank."""
 
     def text(header: str, value: object) -> str:
@@ -133,7 +138,7 @@ def number_grid(corner: str, labels: Sequence[str], columns: Mapping[str, Sequen
             return str(value)
         if math.isnan(value):
             return ""
-        return p_value(value) if header == "p_value" else f"{value:.0f}" if header == "df" and value % 1 == 0 else number(value)
+        return p_value(value) if header == "p_value" else f"{value:.0f}" if header == "df" and value % 1 == 0 else number(value, digits)
 
     texts = {header: [text(header, value) for value in column[:MOST_ROWS]] for header, column in columns.items()}
     return with_rest(Grid(corner, labels[:MOST_ROWS], texts), len(labels))

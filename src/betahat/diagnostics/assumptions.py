@@ -1,0 +1,161 @@
+"""Tests of the assumptions behind least squares, and what to do when one fails."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from betahat.arrays import Array
+from betahat.design.design import Design
+from betahat.diagnostics import durbin_watson
+from betahat.diagnostics.variance_tests import VarianceTests
+from betahat.inference.distributions import Test
+from betahat.inference.linear import LeastSquares
+from betahat.linalg.least_squares import length
+from betahat.linalg.rows import Block
+from betahat.present.summary import Summary, number_grid
+
+SHAPIRO_ROWS = 5000
+_ORDER = 'Use fit.robust("HAC") or gls(cov=AR1()); if the rows are merely sorted, look for a missing term.'
+_SHAPE = "Intervals for single rows suffer most. Try boxcox(), rlm() or fit.bootstrap()."
+ADVICE = {
+    "breusch_pagan": 'the error variance changes with the terms. Use fit.robust("HC3"), weights= or gls(cov=PowerVariance(...)).',
+    "white": 'the error variance changes with squares or products of the terms. Use fit.robust("HC3").',
+    "durbin_watson": f"neighbouring errors are correlated. {_ORDER}",
+    "breusch_godfrey": f"each error depends on the one before. {_ORDER}",
+    "reset": "the mean is not linear in the terms. Add poly(), ns() or an interaction, or try boxcox().",
+    "shapiro_wilk": f"the errors are not normal. {_SHAPE}",
+    "jarque_bera": f"the errors are skewed or heavy-tailed. {_SHAPE}",
+}
+
+
+class Diagnosis(pd.DataFrame):
+    """A table of tests that prints with what each failed one means. `attrs["reasons"]` says why a row is NaN."""
+
+    def summary(self) -> Summary:
+        failed = [f"{name}: {ADVICE[str(name)]}" for name in self.index[self["p_value"] < 0.05]]
+        reasons: dict[str, list[str]] = {}
+        for name, reason in self.attrs.get("reasons", {}).items():
+            reasons.setdefault(reason, []).append(name)
+        passed = ["No test rejects at the 5% level."] if self["p_value"].notna().any() else []
+        skipped = [f"Not applicable ({', '.join(names)}): {reason}." for reason, names in reasons.items()]
+        grid = number_grid("test", list(self.index), {str(name): column.tolist() for name, column in self.items()})
+        return Summary("Checks of the model's assumptions", grid=grid, statistics=failed or passed, notes=skipped)
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def diagnose(solved: LeastSquares, design: Design, whitened: Callable[[Array], Array]) -> Diagnosis:
+    """`whitened` takes values on the design's rows to the rows of `solved`."""
+    results: dict[str, Any]
+    if solved.df < 2 or not solved.residual_norm:
+        results = dict.fromkeys(ADVICE, "the fit leaves no residual variation to test")
+    else:
+        results = _Checks(solved, design, whitened).all()
+    rows = [
+        (math.nan,) * 3 if isinstance(r, str) else (r.statistic, r.df[0], r.p_value) if isinstance(r, Test) else r
+        for r in results.values()
+    ]
+    diagnosis = Diagnosis(rows, pd.Index(list(results), name="test"), ["statistic", "df", "p_value"], dtype=float)
+    diagnosis.attrs["reasons"] = {name: result for name, result in results.items() if isinstance(result, str)}
+    return diagnosis
+
+
+class _Checks:
+    def __init__(self, solved: LeastSquares, design: Design, whitened: Callable[[Array], Array]) -> None:
+        self.solved, self.design, self.whitened = solved, design.loaded(), whitened
+        own = solved.rows is design
+        self.rows = self.design if own else solved.rows
+        reader = design.schema.reader
+        self.plain = own and reader.weights is None
+
+        def per_row(block: Block) -> Array:
+            residuals = solved.residuals(block)
+            further = [values for values in (block.weights_per_copy(), block.freq) if values is not None]
+            return np.array([residuals, block.with_offset(block.target - residuals), *further])
+
+        self.errors, self.fitted, *further = self.design.collect(per_row)
+        self.freq = further.pop() if reader.freq is not None else None
+        self.spreads = np.sqrt(further.pop()) if further else None
+        self.errors = self._standardised(self.errors[None])[0] / solved.sigma
+
+    def _standardised(self, values: Array) -> Array:
+        return self.whitened(values) if self.spreads is None else values * self.spreads
+
+    def _counted(self, values: Array) -> Array:
+        return values if self.freq is None else values * self.freq
+
+    def _beyond_design(self, values: Array) -> Array:
+        """The Gram matrix of k x n standardised values, after the design has been regressed out."""
+        counted = self._counted(values)
+        along = self.solved.root.T @ self.rows.cross(counted if self.spreads is None else counted * self.spreads)
+        return np.asarray(counted @ values.T - along.T @ along)
+
+    def all(self) -> dict[str, Any]:
+        variance = VarianceTests(self.design, self.solved.factor if self.plain else None, self.errors**2, self.freq)
+        unordered = self.freq is not None and "rows with frequencies have no order"
+        return {
+            "breusch_pagan": variance.breusch_pagan(),
+            "white": variance.white(),
+            "durbin_watson": unordered or self.durbin_watson(),
+            "breusch_godfrey": unordered or self.breusch_godfrey(),
+            "reset": self.reset(),
+            "shapiro_wilk": self.shapiro_wilk(),
+            "jarque_bera": self.jarque_bera(),
+        }
+
+    def durbin_watson(self) -> tuple[float, float, float]:
+        statistic = (length(np.diff(self.errors)) / length(self.errors)) ** 2
+        return statistic, math.nan, durbin_watson.p_value(statistic, self.rows, self.solved.root)
+
+    def breusch_godfrey(self) -> Test | str:
+        lagged = np.append(0, self.errors[:-1])
+        left = self._beyond_design(lagged[None])[0, 0]
+        if left <= 1e-10 * self.solved.df:
+            return "the lagged residuals are a linear function of the terms"
+        return Test.chi_square(self.solved.nobs * (lagged @ self.errors) ** 2 / (left * self.solved.df), 1)
+
+    def reset(self) -> Test | str:
+        fitted = self.fitted - self.fitted.mean() if self.solved.centred else self.fitted
+        size = np.abs(fitted).max()
+        if size * math.sqrt(self.solved.nobs) <= 1e-12 * self.solved.total_norm and self.spreads is None or not size:
+            return "the fitted values are constant"
+        fitted = fitted / size
+        squares = fitted * fitted
+        powers = self._standardised(np.array([squares, squares * fitted]))
+        norms = np.sqrt(np.einsum("ij,ij->i", self._counted(powers), powers))
+        values, axes = np.linalg.eigh(self._beyond_design(powers) / np.outer(norms, norms))
+        real = values > 1e-11
+        count, df = int(real.sum()), self.solved.df - int(real.sum())
+        if not count or df < 1:
+            return "the terms already fit any curve through the fitted values"
+        explained = float(np.square(axes[:, real].T @ (self._counted(powers) @ self.errors / norms)) @ (1 / values[real]))
+        return Test.f(explained / count / (max(self.solved.df - explained, 1e-300) / df), count, df)
+
+    def shapiro_wilk(self) -> tuple[float, float, float] | str:
+        if not 3 <= self.solved.nobs <= SHAPIRO_ROWS:
+            return f"its p-value is known for 3 to {SHAPIRO_ROWS:,} rows; see jarque_bera"
+        if np.ptp(self.errors) < 1e-10:
+            return "all residuals are equal"
+        from scipy.stats import shapiro
+
+        result = shapiro(self.errors if self.freq is None else np.repeat(self.errors, self.freq.astype(np.intp)))
+        return result.statistic, math.nan, result.pvalue
+
+    def jarque_bera(self) -> Test | str:
+        n = self.solved.nobs
+        centred = self.errors - self._counted(self.errors).sum() / n
+        squares = centred * centred
+        counted = self._counted(squares)
+        if (second := counted.sum() / n) < 1e-20:
+            return "all residuals are equal"
+        skewness, kurtosis = counted @ centred / n / second**1.5, counted @ squares / n / second**2
+        return Test.chi_square(n / 6 * (skewness**2 + (kurtosis - 3) ** 2 / 4), 2)

@@ -1,0 +1,61 @@
+"""How nearly the columns of a design depend on each other, from its triangular factor alone."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from betahat.arrays import Array, label_index, row_norms, table
+from betahat.data.threads import blas_threads_for
+from betahat.design.schema import Schema
+from betahat.inference.covariance import Covariance, unit_rows
+from betahat.inference.estimates import Estimates
+from betahat.inference.terms import vanishing
+from betahat.linalg.factor import Factor
+from betahat.linalg.triangular import orthonormal_basis
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def _geometry(schema: Schema, factor: Factor) -> Estimates:
+    return Estimates.of(schema.names, schema.basis, factor, np.zeros(len(schema.names)), Covariance(1, 1))
+
+
+def inflation(schema: Schema, factor: Factor) -> pd.DataFrame:
+    """GVIF is 1 / ∏(1 - ρ²) over the canonical correlations ρ of a term with the rest (Fox and Monette, 1992)."""
+    layout, estimates = schema.layout, _geometry(schema, factor)
+    constant = np.zeros((factor.rank, 0))
+    if layout.constant is not None:
+        constant = orthonormal_basis((factor.triangle @ layout.constant)[:, None], complement=False)[0]
+    columns = schema.basis.raw_columns(factor.triangle - constant @ (constant.T @ factor.triangle))
+    columns[:, row_norms(columns.T) <= 1e-14 * row_norms(schema.basis.raw_columns(factor.triangle).T)] = 0
+    factors, dfs = [], []
+    with blas_threads_for(layout.width):
+        for span in layout.term_columns[layout.plan.intercept :]:
+            own = orthonormal_basis(columns[:, span], complement=False)[0]
+            apart = vanishing(estimates, np.array(span)).directions
+            if np.abs(overlap := apart.T @ constant).max(initial=0) > 1e-8:
+                apart = apart @ orthonormal_basis(overlap)[1]
+            sines = np.linalg.svd(apart.T @ own, compute_uv=False)
+            with np.errstate(all="ignore"):
+                factors.append(np.exp(-2 * np.log(sines).sum()) if len(sines) == own.shape[1] > 0 else np.inf)
+            dfs.append(own.shape[1])
+    gvif, df = np.array(factors), np.array(dfs, np.int64)
+    return table({"gvif": gvif, "df": df, "se_factor": gvif ** (0.5 / np.maximum(df, 1))}, label_index(tuple(layout.plan.labels), "term"))
+
+
+def condition_indices(schema: Schema, factor: Factor) -> pd.DataFrame:
+    """A row for each singular value of the design with columns of unit length, not centred (Belsley, 1991)."""
+    import pandas as pd
+
+    columns: Array = schema.basis.raw_columns(factor.triangle).T
+    _, singular, axes = np.linalg.svd(unit_rows(columns, row_norms(columns)).T)
+    singular = np.append(singular, np.zeros(len(axes) - len(singular)))
+    # All the variance of a coefficient that is not estimable comes from the exact dependencies.
+    estimable, exact = _geometry(schema, factor).estimable, np.arange(len(axes)) >= factor.rank
+    shares = np.square(axes / np.where(exact, 1, singular)[:, None]) * (exact[:, None] != estimable)
+    with np.errstate(all="ignore"):
+        values = np.column_stack([singular.max(initial=0) / singular, shares / shares.sum(axis=0)])
+    return pd.DataFrame(values, pd.RangeIndex(1, len(axes) + 1, name="dimension"), ["condition_index", *schema.names])

@@ -1,0 +1,115 @@
+"""What leaving out one row would change, for every row at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from betahat.arrays import Array, row_norms
+from betahat.design.design import Design
+from betahat.inference.covariance import unit_rows
+from betahat.inference.linear import LeastSquares
+from betahat.inference.scores import LEVERAGE_ONE
+from betahat.linalg.matrices import QuadraticForm
+from betahat.linalg.rows import Block, HeldRows, Rows
+
+COLUMNS = ("leverage", "std_residual", "student_residual", "cooks_d", "dffits")
+
+
+@dataclass(frozen=True)
+class Deletion:
+    """With frequencies, it is one copy of a row that is left out."""
+
+    rows: Rows
+    of_block: Callable[[Block], tuple[Array | None, Array, Array]]
+    """Per row: the weight, the weighted (or deviance) residual, and the Pearson residual."""
+    root: Array
+    residual_norm: float
+    df: int
+    scale: float
+    fixed_scale: bool = False
+    leverage: Array | None = None
+    """The diagonal of the hat matrix, where that is not what the deletion formulas use."""
+
+    @staticmethod
+    def of_least_squares(solved: LeastSquares) -> Deletion:
+        def of_block(block: Block) -> tuple[Array | None, Array, Array]:
+            weights, residuals = block.weights_per_copy(), solved.residuals(block)
+            residuals = residuals if weights is None else residuals * np.sqrt(weights)
+            return weights, residuals, residuals
+
+        return Deletion(solved.rows, of_block, solved.root, solved.residual_norm, solved.df, solved.sigma)
+
+    @staticmethod
+    def of_correlated(
+        solved: LeastSquares, design: Design, precision_times: Callable[[Array], Array], precisions: Array
+    ) -> Deletion:
+        """Leaving out a correlated row is leaving out its innovation given all the others (Haslett, 1999)."""
+        values = design.collect(lambda block: np.vstack([block.x.times(solved.root), solved.residuals(block)]))
+        innovations = precision_times(values)
+        leverage = np.einsum("ij,ij->j", values[:-1], innovations[:-1])
+        innovations /= np.sqrt(precisions)
+        rows = HeldRows.of(innovations[:-1], innovations[-1])
+        identity = np.eye(solved.rank)
+        return Deletion(rows, lambda b: (None, b.target, b.target), identity, solved.residual_norm, solved.df, solved.sigma, False, leverage)
+
+    def residuals(self) -> Array:
+        return self.rows.collect(lambda block: self.of_block(block)[1])
+
+    def _parts(self, block: Block, squares: Array) -> tuple[Array | None, Array, Array, Array, Array, Array]:
+        """Weights, leverage, 1 - leverage (NaN where 0), both residuals, and sigma without the row."""
+        weights, residuals, pearson = self.of_block(block)
+        leverage = squares if weights is None else squares * weights
+        rest = 1 - leverage
+        if rest.min(initial=1) <= LEVERAGE_ONE:
+            leverage[rest <= LEVERAGE_ONE], rest[rest <= LEVERAGE_ONE] = 1, np.nan
+        left = 1 - np.square(residuals / self.residual_norm) / rest
+        left[left < 1e-14] = 0
+        without = np.sqrt(left) * (self.residual_norm / math.sqrt(self.df - 1) if self.df > 1 else math.nan)
+        return weights, leverage, rest, residuals, pearson, without
+
+    def influence(self) -> Array:
+        """`COLUMNS` as rows."""
+        form, rank = QuadraticForm(self.root), self.root.shape[1]
+
+        def of_block(block: Block) -> Array:
+            _, leverage, rest, residuals, pearson, without = self._parts(block, block.x.quadratic(form))
+            odds, spread = leverage / rest, np.sqrt(rest)
+            student = residuals / (spread * without)
+            dffits = student * np.sqrt(odds)
+            if pearson is not residuals:
+                likelihood = np.copysign(np.hypot(residuals, np.sqrt(odds) * pearson), residuals)
+                student = likelihood if self.fixed_scale else likelihood / without
+            cooks = np.square(pearson / self.scale) * odds / (rest * rank)
+            return np.array([leverage, residuals / (self.scale * spread), student, cooks, dffits])
+
+        found = self.rows.collect(of_block)
+        if self.leverage is not None:
+            found[0] = self.leverage
+        return found
+
+    def dfbetas(self, user_root: Array) -> Array:
+        directions = unit_rows(user_root, row_norms(user_root))
+
+        def of_block(block: Block) -> Array:
+            rotated = block.x.times(self.root)
+            weights, _, rest, residuals, _, without = self._parts(block, np.einsum("ij,ij->j", rotated, rotated))
+            changes: Array = directions @ rotated
+            changes *= residuals / (rest * without) * (1 if weights is None else np.sqrt(weights))
+            return changes
+
+        return self.rows.collect(of_block)
+
+    def press(self) -> float:
+        """The sum of squared errors in predicting each row from the others."""
+        form = QuadraticForm(self.root)
+
+        def of_block(block: Block) -> float:
+            _, _, rest, residuals, _, _ = self._parts(block, block.x.quadratic(form))
+            squares = np.square(residuals / rest)
+            return float(squares.sum() if block.freq is None else squares @ block.freq)
+
+        return self.rows.reduce(of_block)

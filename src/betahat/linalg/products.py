@@ -1,0 +1,57 @@
+"""The two products that most time goes into, each in the form that BLAS does fastest."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.data.threads import has_small_matrix_kernels
+
+_PANEL = 256
+_NARROW = 32
+
+
+def _panels(rows: Array) -> Array:
+    """A view of the whole panels of k x n values, as panels x k x `_PANEL`."""
+    count = rows.shape[1] // _PANEL
+    return rows[:, : count * _PANEL].reshape(len(rows), count, _PANEL).transpose(1, 0, 2)
+
+
+def _suits_panels(rows: Array) -> bool:
+    """Kernels for small matrices skip the copying that dominates a product with few columns."""
+    narrow = 1 < len(rows) <= _NARROW and rows.shape[1] >= 16 * _PANEL and rows.strides[1] == 8
+    return narrow and has_small_matrix_kernels()
+
+
+def cross_product(rows: Array, weights: Array | None = None) -> Array:
+    """The Gram matrix of k x n values."""
+    if _suits_panels(rows):
+        left = rows if weights is None else rows * weights
+        done, half = rows.shape[1] // _PANEL * _PANEL, len(rows) // 2
+        product: Array = np.dot(left[:, done:], rows[:, done:].T)
+        panels, right = _panels(left), _panels(rows).mT
+        # Two rectangles cover a triangle. Neither is square, which would send NumPy to the slower symmetric routine.
+        product[half:] += (panels[:, half:] @ right).sum(axis=0)
+        product[:half, : half + 1] += (panels[:, :half] @ right[..., : half + 1]).sum(axis=0)
+        lower = np.tril(product, -1)
+        return lower + lower.T + np.diag(product.diagonal())
+    # Unlike `@`, `np.dot` lets other threads run when the result is small.
+    if weights is not None and (rows.size < 4096 or weights.min(initial=0) < 0):
+        product = np.dot(rows * weights, rows.T)
+        return product
+    if weights is not None:
+        rows = rows * np.sqrt(weights)
+    product = np.dot(rows, rows.T)
+    return product
+
+
+def combine(coef: Array, rows: Array) -> Array:
+    """coef' rows, for a vector or matrix of coefficients."""
+    if coef.ndim == 1 or not 1 < coef.shape[1] <= _NARROW or not _suits_panels(rows):
+        product: Array = np.dot(coef.T, rows)
+        return product
+    product = np.empty((coef.shape[1], rows.shape[1]))
+    done = rows.shape[1] // _PANEL * _PANEL
+    np.matmul(np.ascontiguousarray(coef.T), _panels(rows), out=_panels(product))
+    product[:, done:] = np.dot(coef.T, rows[:, done:])
+    return product

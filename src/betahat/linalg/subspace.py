@@ -1,0 +1,61 @@
+"""Coordinates of full rank and mild conditioning, for models that iterate on weighted cross-products."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.linalg.factor import MILD_GROWTH, Factor
+from betahat.linalg.matrices import DenseMatrix, Matrix
+
+
+@dataclass(frozen=True)
+class Subspace:
+    """Either the columns `kept` as they stand, or the combinations in `rotation` computed from the rows."""
+
+    width: int
+    kept: Array | None = None
+    rotation: Array | None = None
+
+    @staticmethod
+    def of(factor: Factor) -> Subspace:
+        width = len(factor.kept)
+        if factor.growth > MILD_GROWTH:
+            return Subspace(width, rotation=factor.root)
+        return Subspace(width, None if factor.rank == width else np.flatnonzero(factor.kept))
+
+    @property
+    def size(self) -> int:
+        return self.rotation.shape[1] if self.rotation is not None else self.width if self.kept is None else len(self.kept)
+
+    def matrix(self, x: Matrix) -> Matrix:
+        return x if self.rotation is None else DenseMatrix(x.times(self.rotation))
+
+    def spread(self, point: Array) -> Array:
+        """The coefficients for `matrix`."""
+        if self.kept is None:
+            return point
+        coef = np.zeros((self.width, *point.shape[1:]))
+        coef[self.kept] = point
+        return coef
+
+    def lift(self, point: Array) -> Array:
+        """The coefficients for the design."""
+        return self.spread(point) if self.rotation is None else self.rotation @ point
+
+    def locate(self, factor: Factor, coef: Array) -> Array:
+        """The point with the same fitted values as the design's coefficients `coef`."""
+        if self.rotation is None and self.kept is None:
+            return coef
+        effects = factor.triangle @ coef
+        return np.asarray(effects if self.rotation is not None else np.linalg.solve(factor.triangle[:, self.kept], effects))
+
+    def cross(self, products: Array) -> Array:
+        return products if self.kept is None else products[self.kept]
+
+    def gram(self, products: Any) -> Array:
+        gram = np.asarray(products)
+        return gram if self.kept is None else gram[np.ix_(self.kept, self.kept)]

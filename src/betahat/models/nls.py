@@ -1,0 +1,269 @@
+"""Non-linear least squares, with exact derivatives from the formula."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from betahat.arrays import EPS, Array, row_norms, series, table
+from betahat.data.columns import Chunk, Column, as_numbers, is_missing
+from betahat.design.build import build_design
+from betahat.design.design import Design
+from betahat.errors import BetahatError, ConvergenceError, DataError, FormulaError, check_choice, check_probability, suggestion
+from betahat.data.opening import open_source
+from betahat.formula.evaluate import CONSTANTS, Evaluator, not_finite
+from betahat.formula.functions import Dual
+from betahat.formula.terms import Formula, parse_formula
+from betahat.inference.covariance import Covariance
+from betahat.inference.distributions import t_critical
+from betahat.inference.estimates import Estimates
+from betahat.inference.linear import normal_loglik
+from betahat.inference.prediction import COLUMNS, new_rows
+from betahat.inference.scores import Scores
+from betahat.linalg.least_squares import length
+from betahat.linalg.rows import HeldRows
+from betahat.linalg.triangular import invert_upper, triangle_of
+from betahat.models.equations import named_start
+from betahat.models.fit import Fit
+from betahat.solvers.damped import damped_step, not_identified
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    from betahat.resampling.draws import Resampler
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A formula's right side on some rows."""
+
+    formula: Formula
+    names: tuple[str, ...]
+    columns: Mapping[str, Column]
+    size: int
+
+    def values(self, point: Array) -> Array:
+        with np.errstate(all="ignore"):
+            value = Evaluator({**self.columns, **dict(zip(self.names, point, strict=True))}).number(self.formula.right)
+        return np.broadcast_to(value, self.size)
+
+    def with_slopes(self, point: Array) -> Array:
+        """The derivative by each parameter, and last the values."""
+        parameters = {name: Dual(value, {j: 1.0}) for j, (name, value) in enumerate(zip(self.names, point, strict=True))}
+        with np.errstate(all="ignore"):
+            value = Evaluator({**self.columns, **parameters}).number(self.formula.right)
+        rows = np.empty((len(point) + 1, self.size))
+        for j, row in (*value.slopes.items(), (-1, value.value)):
+            rows[j] = row
+        return rows
+
+    def take(self, rows: Array) -> Curve:
+        return Curve(self.formula, self.names, {name: column[rows] for name, column in self.columns.items()}, len(rows))
+
+
+def _solve(curve: Curve, y: Array, roots: Array | None, point: Array) -> tuple[Array, Array, float, int]:
+    """The estimate, the root of (J'WJ)⁻¹, the residuals' length, and the iterations."""
+
+    def weighted(values: Array) -> Array:
+        return values if roots is None else values * roots
+
+    scales, radius, rounding, previous = np.zeros(len(point)), math.inf, 4 * EPS * length(weighted(y)), math.inf
+    for iteration in range(1, 1000):
+        rows = curve.with_slopes(point)
+        rows[-1] -= y
+        triangle = triangle_of(weighted(rows).T)
+        if not np.isfinite(triangle).all():
+            break
+        size, jacobian, along = length(triangle[:, -1]), triangle[:-1, :-1], triangle[:-1, -1]
+        norms = row_norms(jacobian.T)
+        scales = np.maximum(scales, norms)
+        units, offset = np.where(scales > 0, scales, 1), length(along)
+        found = None
+        if offset > 1e-10 * size / math.sqrt(len(y)) + rounding and not previous <= offset < 1e-7 * size:
+            radius = min(radius, 100 * (length(units * point) or size))
+
+            def size_at(step: Array, point: Array = point, units: Array = units) -> float:
+                return length(weighted(curve.values(point + step / units) - y))
+
+            found = damped_step(jacobian / units, along, radius, size, size_at)
+        if found is None:
+            _, singular, axes = np.linalg.svd(jacobian / np.where(norms > 0, norms, 1))
+            if (flat := singular <= 1e-11 * singular[0]).any():
+                raise not_identified(axes[flat].T, curve.names)
+            if offset > 1e-6 * size + 100 * rounding:
+                break
+            return point, invert_upper(jacobian), size if size > rounding else 0.0, iteration
+        point, radius, previous = point + found[0] / units, found[1], offset
+    reached = ", ".join(f"{name} = {value:.4g}" for name, value in zip(curve.names, point, strict=True))
+    raise ConvergenceError(
+        f"The non-linear fit did not converge; it had reached {reached}. Try starting values nearer to the data, "
+        "or a simpler curve if a parameter keeps growing."
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class NonlinearFit(Fit):
+    """Inference rests on the curve's tangent plane at the estimate."""
+
+    formula: str
+    iterations: int
+    _residual_norm: float
+    _design: Design
+    """Of the response alone: it knows the rows used and their weights."""
+    _curve: Curve | None
+
+    @property
+    def rss(self) -> float:
+        return self._residual_norm * self._residual_norm
+
+    @property
+    def sigma(self) -> float:
+        return self._residual_norm / math.sqrt(self.df_resid)
+
+    @property
+    def loglik(self) -> float:
+        return float(normal_loglik(self._residual_norm, self.nobs, self._design.counts.log_weights))
+
+    @property
+    def aic(self) -> float:
+        return -2 * self.loglik + 2 * (self.rank + 1)
+
+    @property
+    def bic(self) -> float:
+        return -2 * self.loglik + math.log(self.nobs) * (self.rank + 1)
+
+    @property
+    def terms(self) -> list[str]:
+        """The columns that the curve uses."""
+        return _variables(parse_formula(self.formula), self._estimates.names, self._design.schema.reader.required)
+
+    @cached_property
+    def _observed(self) -> tuple[Curve, Array, Array | None]:
+        block = self._design.joined()
+        assert self._curve is not None
+        return self._curve, block.response, block.weights
+
+    @property
+    def fitted(self) -> pd.Series[float]:
+        return series(self._observed[0].values(self._estimates.user.coef), self._design.index(), "fitted")
+
+    @property
+    def residuals(self) -> pd.Series[float]:
+        return (self._observed[1] - self.fitted).rename("residual")
+
+    def predict(self, new: Any = None, interval: str | None = None, level: float = 0.95, weights: Any = None) -> Any:
+        """The curve at `new` rows, or at those fitted. Intervals are by the delta method."""
+        check_choice("interval", interval, ("confidence", "prediction", None))
+        check_probability("level", level)
+        estimates, own = self._estimates, self._design.schema.reader.weights
+        if new is None:
+            curve, index = self._observed[0], self._design.index()
+            weights = self._observed[2] if weights is None else weights
+        else:
+            source = new_rows(new, self.terms, True)
+            if weights is None and own is not None and interval == "prediction":
+                if own not in source.names:
+                    raise DataError("A prediction interval after a weighted fit needs the new rows' weights. Give weights=.")
+                weights = own
+            rows = source.load([*self.terms, *([weights] if isinstance(weights, str) else [])])
+            weights = as_numbers(rows.column(weights), weights) if isinstance(weights, str) else weights
+            curve = Curve(parse_formula(self.formula), estimates.names, rows.chunk(self.terms).columns, rows.size)
+            index = rows.labels(np.ones(rows.size, bool))
+        if interval is None:
+            return series(curve.values(estimates.user.coef), index, "estimate")
+        *slopes, values = curve.with_slopes(estimates.user.coef)
+        loadings = np.nan_to_num(np.array(slopes).T) @ estimates.user.root
+        se = np.where(np.isnan(values), np.nan, estimates.covariance.se(loadings))
+        if interval == "prediction":
+            se = np.hypot(se, self.sigma / np.sqrt(1.0 if weights is None else np.asarray(weights, np.float64)))
+        margin = se * t_critical((1 - level) / 2, estimates.covariance.dfs(loadings))
+        return table(dict(zip(COLUMNS, (values, se, values - margin, values + margin), strict=True)), index)
+
+    def _scores(self) -> Scores:
+        curve, y, weights = self._observed
+        rows, root = curve.with_slopes(self._estimates.user.coef), self._estimates.user.root
+        roots = 1.0 if weights is None else np.sqrt(weights)
+        held = HeldRows.of(root.T @ rows[:-1] * roots, (y - rows[-1]) * roots, self._design.positions(), self._design.in_table())
+        return Scores(held, lambda block: (block.target, None), np.eye(len(root)), Covariance(self.sigma, self.df_resid), self.nobs)
+
+    def _resampler(self) -> Resampler:
+        from betahat.resampling.draws import Resampler
+
+        (curve, y, weights), start = self._observed, self._estimates.user.coef
+        roots, fitted = np.ones(len(y)) if weights is None else np.sqrt(weights), curve.values(start)
+        return Resampler(
+            self._design,
+            len(start),
+            lambda rows: _solve(curve.take(rows), y[rows], roots[rows], start)[0],
+            lambda errors: _solve(curve, fitted + errors / roots, roots, start)[0],
+            (y - fitted) * roots,
+        )
+
+    def plot(self, ax: Axes | None = None) -> Figure:
+        """The curve over the data where it has one variable, and else residuals against fitted values."""
+        from betahat.models.views import plot_nonlinear
+
+        return plot_nonlinear(self, ax)
+
+    def save(self, path: Any) -> None:
+        """Write the fit to a JSON file that holds no rows of the data. `betahat.load` reads it."""
+        from betahat.models.saving import save
+
+        save(self, path)
+
+    def _title(self) -> str:
+        return f"Non-linear least squares: {self.formula}"
+
+    def _facts(self) -> list[str]:
+        return [self._design.describe_rows()]
+
+    def _statistics(self) -> dict[str, float]:
+        return {"sigma": self.sigma, "loglik": self.loglik, "aic": self.aic, "bic": self.bic}
+
+
+def _variables(formula: Formula, parameters: tuple[str, ...], available: Any) -> list[str]:
+    names = dict.fromkeys(node.value for node in formula.predictor_nodes)
+    return [name for name in names if name not in parameters and (name in available or name not in CONSTANTS)]
+
+
+def nls(formula: str, data: Any, *, start: Mapping[str, float], weights: Any = None) -> NonlinearFit:
+    """Fit a curve such as "y ~ a * x / (b + x)" by least squares. `start` names the parameters and their first values."""
+    if not isinstance(formula, str) or not hasattr(start, "keys") or (parsed := parse_formula(formula)).left is None:
+        raise BetahatError('nls() takes a formula such as "y ~ a * exp(b * x)", and start={"a": 1, "b": 0.1}.')
+    names, point = named_start(start)
+    if unused := [name for name in names if all(node.value != name for node in parsed.predictor_nodes)]:
+        raise FormulaError(f"start names {unused[0]!r}, which the right side of the formula does not use. Remove it.")
+    source = open_source(data, [name for name in parsed.names if name not in names and name not in CONSTANTS])
+    variables = _variables(parsed, names, source.names)
+    for node in parsed.predictor_nodes:
+        if node.value in variables and node.value not in source.names:
+            raise node.error(f"{node.value!r} is neither a column nor in start. {suggestion(node.value, [*source.names, *names])}")
+    design = build_design(f"{parsed.left.text} ~ 0", source, weights=weights, required=variables, load=True)
+    if design.count <= len(names):
+        raise DataError(f"{design.count} rows are too few for {len(names)} parameters. Add rows, or simplify the curve.")
+    block = design.joined()
+    # The fit keeps its own copy, since these columns are not among those that the design watches for changes.
+    columns = {name: column[np.arange(design.count)] for name, column in design.columns(variables).items()}
+    curve = Curve(parsed, names, columns, design.count)
+    for name, column in columns.items():
+        if isinstance(column, np.ndarray) and (infinite := np.isinf(column)).any():
+            raise not_finite(repr(name), column, block.row_name, int(infinite.argmax()))
+    if not (finite := np.isfinite(curve.with_slopes(point)).all(axis=0)).all():
+        raise DataError(
+            f"The curve or its derivative is undefined in {block.row_name(int(finite.argmin()))} at the starting values. "
+            "Start where it is defined."
+        )
+    with np.errstate(all="ignore"):
+        point, root, norm, iterations = _solve(curve, block.response, None if block.weights is None else np.sqrt(block.weights), point)
+    df = design.count - len(names)
+    estimates = Estimates.plain(names, point, root, Covariance(norm / math.sqrt(df), df, noise=1e-13 * length(block.response)))
+    return NonlinearFit(
+        _estimates=estimates, nobs=design.count, df_resid=df, formula=formula, iterations=iterations, _residual_norm=norm, _design=design, _curve=curve
+    )

@@ -1,0 +1,166 @@
+"""Ridge regression, from the singular values of the triangular factor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from betahat.arrays import Array, row_norms
+from betahat.design.build import build_design
+from betahat.errors import BetahatError
+from betahat.inference.covariance import Covariance
+from betahat.inference.estimates import Estimates, Space
+from betahat.linalg.least_squares import length
+from betahat.linalg.rows import Block
+from betahat.linalg.search import minimise_scalar
+from betahat.models.formula_fit import FormulaFit
+from betahat.models.lm import least_squares
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Shrinkage:
+    """The whole path: the coefficients are `base + axes @ (effects * singular / (singular² + penalty))`."""
+
+    singular: Array
+    effects: Array
+    axes: Array
+    base: Array
+    sizes: Array
+    """The columns' standard deviations."""
+    residual_norm: float
+    nobs: int
+
+    def gains(self, penalty: float) -> Array:
+        return np.asarray(self.singular / (self.singular**2 + penalty))
+
+    def coef(self, penalty: float) -> Array:
+        return np.asarray(self.base + self.axes @ (self.effects * self.gains(penalty)))
+
+    def df(self, penalty: float) -> float:
+        """Of the penalised columns alone, as MASS counts it."""
+        return float(self.singular @ self.gains(penalty))
+
+    def norm(self, penalty: float) -> float:
+        return math.hypot(self.residual_norm, length(self.effects * (penalty / (self.singular**2 + penalty))))
+
+    def gcv(self, penalty: float) -> float:
+        left = self.nobs - self.df(penalty)
+        return self.norm(penalty) / left * self.norm(penalty) / left if left > 0 else math.inf
+
+    def log_range(self) -> tuple[float, float]:
+        return 2 * math.log(self.singular.min()) - 12, 2 * math.log(self.singular.max()) + 12
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RidgeFit(FormulaFit):
+    """`se` is the spread of the shrunken estimates. They are biased, so there are no p-values or intervals."""
+
+    penalty: float
+    _shrinkage: Shrinkage
+
+    @property
+    def gcv(self) -> float:
+        """RSS / (n - df)², with df not counting the intercept, as in MASS."""
+        return self._shrinkage.gcv(self.penalty)
+
+    @property
+    def effective_df(self) -> float:
+        """The trace of the hat matrix."""
+        return self._shrinkage.df(self.penalty) + self._design.plan.intercept
+
+    def path(self, penalties: Sequence[float] | None = None) -> pd.DataFrame:
+        """A row for each penalty: df, gcv and the coefficients."""
+        import pandas as pd
+
+        shrinkage, (low, high) = self._shrinkage, self._shrinkage.log_range()
+        grid = np.exp(np.linspace(low + 7, high - 7, 100)) if penalties is None else np.array([_checked(p) for p in penalties])
+        rows = [[shrinkage.df(p) + self._design.plan.intercept, shrinkage.gcv(p), *shrinkage.coef(p)] for p in grid]
+        return pd.DataFrame(rows, pd.Index(grid, name="penalty"), ["df", "gcv", *self._estimates.names])
+
+    def plot(self, ax: Any = None) -> Figure:
+        """The coefficients, per standard deviation of their columns, along the path."""
+        from betahat.present.plots import ridge_trace
+
+        return ridge_trace((self.path().iloc[:, 2:] * self._shrinkage.sizes).iloc[:, self._design.plan.intercept :], self.penalty, ax)
+
+    def _biased(self, *_: Any) -> NoReturn:
+        raise BetahatError("Ridge estimates are biased, so tests, robust errors and the bootstrap mislead. Use lm() for inference.")
+
+    def test(self, hypothesis: Any) -> NoReturn:
+        self._biased()
+
+    def anova(self, type: int = 2) -> NoReturn:
+        self._biased()
+
+    def confidence_region(self, what: Any, level: float = 0.95) -> NoReturn:
+        self._biased()
+
+    _scores = _resampler = _biased
+
+    def _block_residuals(self, block: Block) -> Array:
+        return np.asarray(block.response - block.with_offset(block.x.times(self._estimates.working.coef)))
+
+    def _kind(self) -> str:
+        return "Ridge regression"
+
+    def _statistics(self) -> dict[str, float]:
+        return {"penalty": self.penalty, "effective_df": self.effective_df, "gcv": self.gcv}
+
+    def _remarks(self) -> list[str]:
+        notes = ["The estimates are shrunk towards 0, so they have no p-values or intervals."]
+        if self.rank < len(self._estimates.names):
+            notes.append("Some columns depend on others: it is the penalty, not the data, that shares out their effects.")
+        return notes
+
+
+def _checked(penalty: float) -> float:
+    if not 0 <= penalty < math.inf:
+        raise BetahatError(f"penalty={penalty!r} must be finite and at least 0.")
+    return float(penalty)
+
+
+def ridge(formula: Any, data: Any, *, penalty: float | None = None, weights: Any = None, intercept: bool = True) -> RidgeFit:
+    """Minimise RSS + penalty ‖b‖², where b belongs to columns centred and scaled to a mean square of 1.
+
+    Without `penalty`, generalised cross-validation chooses it. The intercept is not penalised.
+    """
+    design = build_design(formula, data, weights=weights, intercept=intercept)
+    schema, first, n = design.schema, int(design.plan.intercept), design.counts.nobs
+    solved, _ = least_squares(design, design, design.moments)
+    raw = schema.basis.raw_columns(solved.factor.triangle)
+    effects = solved.effects if solved.ones is None else solved.effects + schema.reader.centring.targets[0] * solved.ones
+    sizes = row_norms(raw[first:].T) / math.sqrt(n)
+    varying = sizes * math.sqrt(n) > 1e-14 * row_norms(raw.T)
+    if not varying.any():
+        raise BetahatError("No column varies, so there is nothing to penalise. Add a term, or use lm().")
+    scaling = varying / np.where(varying, sizes, 1)
+    left, singular, right = np.linalg.svd(raw[first:] * scaling, full_matrices=False)
+    axes, base, mean_root = right.T * scaling[:, None], np.zeros(len(sizes)), np.zeros((len(sizes), first))
+    if first:
+        axes[0], base[0], mean_root[0] = -(raw[0] @ axes) / raw[0, 0], effects[0] / raw[0, 0], 1 / raw[0, 0]
+    shrinkage = Shrinkage(singular, left.T @ effects[first:], axes, base, sizes, solved.residual_norm, n)
+    if penalty is None:
+        # With no residual df, MASS's score falls to 0 with the penalty because it does not count the intercept.
+        spent = first if solved.df == 0 else 0
+
+        def score(log_penalty: float) -> float:
+            value = math.exp(log_penalty)
+            return shrinkage.norm(value) / (n - spent - shrinkage.df(value))
+
+        low, high = shrinkage.log_range()
+        penalty = math.exp(minimise_scalar(score, np.linspace(low, high, 60).tolist(), low, high))
+    penalty = _checked(penalty)
+    coef, root = shrinkage.coef(penalty), np.hstack([mean_root, axes * shrinkage.gains(penalty)])
+    df = n - first - shrinkage.df(penalty)
+    covariance = Covariance(shrinkage.norm(penalty) / math.sqrt(df) if df > 1e-9 else math.nan, math.nan)
+    working = Space.determined(schema.basis.to_working(coef), schema.basis.to_working(root))
+    shrunk = Estimates(schema.names, working, Space.determined(coef, root), covariance, schema.basis)
+    return RidgeFit(_estimates=shrunk, nobs=n, df_resid=solved.df, _design=design, penalty=penalty, _shrinkage=shrinkage)

@@ -1,0 +1,47 @@
+"""Selection criteria as scores that rise with both the residual sum of squares and the rank."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from betahat.selection.candidates import Model
+
+CRITERIA = ("aic", "aicc", "bic", "adj_r2", "cp", "p_value")
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """Every score is a function of the RSS plus a penalty of the rank; a model without residual df scores infinity."""
+
+    name: str
+    nobs: int
+    variance: float
+    """The full model's, for Mallows' Cp."""
+
+    def _penalty(self, rank: Any) -> Any:
+        n, count = self.nobs, np.asarray(rank) + 1.0
+        df = n + 1 - count
+        with np.errstate(all="ignore"):
+            if self.name == "adj_r2":
+                penalty = -n * np.log(df)
+            elif self.name == "aicc":
+                penalty = np.where(df > 2, 2 * count * n / (df - 2), np.inf)
+            else:
+                penalty = (math.log(n) if self.name == "bic" else 2) * count
+        return np.where(df > 0, penalty, np.inf)
+
+    def score(self, rss: Any, rank: Any) -> Any:
+        return (np.asarray(rss) / self.variance if self.name == "cp" else self.nobs * np.log(rss)) + self._penalty(rank)
+
+    def of(self, models: list[Model]) -> Any:
+        return self.score([model.rss for model in models], [model.rank for model in models])
+
+    def rss_at(self, score: Any, rank: Any) -> Any:
+        """The RSS below which a model of this rank beats `score`."""
+        with np.errstate(all="ignore"):
+            rest = np.nan_to_num(score - self._penalty(rank), nan=-np.inf, posinf=np.inf, neginf=-np.inf)
+            return rest * self.variance if self.name == "cp" else np.exp(rest / self.nobs)

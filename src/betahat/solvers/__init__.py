@@ -1,0 +1,1 @@
+"""The iterations behind the estimators other than least squares. Blocks in, arrays out."""

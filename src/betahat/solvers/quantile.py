@@ -1,0 +1,245 @@
+"""The exact minimiser of the check loss.
+
+An interior-point method comes close, on the rows near the fit where there are many (Portnoy and Koenker, 1997), and
+simplex steps finish on a vertex whose optimality is verified. A tiny jitter of the response rules out cycling on ties.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.errors import ConvergenceError
+from betahat.linalg.matrices import DenseMatrix, Matrix, QuadraticForm
+from betahat.linalg.subspace import Subspace
+from betahat.linalg.triangular import cholesky_skipping, invert_upper, solve_definite
+
+_SIMPLEX_WORK = 60_000  # rows times columns up to which simplex steps alone are faster
+_NEAREST = 256
+
+
+@dataclass(frozen=True)
+class Program:
+    """Minimise Σ w ρ(y - z'b). The rows are those of `x`, and then the few dense `extra` ones."""
+
+    x: Matrix
+    subspace: Subspace
+    y: Array
+    weights: Array
+    extra: Array | None = None
+
+    def times(self, point: Array) -> Array:
+        fitted = self.x.times(self.subspace.spread(point))
+        return fitted if self.extra is None else np.append(fitted, point @ self.extra)
+
+    def cross(self, values: Array) -> Array:
+        own = self.subspace.cross(self.x.cross(values[: self.x.size]))
+        return own if self.extra is None else own + self.extra @ values[self.x.size :]
+
+    def gram(self, weights: Array) -> Array:
+        own = self.subspace.gram(self.x.gram(weights[: self.x.size]))
+        return own if self.extra is None else own + (self.extra * weights[self.x.size :]) @ self.extra.T
+
+    def row(self, place: int) -> Array:
+        if self.extra is not None and place >= self.x.size:
+            return self.extra[:, place - self.x.size]
+        return self.subspace.cross(self.x.row(place))
+
+    def take(self, rows: Array) -> Program:
+        return Program(self.x.take(rows), self.subspace, self.y[rows], self.weights[rows])
+
+    def with_response(self, y: Array) -> Program:
+        program = replace(self, y=y)
+        vars(program).update(metric=self.metric, root=self.root)
+        return program
+
+    @cached_property
+    def metric(self) -> Array:
+        return self.gram(self.weights)
+
+    @cached_property
+    def root(self) -> Array:
+        """Directions that are orthonormal under the weights."""
+        gram = self.metric
+        triangle, kept = cholesky_skipping(gram, 1e-7 * np.sqrt(gram.diagonal()))
+        root = np.zeros(triangle.shape[::-1])
+        root[kept] = invert_upper(triangle[:, kept])
+        return root
+
+
+def interior_point(program: Program, tau: float, start: Array, tolerance: float) -> Array:
+    """Mehrotra's predictor-corrector method on the dual: maximise y'a with Z'a = (1 - τ) Z'w and 0 ≤ a ≤ w."""
+    weights, point = program.weights, start
+    above, below = (1 - tau) * weights, tau * weights
+    residuals = program.y - program.times(point)
+    cushion = float(np.median(np.abs(residuals))) or float(np.abs(residuals).mean())
+    over = np.maximum(residuals, 0) + cushion
+    under = over - residuals
+    enough = tolerance * cushion * float(weights[: program.x.size].sum()) * tau * (1 - tau)
+    for _ in range(100):
+        gap = above @ under + below @ over
+        if not gap > enough:
+            break
+        to_above, to_below = under / above, over / below
+        softness = 1 / (to_above + to_below)
+        gram, pull = program.gram(softness), over - under
+        lift_under, lift_over = -under, -over
+        for corrected in (False, True):
+            step, definite = solve_definite(gram, program.cross(softness * pull))
+            shift = softness * (pull - program.times(step))
+            change_under, change_over = lift_under - to_above * shift, lift_over + to_below * shift
+            primal = 0.9995 / max(-(shift / above).min(), (shift / below).max(), 0.9995)
+            dual = 0.9995 / max(-(change_under / under).min(), -(change_over / over).min(), 0.9995)
+            if not corrected:
+                reached = (above + primal * shift) @ (under + dual * change_under) + (below - primal * shift) @ (over + dual * change_over)
+                centre = reached * (reached / gap) ** 2 / (2 * len(weights))
+                lift_under = (centre - shift * change_under) / above - under
+                lift_over = (centre + shift * change_over) / below - over
+                pull = lift_under - lift_over
+        if not definite or not math.isfinite(primal + dual + step.sum()):
+            break
+        shift *= primal
+        above, below, point = above + shift, below - shift, point + dual * step
+        under, over = under + dual * change_under, over + dual * change_over
+    return point
+
+
+def simplex(program: Program, tau: float, start: Array) -> tuple[Array, Array]:
+    """The optimal vertex and the rows it passes through. Each step goes down an edge for as long as the loss falls."""
+    weights, edges, point = program.weights, program.root.copy(), start
+    basis = np.full(edges.shape[1], -1)
+    residuals, upward = program.y - program.times(point), weights * tau
+    for step in range(100 * len(basis) + 1000):
+        held = basis[:step]
+        slopes = upward - weights * (residuals < 0)
+        slopes[held] = residuals[held] = 0
+        descents = program.cross(slopes) @ edges
+        if step < len(basis):
+            leaving, descent = step, abs(descents[step])
+        else:
+            # A row that leaves the basis starts to cost, on the side that it moves to.
+            gains = np.maximum(descents - weights[basis] + upward[basis], -descents - upward[basis])
+            if not (gains > 1e-10 * weights[basis] + 1e-13 * np.abs(descents)).any():
+                return point, basis
+            leaving = int((gains / np.sqrt(np.einsum("ij,ij->j", edges, program.metric @ edges))).argmax())
+            descent = gains[leaving]
+        for sign in (1, -1) if descents[leaving] > 0 else (-1, 1):
+            direction = sign * edges[:, leaving]
+            moves = program.times(direction)
+            noise = 1e-11 * np.abs(moves).max()
+            moves[held] = 0
+            ahead = np.flatnonzero(np.where(residuals < 0, -moves, moves) > noise)
+            if len(ahead):
+                break
+        else:
+            break
+        entering = ahead[_crossing(residuals[ahead] / moves[ahead], weights[ahead] * np.abs(moves[ahead]), descent)]
+        distance = residuals[entering] / moves[entering]
+        point, residuals = point + distance * direction, residuals - distance * moves
+        if basis[leaving] >= 0:
+            residuals[basis[leaving]] = -sign * max(distance, 1e-300)
+        along = program.row(entering) @ edges
+        edge = edges[:, leaving] / along[leaving]
+        edges -= edge[:, None] * along
+        edges[:, leaving], basis[leaving] = edge, entering
+    if not len(basis):
+        return point, basis
+    raise ConvergenceError("The quantile fit did not reach its minimum. Remove nearly collinear terms, or extreme weights.")
+
+
+def _crossing(distances: Array, costs: Array, descent: float) -> int:
+    """The row at which the loss stops falling: the costs of the rows passed add up to the `descent`."""
+    if len(distances) > 4 * _NEAREST:
+        nearest = np.argpartition(distances, _NEAREST)[:_NEAREST]
+        if costs[nearest].sum() >= descent:
+            return int(nearest[_crossing(distances[nearest], costs[nearest], descent)])
+    order = distances.argsort()
+    return int(order[min(costs[order].cumsum().searchsorted(descent), len(order) - 1)])
+
+
+def _vertex(program: Program, tau: float, start: Array | None) -> tuple[Array, Array]:
+    if start is None:
+        start = program.root @ (program.root.T @ program.cross(program.weights * program.y))
+    if len(program.y) * len(start) > _SIMPLEX_WORK or len(start) > 30:
+        start = interior_point(program, tau, start, 1e-9)
+    return simplex(program, tau, start)
+
+
+class QuantileSolver:
+    """Solves one design for any τ."""
+
+    def __init__(self, x: Matrix, subspace: Subspace, y: Array, weights: Array | None) -> None:
+        self.exact = Program(subspace.matrix(x), subspace, y, np.ones(len(y)) if weights is None else weights)
+        self._sample_size = int(3 * math.sqrt(subspace.size) * len(y) ** (2 / 3) / 4) + 30 * subspace.size
+
+    @cached_property
+    def _jitter(self) -> Array:
+        sizes = np.abs(self.exact.y)
+        some = np.sort(sizes[:: max(1, len(sizes) // 1000)])
+        typical = some[(3 * len(some)) // 4] or sizes.max() or 1.0
+        return np.asarray((sizes + typical) * (np.random.default_rng(0).random(len(sizes)) - 0.5))
+
+    def solve(self, tau: float, start: Array | None = None) -> tuple[Array, Array]:
+        """The minimiser and its residuals."""
+        exact = self.exact
+        for size in (1e-9, 1e-12, 1e-15):
+            program = exact.with_response(exact.y + size * self._jitter)
+            start, basis = self._with_few_rows(program, tau, start) if 3 * self._sample_size < len(exact.y) else _vertex(program, tau, start)
+            through = np.array([exact.row(place) for place in basis]).reshape(len(basis), len(start)) @ exact.root
+            point = start + exact.root @ np.linalg.solve(through, exact.y[basis] - exact.times(start)[basis])
+            residuals = exact.y - exact.times(point)
+            residuals[np.abs(residuals) <= 1e-13 * np.abs(self._jitter) + 1e-14 * np.abs(exact.y).mean()] = 0
+            residuals[basis] = 0
+            # The jittered problem's proof of optimality carries over unless the jitter moved a row across the fit.
+            if (residuals * (program.y - program.times(start)) >= 0).all():
+                break
+        return point, residuals
+
+    @cached_property
+    def _reach(self) -> Array:
+        """How far each row's fitted value moves when the coefficients move by one standard error."""
+        exact = self.exact
+        return np.sqrt(np.maximum(exact.x.quadratic(QuadraticForm(exact.subspace.spread(exact.root))), 1e-300))
+
+    def _with_few_rows(self, program: Program, tau: float, start: Array | None) -> tuple[Array, Array]:
+        """Guess from a sample which rows lie surely above or below the fit, and let each lot stand as one row."""
+        rng, size, count = np.random.default_rng(1), self._sample_size, len(program.y)
+        influence = program.weights * self._reach
+        influence *= 1 + self._reach / self._reach.mean()
+        while 2 * size < count:
+            chances = np.minimum(influence * (size / influence.sum()), 1)
+            drawn = np.flatnonzero(rng.random(count) < chances)
+            sample = replace(program.take(drawn), weights=program.weights[drawn] / chances[drawn])
+            start, _ = _vertex(sample, tau, start)
+            distances = (program.y - program.times(start)) / self._reach
+            width = min(int(count * 4.5 * math.sqrt(tau * (1 - tau) * len(start) / size)) + 10 * len(start), count // 3)
+            middle = int(np.count_nonzero(distances < 0))
+            ranks = [max(middle - width, 0), min(middle + width, count - 1)]
+            low, high = np.partition(distances, ranks)[ranks]
+            sides = (distances > high).view(np.int8) - (distances < low).view(np.int8)
+            for _ in range(4):
+                near = np.flatnonzero(sides == 0)
+                start, basis = _vertex(_with_lots(program, near, sides), tau, start)
+                wrong = np.flatnonzero((program.y - program.times(start)) * sides < 0)
+                if not len(wrong) and (basis < len(near)).all() and len(basis) == program.root.shape[1]:
+                    return start, near[basis]
+                if not 0 < len(wrong) < len(near) // 2:
+                    break
+                sides[wrong] = 0
+            size *= 2
+        return _vertex(program, tau, start)
+
+
+def _with_lots(program: Program, near: Array, sides: Array) -> Program:
+    lots = [weights for side in (-1, 1) if (weights := program.weights * (sides == side)).any()]
+    totals, middle = np.array([weights.sum() for weights in lots]), program.take(near)
+    extra = np.array([program.cross(weights) for weights in lots]).reshape(len(lots), program.subspace.size).T / totals
+    y = np.array([weights @ program.y for weights in lots]) / totals
+    if isinstance(middle.x, DenseMatrix):
+        x = DenseMatrix(np.hstack([middle.x.values, program.subspace.spread(extra)]))
+        return Program(x, program.subspace, np.append(middle.y, y), np.append(middle.weights, totals))
+    return Program(middle.x, program.subspace, np.append(middle.y, y), np.append(middle.weights, totals), extra)
