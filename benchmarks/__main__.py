@@ -15,7 +15,9 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("patterns", nargs="*", help="names of workloads, with wildcards; all by default")
     parser.add_argument("--sweep", action="store_true", help="the sweep over functions, interfaces, sizes and shapes")
-    parser.add_argument("--costs", action="store_true", help="what awkward data and extra results cost, beside a plain fit")
+    parser.add_argument(
+        "--costs", action="store_true", help="what awkward data and extra results cost, beside a plain fit"
+    )
     parser.add_argument("--alone", action="store_true", help="leave out the peers")
     args = parser.parse_args()
     workloads = GOALS
@@ -31,10 +33,17 @@ def main():
             continue
         row = workload.run(not args.alone)
         ratio = row["peer_seconds"] / row["seconds"]
-        remarks = ["goal missed"] * bool(ratio < row["goal"]) + [f"answer differs from {name}" for name in row["disagree"]]
+        remarks = ["goal missed"] * bool(ratio < row["goal"]) + [
+            f"answer differs from {name}" for name in row["disagree"]
+        ]
         wrong |= bool(row["disagree"])
         cells = [row["workload"], duration(row["seconds"]), f"{row['megabytes']:.0f}", row["peer"] or ""]
-        cells += [duration(row["peer_seconds"]), f"{ratio:.3g}" if row["peer"] else "", f"{row['goal']:.3g}", "; ".join(remarks)]
+        cells += [
+            duration(row["peer_seconds"]),
+            f"{ratio:.3g}" if row["peer"] else "",
+            f"{row['goal']:.3g}",
+            "; ".join(remarks),
+        ]
         print(f"| {' | '.join(cells)} |", flush=True)
     sys.exit(wrong)
 

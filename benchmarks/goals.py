@@ -105,7 +105,10 @@ GOALS = [
         "stepwise",
         100,
         of(20_000, 40, signal=0.06),
-        Python(lambda d: bh.select(formula(40), d, method="stepwise", criterion="aic").best, lambda fit: [with_se(fit), fit.aic][1]),
+        Python(
+            lambda d: bh.select(formula(40), d, method="stepwise", criterion="aic").best,
+            lambda fit: [with_se(fit), fit.aic][1],
+        ),
         {"R step": R(f"m <- lm({formula(40)}, d); AIC(step(m, formula(m), trace = 0))")},
     ),
     Workload(
@@ -119,7 +122,10 @@ GOALS = [
         "boxcox",
         10,
         of(500_000, 10, errors="positive"),
-        Python(lambda d: (lambda found: (found.lmbda, found.interval(), found.fit.se))(bh.boxcox(formula(10), d)), lambda r: r[0]),
+        Python(
+            lambda d: (lambda found: (found.lmbda, found.interval(), found.fit.se))(bh.boxcox(formula(10), d)),
+            lambda r: r[0],
+        ),
         {"R car": R(f"powerTransform({formula(10)}, d)$lambda", "car")},
         1e-3,
     ),
@@ -156,7 +162,12 @@ GOALS = [
         1e-3,
     ),
     Workload(
-        "z-estimate", 2, of(100_000, 10, errors="binomial"), Python(logit_scores), {"delicatessen": peers.delicatessen(10)}, 1e-4
+        "z-estimate",
+        2,
+        of(100_000, 10, errors="binomial"),
+        Python(logit_scores),
+        {"delicatessen": peers.delicatessen(10)},
+        1e-4,
     ),
     Workload(
         "groups",
@@ -193,7 +204,8 @@ GOALS = [
         30,
         lambda rng, folder: pd.DataFrame({"x": np.arange(1.0, 11)}),
         Python(
-            lambda d: bh.simulate("y ~ x", d, coef=[3, 2], reps=100_000, seed=1).table(), lambda table: table["mean"][:3]
+            lambda d: bh.simulate("y ~ x", d, coef=[3, 2], reps=100_000, seed=1).table(),
+            lambda table: table["mean"][:3],
         ),
         {
             "R loop": R(

@@ -108,7 +108,10 @@ def persisted(collection):
 
 
 def on_cluster(call):
-    return OnCluster(call, prepare=lambda frame: persisted(importlib.import_module("dask.dataframe").from_pandas(frame, npartitions=8)))
+    return OnCluster(
+        call,
+        prepare=lambda frame: persisted(importlib.import_module("dask.dataframe").from_pandas(frame, npartitions=8)),
+    )
 
 
 def dask_glm(p, family):

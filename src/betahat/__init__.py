@@ -6,7 +6,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from betahat.errors import BetahatError, BetahatWarning, ConvergenceError, DataError, FormulaError, NotEstimableError
+    from betahat.data.files.source import read
+    from betahat.errors import (
+        BetahatError,
+        BetahatWarning,
+        ConvergenceError,
+        DataError,
+        FormulaError,
+        NotEstimableError,
+    )
     from betahat.inference.distributions import Test
     from betahat.inference.means import Means
     from betahat.models.collection import Fits
@@ -34,6 +42,7 @@ __version__ = "0.1.0"
 
 # Each part is imported at first use, so that a small job starts quickly.
 _HOMES = {
+    "read": "data.files.source",
     "BetahatError": "errors",
     "BetahatWarning": "errors",
     "ConvergenceError": "errors",
@@ -94,6 +103,7 @@ __all__ = [
     "nls",
     "ols_is_blue",
     "power",
+    "read",
     "report",
     "ridge",
     "rlm",

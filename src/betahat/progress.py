@@ -28,7 +28,11 @@ def progress(description: str) -> Iterator[Callable[[float | None, str], None]]:
             from rich import progress as parts
             from rich.console import Console
 
-            columns = parts.TextColumn("{task.description}", markup=False), parts.BarColumn(), parts.TaskProgressColumn()
+            columns = (
+                parts.TextColumn("{task.description}", markup=False),
+                parts.BarColumn(),
+                parts.TaskProgressColumn(),
+            )
             bar = parts.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
             bar.add_task(description, total=None if share is None else 1)
             bar.start()

@@ -1,0 +1,37 @@
+"""The betahat command."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from betahat.cli.arguments import build_parser
+from betahat.errors import BetahatError, BetahatWarning
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
+    from betahat.cli import commands
+
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings(record=True) as caught, ExitStack() as options.cleanup:
+            warnings.simplefilter("always", BetahatWarning)
+            getattr(commands, options.command)(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (BetahatError, ImportError, OSError, MemoryError) as error:
+        print(f"betahat: {str(error) or 'out of memory. Use fewer columns or rows.'}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    for message in dict.fromkeys(str(warning.message) for warning in caught if warning.category is BetahatWarning):
+        print(f"betahat: warning: {message}", file=sys.stderr)
+    return 0

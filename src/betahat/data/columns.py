@@ -62,10 +62,12 @@ class Chunk:
     """The position of the first row in its source."""
     index: Any = None
     """The row labels of the whole source, where it has its own."""
+    origin: int = 0
+    """Where its partition starts, for a source that does not always count rows across partitions."""
 
     def slice(self, start: int, stop: int) -> Chunk:
         columns = {name: column[start:stop] for name, column in self.columns.items()}
-        return Chunk(columns, min(stop, self.size) - start, self.start + start, self.index)
+        return Chunk(columns, min(stop, self.size) - start, self.start + start, self.index, self.origin)
 
     def row_name(self, row: int) -> str:
         position = self.start + int(row)

@@ -104,7 +104,7 @@ def _day_fraction(time: Any) -> float:
     return float(time.hour * 3600 + time.minute * 60 + time.second + time.microsecond / 1e6) / 86400
 
 
-def _from_words(words: list[Any]) -> Categories:
+def from_words(words: list[Any]) -> Categories:
     """Codes for a short list, where a library's set-up would cost more than the work."""
     places = dict.fromkeys(words, -1)
     levels: list[Level] = [word for word in places if isinstance(word, str)]
@@ -117,7 +117,7 @@ def _from_text(values: Any) -> Categories:
     import pandas as pd
 
     if len(values) <= _FEW_ROWS:
-        return _from_words(np.asarray(values, dtype=object).tolist())
+        return from_words(np.asarray(values, dtype=object).tolist())
     if len(values) < _MANY_ROWS or isinstance(values, np.ndarray):
         codes, levels = pd.factorize(values)
         return Categories(codes, np.asarray(levels, dtype=object).tolist())
@@ -170,7 +170,7 @@ def from_polars(values: Any, name: str) -> Column:
         declared = dtype == pl.Enum
         if not declared:
             if len(values) <= _FEW_ROWS:
-                return _from_words(values.to_list())
+                return from_words(values.to_list())
             values = values.cast(pl.Enum(values.unique(maintain_order=True).drop_nulls().cast(pl.String)))
         codes = values.to_physical().cast(pl.Int32).fill_null(-1).to_numpy()
         column = Categories(codes, values.dtype.categories.to_list(), declared)

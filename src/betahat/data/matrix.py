@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from betahat.data.columns import Categories, as_numbers
 from betahat.arrays import Array
+from betahat.data.columns import Categories, as_numbers
 from betahat.data.convert import is_instance
 from betahat.data.opening import open_source
 from betahat.data.table import MappingTable, Table
@@ -46,7 +46,9 @@ def response_and_matrix(y: Any, x: Any) -> tuple[Table, list[str], list[str], bo
     """One table of both, the names of y's and of X's columns, and whether X has a constant column."""
     responses, table = matrix_table(y, "y"), matrix_table(x, "x")
     if responses.size != table.size:
-        raise DataError(f"y has {responses.size:,} rows and X has {table.size:,}. Give one row of X for each value of y.")
+        raise DataError(
+            f"y has {responses.size:,} rows and X has {table.size:,}. Give one row of X for each value of y."
+        )
     predictors = list(table.names)
     has_constant = any(_is_constant(table, name) for name in predictors)
     names = []

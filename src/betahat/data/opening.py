@@ -28,13 +28,22 @@ def open_source(data: Any, wanted: Sequence[str] = ()) -> Source:
         return MappingTable(dict(zip(data.column_names, data.columns, strict=True)))
     if isinstance(data, np.ndarray) and data.dtype.names:
         return MappingTable({name: data[name] for name in data.dtype.names})
-    if isinstance(data, (str, os.PathLike)):
-        import polars as pl
+    if is_instance(data, "polars", "LazyFrame"):
+        from betahat.data.lazy import LazySource
 
-        if str(data).endswith(".parquet"):
-            return PolarsTable(pl.read_parquet(os.fspath(data)))
-        return PolarsTable(pl.read_csv(os.fspath(data), null_values=["NA", ""], infer_schema_length=None))
+        return LazySource(data)
+    if is_instance(data, "dask.dataframe", "DataFrame"):
+        from betahat.data.cluster import DaskSource
+
+        return DaskSource(data)
+    from betahat.data.files.source import Files, read
+
+    paths = data if isinstance(data, (list, tuple)) and data else [data]
+    if all(isinstance(path, (str, os.PathLike)) for path in paths):
+        data = read(paths)
+    if isinstance(data, Files):
+        return data.open(wanted)
     raise DataError(
-        f"Cannot read data from a {type(data).__name__}. Give a pandas, polars or pyarrow table, "
+        f"Cannot read data from a {type(data).__name__}. Give a pandas, polars, pyarrow or Dask table, "
         "a dict of arrays, or the path of a file."
     )

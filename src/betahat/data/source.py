@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -56,6 +56,18 @@ class Source(ABC):
     def holds(self, name: str) -> bool:
         """Whether `name` is a column, attached ones included."""
         return name in self.names
+
+    @property
+    def paths(self) -> Sequence[str]:
+        """The files that the rows come from."""
+        return ()
+
+    def expect(self, strict: Iterable[str] = (), text: Iterable[str] = ()) -> None:  # noqa: B027
+        """For files without types: a stray word among numbers is an error in `strict` columns; `text` ones are words."""
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        """The rows in order, in this thread."""
+        yield self.load(names).chunk(names)
 
     def numbered(self) -> Source:
         """This source with chunks whose `start` counts from its very first row."""

@@ -64,12 +64,7 @@ class Table(Source):
         merge: Callable[[Result, Result], Result] = add,
         rows: int = CHUNK_ROWS,
     ) -> Result:
-        whole = self.chunk(names)
-        if self.size <= rows:
-            return task(whole)
-        # An even number of equal chunks keeps the threads busy to the end.
-        rows = -(-self.size // (2 * -(-self.size // (2 * rows))))
-        return fold(lambda start: task(whole.slice(start, start + rows)), range(0, self.size, rows), merge)
+        return reduce_chunk(self.chunk(names), task, merge, rows)
 
     def load(self, names: Sequence[str]) -> Table:
         return self
@@ -78,10 +73,7 @@ class Table(Source):
         check_alignment(self.index, _index_of(values), name)
         column = to_column(values, name)
         if len(column) != self.size:
-            raise DataError(
-                f"{name.strip('<>')} has {len(column):,} values, and the data have {self.size:,} rows. "
-                "Give one value for each row of the data, incomplete rows included."
-            )
+            raise wrong_length(name, len(column), self.size)
         table = copy.copy(self)
         table._columns = {**self._columns, name: column}
         return table
@@ -102,6 +94,24 @@ class Table(Source):
         if self.index is None:
             return super().labels(used)
         return self.index.view() if used.all() else self.index[used]
+
+
+def reduce_chunk(
+    whole: Chunk, task: Callable[[Chunk], Result], merge: Callable[[Result, Result], Result], rows: int
+) -> Result:
+    """`Source.reduce` for rows in memory."""
+    if whole.size <= rows:
+        return task(whole)
+    # An even number of equal parts keeps the threads busy to the end.
+    rows = -(-whole.size // (2 * -(-whole.size // (2 * rows))))
+    return fold(lambda start: task(whole.slice(start, start + rows)), range(0, whole.size, rows), merge)
+
+
+def wrong_length(name: str, count: int, rows: int) -> DataError:
+    return DataError(
+        f"{name.strip('<>')} has {count:,} values, and the data have {rows:,} rows. "
+        "Give one value for each row of the data, incomplete rows included."
+    )
 
 
 def _index_of(values: Any) -> Any:

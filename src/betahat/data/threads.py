@@ -72,6 +72,16 @@ def single_blas_thread() -> Iterator[None]:
                 _limiter.restore_original_limits()
 
 
+@contextmanager
+def single_worker() -> Iterator[None]:
+    """Start no further threads from this one."""
+    before, _local.busy = getattr(_local, "busy", False), True
+    try:
+        yield
+    finally:
+        _local.busy = before
+
+
 def spans(count: int) -> list[slice]:
     """`range(count)` cut into one run for each worker."""
     parts = max(1, min(worker_count(), count))
@@ -93,7 +103,9 @@ def in_threads(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Re
             pool.shutdown(cancel_futures=True)
 
 
-def in_waves(description: str, task: Callable[[Item], Result], items: Sequence[Item], threaded: bool = True) -> Iterator[Result]:
+def in_waves(
+    description: str, task: Callable[[Item], Result], items: Sequence[Item], threaded: bool = True
+) -> Iterator[Result]:
     """`task` of every item, in order. A few are under way at a time, so a long run shows progress and can be interrupted."""
     step = 16 * worker_count() if threaded else 1
     with progress(description) as report:

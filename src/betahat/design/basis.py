@@ -69,9 +69,13 @@ class Basis:
         total = np.sum(parts, axis=0)
         involved = np.union1d(terms.rows, terms.columns).tolist()
         exact = {j: sum(Fraction(part[j]) for part in parts) for j in involved}
-        products = [math.prod(Fraction(-self._shifts[base]) ** power for base, power in taken) for taken in terms.powers]
+        products = [
+            math.prod(Fraction(-self._shifts[base]) ** power for base, power in taken) for taken in terms.powers
+        ]
         mapped = dict(exact)
-        entries = zip(terms.rows.tolist(), terms.columns.tolist(), terms.weights.tolist(), terms.which.tolist(), strict=True)
+        entries = zip(
+            terms.rows.tolist(), terms.columns.tolist(), terms.weights.tolist(), terms.which.tolist(), strict=True
+        )
         for row, column, weight, which in entries:
             mapped[row] += (products[which] if weight == 1 else Fraction(weight) * products[which]) * exact[column]
         total[involved] = [float(mapped[j]) for j in involved]

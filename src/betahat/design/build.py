@@ -20,12 +20,12 @@ from betahat.design.schema import Schema, block_rows, fits_densely
 from betahat.design.structure import structure_of
 from betahat.design.survey import Survey
 from betahat.errors import FormulaError, suggestion
-from betahat.formula.evaluate import CONSTANTS, Evaluator, State, learn
+from betahat.formula.evaluate import CONSTANTS, FACTOR_CALLS, Evaluator, State, learn
 from betahat.formula.plan import Plan, names_used, plan_of
 from betahat.formula.syntax import quote
 from betahat.formula.terms import Formula, parse_formula
-from betahat.linalg.products import cross_product
 from betahat.linalg.least_squares import Moments
+from betahat.linalg.products import cross_product
 
 _MOST_SUMS_PER_ROW = 400
 
@@ -60,13 +60,25 @@ def make_plan(formula: Formula, source: Source, response: str, not_in_dot: Seque
     if formula.has_dot:
         taken = {*not_in_dot, *(node.value for node in formula.response_nodes)}
         dot = tuple(name for name in source.names if name not in taken)
-    sample = source.sample([name for name in names_used(formula, dot, response) if name in available])
+    used = [name for name in names_used(formula, dot, response) if name in available]
+    if source.paths:
+        calls = (node for side in (formula.left, formula.right) if side for node in side.walk())
+        source.expect(
+            strict=set(used) - {node.args[0].value for node in calls if node.calls(*FACTOR_CALLS) and node.args}
+        )
+    sample = source.sample(used)
     categorical = frozenset(name for name, column in sample.columns.items() if isinstance(column, Categories))
     return plan_of(formula, dot, categorical, response), sample
 
 
 def make_reader(
-    plan: Plan, source: Source, sample: Chunk, weights: Any = None, freq: Any = None, required: Sequence[str] = (), state: State | None = None
+    plan: Plan,
+    source: Source,
+    sample: Chunk,
+    weights: Any = None,
+    freq: Any = None,
+    required: Sequence[str] = (),
+    state: State | None = None,
 ) -> tuple[Reader, Source]:
     """The reader of a plan, and the source with the per-row options and computed factors attached."""
     if weights is not None:
@@ -105,9 +117,13 @@ def build_design(
         source.with_option("the column", name)
     plan, sample = make_plan(parsed, source, response)
     if len(plan.responses) > (2 if response == "any" else 1):
-        raise FormulaError("This model takes one response, or binomial cbind(successes, failures). Only lm() takes several.")
+        raise FormulaError(
+            "This model takes one response, or binomial cbind(successes, failures). Only lm() takes several."
+        )
     if load:
-        source = source.load([*sample.columns, *(o for o in (weights, freq, *required) if isinstance(o, str) and source.holds(o))])
+        source = source.load(
+            [*sample.columns, *(o for o in (weights, freq, *required) if isinstance(o, str) and source.holds(o))]
+        )
     return survey_design(*make_reader(plan, source, sample, weights, freq, required))
 
 

@@ -111,7 +111,12 @@ class Design(Rows):
 
     def loaded(self, extra: Sequence[str] = ()) -> Design:
         """The design with its columns in memory."""
-        return self._with_source(self.source.load([*self.columns_read(), *extra]))
+        design = self._with_source(self.source.load([*self.columns_read(), *extra]))
+        if self.source.is_remote:
+            # The checksum counts rows within partitions, and so fits only the source that has them.
+            self.verify()
+            design._checksum = None
+        return design
 
     def for_iteration(self) -> Rows:
         """The rows for many passes: kept as blocks where that beats building them anew from plain columns."""

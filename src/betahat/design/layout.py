@@ -71,7 +71,9 @@ class Layout:
         tail = [*([] if plan.intercept else [structure.unit]), *range(len(structure.monomials), structure.height)]
         self.augmented_rows = np.array([*self.column_rows, *tail], np.intp)
         self._factor_pieces = [
-            (piece, _as_slice(columns)) for piece, columns in zip(plan.pieces, self.piece_columns, strict=True) if piece.factors
+            (piece, _as_slice(columns))
+            for piece, columns in zip(plan.pieces, self.piece_columns, strict=True)
+            if piece.factors
         ]
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -93,8 +93,12 @@ def _offset(plan: Plan, evaluator: Evaluator, size: int) -> Array | None:
     return total
 
 
+def _quartile_places(size: int) -> list[int]:
+    return [0, size // 4, size // 2, 3 * size // 4, size - 1]
+
+
 def choose_centring(structure: Structure, state: State, sample: Chunk) -> Centring:
-    """Centre on medians, which are data values and which no outlier moves; scale only where squares need it."""
+    """Centre near medians, which no outlier moves; scale only where squares need it."""
     plan, size = structure.plan, sample.size
     evaluator = Evaluator(sample.columns, state)
     with np.errstate(all="ignore"):
@@ -111,11 +115,14 @@ def choose_centring(structure: Structure, state: State, sample: Chunk) -> Centri
     shifts, scales = [], []
     safe = 2.0 ** (200 // max(structure.degree, 1))
     centred = structure.centred + [structure.spans_constant] * len(plan.responses)
-    for row, (low, middle, high) in enumerate(ordered.take([0, size // 2, size - 1], axis=1).tolist()):
+    for row, (low, lower, middle, upper, high) in enumerate(ordered.take(_quartile_places(size), axis=1).tolist()):
         if not math.isfinite(high - low):
             finite = ordered[row][np.isfinite(ordered[row])].tolist() or [0.0]
-            low, middle, high = finite[0], finite[len(finite) // 2], finite[-1]
+            low, lower, middle, upper, high = (finite[place] for place in _quartile_places(len(finite)))
         shift = middle if centred[row] else 0.0
+        if lower < upper:
+            # A round number subtracts exactly more often, and keeps a row's own value out of a saved fit.
+            shift -= math.remainder(shift, math.ldexp(1.0, max(math.frexp(upper - lower)[1] - 4, -1000)))
         spread = max(high - shift, shift - low) or abs(shift) or 1.0
         shifts.append(shift)
         scales.append(1.0 if 1 / safe < spread < safe else math.ldexp(1.0, min(-math.frexp(spread)[1], 1000)))
@@ -132,7 +139,9 @@ def _probe(start: int, size: int) -> Array:
     """Weights that depend on a row's position alone, so that a checksum notices rows that have moved."""
     first = start % _PROBE_PERIOD
     cycle = _probe_cycle()
-    return cycle[first : first + size] if size <= _PROBE_PERIOD else np.resize(cycle[first : first + _PROBE_PERIOD], size)
+    return (
+        cycle[first : first + size] if size <= _PROBE_PERIOD else np.resize(cycle[first : first + _PROBE_PERIOD], size)
+    )
 
 
 @dataclass(frozen=True)
@@ -184,7 +193,7 @@ class Reader:
                     "Frequencies count repeated rows; for inverse variances use weights=."
                 )
             weights = freq if weights is None else weights * freq
-        probe = _probe(chunk.start, size)
+        probe = _probe(chunk.start - chunk.origin, size)
         extras = {name: columns[name] for name in extra}
         positions = range(chunk.start, chunk.start + size)
         checksum = _checksum(values, weights, offset, probe)
@@ -206,7 +215,10 @@ class Reader:
 
     def bad_rows(self, chunk: Chunk) -> Array:
         """Which rows `read` would refuse."""
-        evaluator, columns = Evaluator(chunk.columns, self.state), [chunk.columns[name] for name in self.columns_used(chunk.columns)]
+        evaluator, columns = (
+            Evaluator(chunk.columns, self.state),
+            [chunk.columns[name] for name in self.columns_used(chunk.columns)],
+        )
         with np.errstate(all="ignore"):
             values, offset = self.numbers(chunk)
             computed = [*values, *(_numbers(node, evaluator, chunk.size) for node in self.structure.plan.responses)]
@@ -313,7 +325,9 @@ class Reader:
         plan = self.structure.plan
         suspects = [(base.node.label, values) for base, values in zip(plan.bases, bases, strict=True)]
         suspects += [(node.label, values) for node, values in zip(plan.responses, frame.responses, strict=False)]
-        suspects += [(s.label, np.where(f.codes < 0, np.nan, 0)) for s, f in zip(self.factor_specs, frame.factors, strict=True)]
+        suspects += [
+            (s.label, np.where(f.codes < 0, np.nan, 0)) for s, f in zip(self.factor_specs, frame.factors, strict=True)
+        ]
         if frame.offset is not None:
             suspects.append((" + ".join(f"offset({node.label})" for node in plan.offsets), frame.offset))
         for label, values in suspects:

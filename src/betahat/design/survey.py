@@ -84,7 +84,9 @@ class Survey:
         used, logs = len(frame.positions), 0.0
         if reader.weights is not None and weights is not None:
             logs = float(np.log(weights).sum() if freq is None else freq @ np.log(weights / freq))
-        counts = RowCounts(given, used, used if freq is None else int(freq.sum()), logs, frame.zero_weights, frame.missing)
+        counts = RowCounts(
+            given, used, used if freq is None else int(freq.sum()), logs, frame.zero_weights, frame.missing
+        )
         tables = None
         if with_tables:
             sizes = [len(factor.levels) for factor in frame.factors]
@@ -107,13 +109,19 @@ class Survey:
             tables = self.tables and other.tables and self.tables.relevelled(mine) + other.tables.relevelled(theirs)
         return Survey(self.plan, self.counts + other.counts, self.checksum + other.checksum, levels, seen, tables)
 
-    def final_levels(self, specs: list[FactorSpec], frozen: Sequence[tuple[Level, ...]] | None) -> tuple[list[tuple[Level, ...]], list[Array | None]]:
+    def final_levels(
+        self, specs: list[FactorSpec], frozen: Sequence[tuple[Level, ...]] | None
+    ) -> tuple[list[tuple[Level, ...]], list[Array | None]]:
         """The levels that occur, in the model's order, and each one's code in this survey."""
         if not self.counts.used:
             reason = f"All {self.counts.given:,} are left out: {self.counts.left_out()}." if self.counts.given else ""
-            raise DataError(f"There are no usable rows. {reason or 'The data are empty.'} Check the data and the columns.")
+            raise DataError(
+                f"There are no usable rows. {reason or 'The data are empty.'} Check the data and the columns."
+            )
         if frozen is not None:
-            return list(frozen), [_origin(levels, own, seen) for levels, own, seen in zip(frozen, self.levels, self.seen, strict=True)]
+            return list(frozen), [
+                _origin(levels, own, seen) for levels, own, seen in zip(frozen, self.levels, self.seen, strict=True)
+            ]
         final: list[tuple[Level, ...]] = []
         origins: list[Array | None] = []
         for spec, levels, seen in zip(specs, self.levels, self.seen, strict=True):
@@ -129,7 +137,9 @@ def _origin(frozen: tuple[Level, ...], own: Levels, seen: Array) -> Array:
     codes = {own.values[code]: code for code in np.flatnonzero(seen).tolist()}
     origin = np.array([codes.pop(level, -1) for level in frozen])
     if codes:
-        raise DataError(f"The levels {listing(map(repr, codes))} occur only among rows that other fits left out. Fit these rows on their own.")
+        raise DataError(
+            f"The levels {listing(map(repr, codes))} occur only among rows that other fits left out. Fit these rows on their own."
+        )
     return origin
 
 

@@ -126,7 +126,7 @@ class _Checks:
     def reset(self) -> Test | str:
         fitted = self.fitted - self.fitted.mean() if self.solved.centred else self.fitted
         size = np.abs(fitted).max()
-        if size * math.sqrt(self.solved.nobs) <= 1e-12 * self.solved.total_norm and self.spreads is None or not size:
+        if (size * math.sqrt(self.solved.nobs) <= 1e-12 * self.solved.total_norm and self.spreads is None) or not size:
             return "the fitted values are constant"
         fitted = fitted / size
         squares = fitted * fitted
@@ -137,7 +137,9 @@ class _Checks:
         count, df = int(real.sum()), self.solved.df - int(real.sum())
         if not count or df < 1:
             return "the terms already fit any curve through the fitted values"
-        explained = float(np.square(axes[:, real].T @ (self._counted(powers) @ self.errors / norms)) @ (1 / values[real]))
+        explained = float(
+            np.square(axes[:, real].T @ (self._counted(powers) @ self.errors / norms)) @ (1 / values[real])
+        )
         return Test.f(explained / count / (max(self.solved.df - explained, 1e-300) / df), count, df)
 
     def shapiro_wilk(self) -> tuple[float, float, float] | str:

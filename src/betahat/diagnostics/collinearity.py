@@ -43,7 +43,10 @@ def inflation(schema: Schema, factor: Factor) -> pd.DataFrame:
                 factors.append(np.exp(-2 * np.log(sines).sum()) if len(sines) == own.shape[1] > 0 else np.inf)
             dfs.append(own.shape[1])
     gvif, df = np.array(factors), np.array(dfs, np.int64)
-    return table({"gvif": gvif, "df": df, "se_factor": gvif ** (0.5 / np.maximum(df, 1))}, label_index(tuple(layout.plan.labels), "term"))
+    return table(
+        {"gvif": gvif, "df": df, "se_factor": gvif ** (0.5 / np.maximum(df, 1))},
+        label_index(tuple(layout.plan.labels), "term"),
+    )
 
 
 def condition_indices(schema: Schema, factor: Factor) -> pd.DataFrame:

@@ -17,16 +17,16 @@ if TYPE_CHECKING:
 
 
 def criteria(
-    solved: LeastSquares, loglik: float, aic: float, bic: float, count: int, deletion: Callable[[], Deletion] | None
+    solved: LeastSquares, loglik: float, aic: float, bic: float, count: int, deletion: Callable[[], Deletion]
 ) -> pd.Series[float]:
-    """`count` includes the variance. PRESS needs the rows, through `deletion`."""
+    """`count` includes the variance."""
     n, rank, df = solved.nobs, solved.rank, solved.df
     values = {
         "adj_r2": solved.adj_r2,
         "aic": aic,
         "aicc": aic + 2 * count * (count + 1) / (n - count - 1) if n > count + 1 else math.nan,
         "bic": bic,
-        "press": deletion().press() if deletion else math.nan,
+        "press": deletion().press(),
         "gcv": n * solved.sigma * solved.sigma / df if df else math.nan,
         "aic_per_obs": (-2 * loglik + 2 * rank) / n,
         "sc_per_obs": (-2 * loglik + rank * math.log(n)) / n,

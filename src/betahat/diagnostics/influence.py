@@ -54,7 +54,16 @@ class Deletion:
         innovations /= np.sqrt(precisions)
         rows = HeldRows.of(innovations[:-1], innovations[-1])
         identity = np.eye(solved.rank)
-        return Deletion(rows, lambda b: (None, b.target, b.target), identity, solved.residual_norm, solved.df, solved.sigma, False, leverage)
+        return Deletion(
+            rows,
+            lambda b: (None, b.target, b.target),
+            identity,
+            solved.residual_norm,
+            solved.df,
+            solved.sigma,
+            False,
+            leverage,
+        )
 
     def residuals(self) -> Array:
         return self.rows.collect(lambda block: self.of_block(block)[1])

@@ -64,7 +64,9 @@ class Term:
 
     def width(self, level_counts: Sequence[int]) -> int:
         numeric = math.prod(len(variable.monomials) for variable in self.variables)
-        return numeric * math.prod(level_counts[f] - (not full) for f, full in zip(self.factors, self.full, strict=True))
+        return numeric * math.prod(
+            level_counts[f] - (not full) for f, full in zip(self.factors, self.full, strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,7 @@ def multiply(monomials: Iterable[Monomial]) -> Monomial:
 class Plan:
     """The terms in R's order and coding. `terms[0]` is the intercept where there is one."""
 
-    def __init__(
-        self, formula: Formula, dot: tuple[str, ...], categorical: frozenset[str], response: str
-    ) -> None:
+    def __init__(self, formula: Formula, dot: tuple[str, ...], categorical: frozenset[str], response: str) -> None:
         self.recipe = (formula, dot, categorical, response)
         self.formula = formula
         self.dot = dot

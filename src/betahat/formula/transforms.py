@@ -127,7 +127,7 @@ class Spline:
     knots: Constants | None
 
     def learn(self, values: Values) -> Constants:
-        _, _, low, high = values.varying_outline()
+        size, _, low, high = values.varying_outline()
         if self.knots is not None:
             if self.knots and not low < self.knots[0] <= self.knots[-1] < high:
                 raise DataError(f"The knots of {values.label} must lie inside its range, {low:g} to {high:g}.")
@@ -135,7 +135,9 @@ class Spline:
         count = self.width - (1 if self.natural else self.degree)
         if not count:
             return low, high
-        inner = quantiles(values.source, values.names, values.of_chunk, np.arange(1, count + 1) / (count + 1))
+        inner = quantiles(
+            values.source, values.names, values.of_chunk, np.arange(1, count + 1) / (count + 1), (size, low, high)
+        )
         # Ties can put a quantile on the boundary; as in R, it moves an eighth of the way to its neighbour.
         for edge in (low, high):
             on_edge = inner == edge

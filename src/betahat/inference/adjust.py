@@ -57,9 +57,15 @@ def adjusted(
         if method == "tukey":
             maximum = studentised_range((1 + math.sqrt(1 + 8 * count)) / 2)
         else:
-            spread = covariance.matrix(loadings[counted] / covariance.se(loadings[counted])[:, None]) if covariance.scale else np.eye(count)
+            spread = (
+                covariance.matrix(loadings[counted] / covariance.se(loadings[counted])[:, None])
+                if covariance.scale
+                else np.eye(count)
+            )
             maximum = largest_t(spread, sides)
-        return np.clip(maximum.tail(extremity, df), plain, np.minimum(count * plain, 1)), maximum.critical(alpha, df, count)
+        return np.clip(maximum.tail(extremity, df), plain, np.minimum(count * plain, 1)), maximum.critical(
+            alpha, df, count
+        )
     p_value = count * plain
     order = np.argsort(plain)[:count]
     if method == "holm":

@@ -9,8 +9,8 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.data.columns import Categories, as_categories, concatenate
-from betahat.data.source import per_row_options
 from betahat.data.levels import ByLevel, Levels
+from betahat.data.source import per_row_options
 from betahat.errors import BetahatError, DataError
 from betahat.inference.covariance import Covariance, DegreesOfFreedom
 from betahat.inference.scores import LEVERAGE_ONE, Scores
@@ -106,7 +106,10 @@ def _plain_meat(scores: Scores, clustering: Clustering) -> tuple[Array, int]:
         found: list[Any] = []
         for factor in factors:
             levels = Levels(factor.levels)
-            found += [ByLevel(levels, x.grouped(multipliers, factor.codes, len(factor.levels))), ByLevel(levels, 1.0 * factor.seen())]
+            found += [
+                ByLevel(levels, x.grouped(multipliers, factor.codes, len(factor.levels))),
+                ByLevel(levels, 1.0 * factor.seen()),
+            ]
         if two_way:
             found.append(_Cells.of(factors, x.dense() * multipliers))
         return tuple(found)

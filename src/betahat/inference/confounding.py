@@ -61,18 +61,25 @@ def separated_levels(design: Design, sides: Callable[[Block], Array]) -> list[tu
     def counts(block: Block) -> tuple[Array, ...]:
         rows = np.array([np.ones(block.size), sides(block)])
         shapes = (math.prod(layout.sizes[factor] for factor in cross) for cross in crosses)
-        return tuple(grouped_sums(cell_codes(c, block.codes, layout.sizes), n, rows) for c, n in zip(crosses, shapes, strict=True))
+        return tuple(
+            grouped_sums(cell_codes(c, block.codes, layout.sizes), n, rows)
+            for c, n in zip(crosses, shapes, strict=True)
+        )
 
     found = {}
     for cross, (rows, total) in zip(crosses, design.reduce(counts), strict=True):
         for cell in np.flatnonzero((np.abs(total) == rows) & (rows > 0)):
-            found[_cell_name(design, cross, np.unravel_index(cell, [layout.sizes[f] for f in cross]))] = int(np.sign(total[cell]))
+            found[_cell_name(design, cross, np.unravel_index(cell, [layout.sizes[f] for f in cross]))] = int(
+                np.sign(total[cell])
+            )
     return list(found.items())
 
 
 def _cell_name(design: Design, cross: Sequence[int], codes: Any) -> str:
     labels = design.schema.labels
-    return ", ".join(f"{design.plan.factors[f].values.label}={labels[f][code]}" for f, code in zip(cross, codes, strict=True))
+    return ", ".join(
+        f"{design.plan.factors[f].values.label}={labels[f][code]}" for f, code in zip(cross, codes, strict=True)
+    )
 
 
 def describe_confounding(estimates: Estimates, design: Design | None, identified: bool = False) -> list[str]:
@@ -90,7 +97,9 @@ def describe_confounding(estimates: Estimates, design: Design | None, identified
     if design and design.count < len(names):
         cells.insert(0, f"there are only {design.count:,} rows for {len(names):,} columns")
     count = len(aliased)
-    lines = [f"{count:,} of {len(names):,} columns {'is' if count == 1 else 'are'} aliased ({listing((names[j] for j in aliased), 4)}):"]
+    lines = [
+        f"{count:,} of {len(names):,} columns {'is' if count == 1 else 'are'} aliased ({listing((names[j] for j in aliased), 4)}):"
+    ]
     lines += _indented(cells) + ([] if identified else _indented(causes))
     affected = np.setdiff1d(np.flatnonzero(~estimates.estimable), aliased)
     if len(affected):

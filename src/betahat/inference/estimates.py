@@ -85,7 +85,9 @@ class Estimates:
         user_coef = basis.to_user(coef) if user_coef is None else user_coef
         user_root = basis.to_user(root)
         if not null.shape[1]:
-            return Estimates(names, Space(coef, root, null, null), Space(user_coef, user_root, null, null), covariance, basis)
+            return Estimates(
+                names, Space(coef, root, null, null), Space(user_coef, user_root, null, null), covariance, basis
+            )
         slack = ESTIMABILITY_TOLERANCE * np.abs(null) + np.outer(row_norms(root), factor.null_tolerance)
         noise = np.outer(row_norms(user_root), factor.null_error) + 4 * EPS * basis.magnitudes(null)
         noise[~factor.kept] = np.where(np.abs(null[~factor.kept]) == 1, 0, noise[~factor.kept])

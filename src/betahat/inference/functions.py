@@ -59,7 +59,9 @@ class LinearFunctions:
     def columns(
         self, level: float = 0.95, alternative: str = "two-sided", nulls: Any = 0.0, family: Family | None = None
     ) -> Columns:
-        return estimate_columns(self.values, self.loadings, self.estimable, self.covariance, level, alternative, nulls, family)
+        return estimate_columns(
+            self.values, self.loadings, self.estimable, self.covariance, level, alternative, nulls, family
+        )
 
 
 def estimate_columns(
@@ -79,7 +81,9 @@ def estimate_columns(
     if covariance.meat is not None and np.isnan(se[np.isfinite(values)]).any():
         warn(UNDEFINED_VARIANCE)
     adjust = family and partial(adjusted, family, loadings=loadings, covariance=covariance)
-    return tested_columns(values, se, covariance.dfs(loadings), covariance.noise * norms, estimable, level, alternative, nulls, adjust)
+    return tested_columns(
+        values, se, covariance.dfs(loadings), covariance.noise * norms, estimable, level, alternative, nulls, adjust
+    )
 
 
 def tested_columns(

@@ -77,7 +77,9 @@ def _find_margins(design: Design) -> Margins:
     means = moments[0, :, 0] + shares @ (moments[:, :, 0] - moments[0, :, 0])
     spreads = shares @ (moments[:, :, 1] + np.abs(moments[:, :, 0] - means))
     covariates = {name: (float(m), float(s)) for name, m, s in zip(names, means, spreads, strict=True) if m == m}
-    cells = {cross: 1.0 * table.reshape([sizes[f] for f in cross]) for cross, table in zip(crosses, tables, strict=True)}
+    cells = {
+        cross: 1.0 * table.reshape([sizes[f] for f in cross]) for cross, table in zip(crosses, tables, strict=True)
+    }
     for inner, outer in sorted(pairs, key=lambda pair: -sizes[pair[1]]):
         occupied = cells[min(inner, outer), max(inner, outer)] > 0
         if inner not in parents and inner not in parents.get(outer, ()) and occupied.sum() == sizes[inner]:
@@ -92,7 +94,9 @@ def _nested_by_formula(plan: Plan) -> dict[int, tuple[int, ...]]:
         factor: set.intersection(*(set(term.factors) for term in plan.terms if factor in term.factors))
         for factor in range(len(plan.factors))
     }
-    parents = {factor: tuple(sorted(o for o in others if factor not in company[o])) for factor, others in company.items()}
+    parents = {
+        factor: tuple(sorted(o for o in others if factor not in company[o])) for factor, others in company.items()
+    }
     return {factor: outer for factor, outer in parents.items() if outer}
 
 
@@ -163,8 +167,14 @@ class Averaging:
         where = np.nonzero(weights)
         codes: Any = dict(zip(axes, where, strict=True))
         rows = cell_codes(self.focus, codes, layout.sizes) if self.focus else np.zeros(len(where[0]), np.intp)
-        coding = Entries.kronecker([layout.codings[f].entries(full) for f, full in zip(piece.factors, piece.full, strict=True)])
-        averaging = csr_array((weights[where], (rows, cell_codes(piece.factors, codes, layout.sizes))), (self.count, coding.shape[0]))
-        averaged: Array = (averaging @ csr_array((coding.values, (coding.rows, coding.columns)), coding.shape)).toarray()
+        coding = Entries.kronecker(
+            [layout.codings[f].entries(full) for f, full in zip(piece.factors, piece.full, strict=True)]
+        )
+        averaging = csr_array(
+            (weights[where], (rows, cell_codes(piece.factors, codes, layout.sizes))), (self.count, coding.shape[0])
+        )
+        averaged: Array = (
+            averaging @ csr_array((coding.values, (coding.rows, coding.columns)), coding.shape)
+        ).toarray()
         averaged[np.abs(averaged) < 1e-14] = 0
         return averaged

@@ -105,11 +105,15 @@ def sort_equations(space: Space, matrix: Array, sides: Array, statements: Statem
     if statements is not None and reduced.rows[count:, -1].any():
         traced = echelon(np.hstack([equations, np.eye(len(matrix))]), columns=width)
         rest = traced.rows[len(traced.pivots) :]
-        culprits = np.flatnonzero(rest[np.abs(rest[:, width]).argmax(), width + 1 :]) if len(rest) else range(len(matrix))
+        culprits = (
+            np.flatnonzero(rest[np.abs(rest[:, width]).argmax(), width + 1 :]) if len(rest) else range(len(matrix))
+        )
         raise BetahatError(f"These contradict each other: {statements.named(culprits)}. Correct or remove one.")
     identified = [pivot for pivot in reduced.pivots if pivot < nullity]
     first = len(identified)
-    return Sorted(reduced.rows[first:count, nullity:], reduced.rows[:first, nullity:], identified, reduced.rows[:first, :nullity])
+    return Sorted(
+        reduced.rows[first:count, nullity:], reduced.rows[:first, nullity:], identified, reduced.rows[:first, :nullity]
+    )
 
 
 def estimable_hypothesis(estimates: Estimates, equations: Array) -> Hypothesis:
@@ -139,11 +143,15 @@ def read_hypothesis(estimates: Estimates, statements: Statements, contradictions
     """A user's hypothesis, every row of which has to be estimable."""
     require_estimable(estimates, statements)
     space = Space.determined(estimates.user.coef, estimates.user.root)
-    equations = sort_equations(space, statements.matrix, statements.sides, statements if contradictions else None).estimable
+    equations = sort_equations(
+        space, statements.matrix, statements.sides, statements if contradictions else None
+    ).estimable
     hypothesis = estimable_hypothesis(estimates, equations)
     every = statements.named(range(len(statements.labels)))
     if contradictions and not hypothesis.consistent:
-        raise BetahatError(f"The hypothesis {every} contradicts the fit's restrictions. Test it on the unrestricted fit.")
+        raise BetahatError(
+            f"The hypothesis {every} contradicts the fit's restrictions. Test it on the unrestricted fit."
+        )
     if not hypothesis.df:
         raise BetahatError(f"The hypothesis {every} holds by construction, so there is nothing to test.")
     return hypothesis

@@ -40,7 +40,9 @@ class ReferenceGrid:
         for place, spec in enumerate(plan.factors):
             for name in {spec.label, spec.values.label}:
                 self.factors.setdefault(name, []).append(place)
-        self.covariates = [name for name in covariate_names(plan) if name in margins.covariates or name not in CONSTANTS]
+        self.covariates = [
+            name for name in covariate_names(plan) if name in margins.covariates or name not in CONSTANTS
+        ]
         given = {name: [values] if np.ndim(values) == 0 else list(values) for name, values in (at or {}).items()}
         for name in (*shown, *given):
             if name not in self.factors and name not in self.covariates:
@@ -69,7 +71,9 @@ class ReferenceGrid:
             raise BetahatError("No rows have these levels of the nested factors together. Check at=.")
         self._focus_cells = cells[exists]
         self._choices = {name: chosen[exists] for name, chosen in choices.items()}
-        self.cells = [cell for cell, there in zip(product(*(self.values[n] for n in shown)), exists, strict=True) if there]
+        self.cells = [
+            cell for cell, there in zip(product(*(self.values[n] for n in shown)), exists, strict=True) if there
+        ]
 
     def _codes(self, name: str, levels: list[Any] | None) -> Array:
         labels = self.schema.labels[self.factors[name][0]]
@@ -95,7 +99,9 @@ class ReferenceGrid:
         shape = [len(self._focus_cells), *(len(self.values[name]) for name in hidden)]
         several = [axis for axis, size in enumerate(shape) if size > 1 or not axis]
         size = math.prod(shape)
-        indices = dict(zip(several, np.indices([shape[axis] for axis in several]).reshape(len(several), size), strict=True))
+        indices = dict(
+            zip(several, np.indices([shape[axis] for axis in several]).reshape(len(several), size), strict=True)
+        )
         columns: dict[str, Column] = {}
         for name in self.covariates:
             if name in self._choices:
@@ -128,7 +134,9 @@ class ReferenceGrid:
     def slopes(self, estimates: Estimates, name: str) -> LinearFunctions:
         """By a fourth-order central difference of the design, which is exact for polynomials to degree 4."""
         if name not in self.margins.covariates:
-            raise BetahatError(f"{name!r} is not a numeric variable of the model. {suggestion(name, self.margins.covariates)}")
+            raise BetahatError(
+                f"{name!r} is not a numeric variable of the model. {suggestion(name, self.margins.covariates)}"
+            )
         mean, spread = self.margins.covariates[name]
         step = math.ldexp(1.0, math.frexp(max(spread, abs(mean) * 1e-11) or 1.0)[1] - 11)
         for _ in range(8):

@@ -62,7 +62,11 @@ class Maximum:
         highest = np.log(special.gammainccinv(half, _NEGLIGIBLE) / half) / 2
         step = (highest - lowest) / (_VARIANCE_NODES - 1)
         u = lowest + step * np.arange(_VARIANCE_NODES)
-        stirling = np.where(half < 1e4, half * np.log(half) - half - special.gammaln(half), np.log(half / (2 * np.pi)) / 2 - 1 / (12 * half))
+        stirling = np.where(
+            half < 1e4,
+            half * np.log(half) - half - special.gammaln(half),
+            np.log(half / (2 * np.pi)) / 2 - 1 / (12 * half),
+        )
         density = stirling + math.log(2) + half * (2 * u - np.expm1(2 * u))
         return np.asarray((np.exp(density + self._log_tail(t * np.exp(u))) * step).sum(axis=1))
 
@@ -129,7 +133,10 @@ def largest_t(correlation: Array, sides: int) -> Maximum:
     np.fill_diagonal(nearest, 1)
     if np.abs(nearest - correlation).max() > 1e-9:
         points = np.concatenate([np.arange(-3.0 * (sides == 1), 5, 0.25), [5, 6, 8, 12, 20, 30]])
-        maximum.correction = points, np.log(_sampled_tail(correlation, points, sides) / _sampled_tail(nearest, points, sides))
+        maximum.correction = (
+            points,
+            np.log(_sampled_tail(correlation, points, sides) / _sampled_tail(nearest, points, sides)),
+        )
     return maximum
 
 

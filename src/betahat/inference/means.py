@@ -67,7 +67,9 @@ class Means(Summarised):
 
     def summary(self) -> Summary:
         labels = [_label(cell) or "overall" for cell in self._cells]
-        return Summary(self._title, grid=estimate_grid(", ".join([*self.by, *self.factors]), labels, self._own_columns()))
+        return Summary(
+            self._title, grid=estimate_grid(", ".join([*self.by, *self.factors]), labels, self._own_columns())
+        )
 
     def plot(self, level: float = 0.95, ax: Axes | None = None) -> Figure:
         """The means with their intervals; with a second variable, an interaction plot."""
@@ -98,7 +100,11 @@ class Means(Summarised):
         return self._contrasts(contrasts, level, alternative, Family.of(adjust))
 
     def contrast(
-        self, contrasts: Mapping[str, Any], adjust: str | None = None, level: float = 0.95, alternative: str = "two-sided"
+        self,
+        contrasts: Mapping[str, Any],
+        adjust: str | None = None,
+        level: float = 0.95,
+        alternative: str = "two-sided",
     ) -> pd.DataFrame:
         """Named combinations: each has a weight for every level in order, or a dict of weights by level."""
         if not isinstance(contrasts, Mapping) or not contrasts:
@@ -113,9 +119,13 @@ class Means(Summarised):
         from scipy.sparse import csr_array
 
         if len(first) * self._functions.matrix.shape[1] > MAX_CONTRAST_VALUES:
-            raise BetahatError(f"{len(first):,} comparisons are too many for this model. Choose levels with at=, or use versus().")
+            raise BetahatError(
+                f"{len(first):,} comparisons are too many for this model. Choose levels with at=, or use versus()."
+            )
         rows = np.tile(np.arange(len(first)), 2)
-        weights = csr_array((np.repeat([1.0, -1.0], len(first)), (rows, np.append(first, second))), (len(first), len(labels)))
+        weights = csr_array(
+            (np.repeat([1.0, -1.0], len(first)), (rows, np.append(first, second))), (len(first), len(labels))
+        )
         return [f"{labels[i]} - {labels[j]}" for i, j in zip(first.tolist(), second.tolist(), strict=True)], weights
 
     def _groups(self) -> dict[tuple[Any, ...], list[int]]:
@@ -124,11 +134,15 @@ class Means(Summarised):
             groups.setdefault(cell[: len(self.by)], []).append(row)
         return groups
 
-    def _columns(self, weights: Callable[[list[int]], Any] | None, level: float, alternative: str, family: Family | None) -> Columns:
+    def _columns(
+        self, weights: Callable[[list[int]], Any] | None, level: float, alternative: str, family: Family | None
+    ) -> Columns:
         parts = []
         for rows in self._groups().values():
             functions = self._functions.take(rows)
-            parts.append((functions.combined(weights(rows)) if weights else functions).columns(level, alternative, family=family))
+            parts.append(
+                (functions.combined(weights(rows)) if weights else functions).columns(level, alternative, family=family)
+            )
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _contrasts(
@@ -158,7 +172,9 @@ def _weights(name: str, given: Any, labels: list[str]) -> list[float]:
             raise BetahatError(f"The contrast {name!r} names no level {unknown[0]!r}. {suggestion(unknown[0], labels)}")
         given = [by_label.get(label, 0.0) for label in labels]
     if np.shape(given) != (len(labels),) or not all(map(math.isfinite, given)):
-        raise BetahatError(f"The contrast {name!r} needs a weight for each of the {len(labels)} levels: {listing(labels)}.")
+        raise BetahatError(
+            f"The contrast {name!r} needs a weight for each of the {len(labels)} levels: {listing(labels)}."
+        )
     return [float(weight) for weight in given]
 
 

@@ -110,7 +110,18 @@ class Predictor:
         names = [*self.schema.for_new_rows.reader.columns_used(source.names), *self.extra]
         for name in names:
             if not source.holds(name):
-                raise DataError(f"The new rows have no column {name!r}, which the fit needs. {suggestion(name, source.names)}")
+                raise DataError(
+                    f"The new rows have no column {name!r}, which the fit needs. {suggestion(name, source.names)}"
+                )
+        factors = zip(self.schema.plan.factors, self.schema.levels, strict=False)
+        source.expect(
+            self.schema.plan.predictor_names,
+            [
+                spec.values.value
+                for spec, levels in factors
+                if spec.values.kind == "name" and isinstance(levels[0], str)
+            ],
+        )
         return list(dict.fromkeys(names))
 
     def of_chunk(self, chunk: Chunk) -> Array:
@@ -130,7 +141,9 @@ class Predictor:
         return self.schema.block_rows(not self.needs_dense and self.schema.prefers_codes(1 << 30))
 
     def of_source(self, source: Source) -> Array:
-        return np.hstack(source.reduce(self.columns_read(source), lambda chunk: [self.of_chunk(chunk)], rows=self.chunk_rows))
+        return np.hstack(
+            source.reduce(self.columns_read(source), lambda chunk: [self.of_chunk(chunk)], rows=self.chunk_rows)
+        )
 
 
 def new_rows(new: Any, needed: Sequence[str], plain: bool) -> Source:
@@ -142,10 +155,14 @@ def new_rows(new: Any, needed: Sequence[str], plain: bool) -> Source:
         size = max((len(values) for values in new.values() if np.ndim(values)), default=1)
         new = {name: values if np.ndim(values) else [values] * size for name, values in new.items()}
     is_array = isinstance(new, np.ndarray) and not new.dtype.names
-    is_list = isinstance(new, (list, tuple)) and not any(isinstance(item, str) or hasattr(item, "__fspath__") for item in new)
+    is_list = isinstance(new, (list, tuple)) and not any(
+        isinstance(item, str) or hasattr(item, "__fspath__") for item in new
+    )
     if not (is_array or is_list or is_instance(new, "pandas", "Series")):
         return open_source(new, names)
     table = matrix_table([list(new)] if np.ndim(new) == 1 and len(needed) > 1 else new, "x")
     if not plain or len(table.names) != len(needed):
-        raise DataError(f"Give the new rows as a table with the columns {listing(needed)}; this array has {len(table.names)}.")
+        raise DataError(
+            f"Give the new rows as a table with the columns {listing(needed)}; this array has {len(table.names)}."
+        )
     return Table.of(dict(zip(needed, map(table.column, table.names), strict=True)), table.size, table.index)

@@ -34,7 +34,9 @@ class ConfidenceRegion:
 
     def contains(self, point: Any) -> bool:
         """Whether the F test that the functions equal `point` does not reject."""
-        values = np.ravel(np.array([point[label] for label in self.labels] if hasattr(point, "keys") else point, np.float64))
+        values = np.ravel(
+            np.array([point[label] for label in self.labels] if hasattr(point, "keys") else point, np.float64)
+        )
         if values.shape != self.center.shape:
             raise BetahatError(f"The point needs {len(self.center)} coordinates: {', '.join(self.labels)}.")
         hypothesis = Hypothesis.of(self._loadings, self.center - values, np.abs(self.center) + np.abs(values))
@@ -55,16 +57,22 @@ class ConfidenceRegion:
 
     def __repr__(self) -> str:
         spans = self.radius * np.sqrt(self.covariance.diagonal())
-        sides = (f"{label}: {c - s:.4g} to {c + s:.4g}" for label, c, s in zip(self.labels, self.center, spans, strict=True))
+        sides = (
+            f"{label}: {c - s:.4g} to {c + s:.4g}" for label, c, s in zip(self.labels, self.center, spans, strict=True)
+        )
         return f"{self.level * 100:g}% confidence ellipsoid, reaching {'; '.join(sides)}"
 
 
 def confidence_region(estimates: Estimates, statements: Statements, level: float) -> ConfidenceRegion:
     check_probability("level", level)
     functions = require_estimable(estimates, statements)
-    at_centre = Statements(statements.labels, statements.matrix, statements.constants, functions.values, statements.relations)
+    at_centre = Statements(
+        statements.labels, statements.matrix, statements.constants, functions.values, statements.relations
+    )
     hypothesis = read_hypothesis(estimates, at_centre, contradictions=False)
     _, df = estimates.covariance.wald(hypothesis.directions, hypothesis.distances)
     radius = math.sqrt(hypothesis.df * f_critical(1 - level, hypothesis.df, df))
     covariance = estimates.covariance.matrix(functions.loadings)
-    return ConfidenceRegion(tuple(map(str, statements.labels)), functions.values, covariance, radius, level, functions.loadings, estimates)
+    return ConfidenceRegion(
+        tuple(map(str, statements.labels)), functions.values, covariance, radius, level, functions.loadings, estimates
+    )

@@ -53,7 +53,9 @@ def restrict(estimates: Estimates, restrictions: Any) -> tuple[Estimates, Restri
     estimates = _snapped(estimates, np.vstack([equations.estimable, equations.identifying, binding]))
     labels = tuple(label if isinstance(label, str) else f"row {label} of the matrix" for label in statements.labels)
     given = np.column_stack([equalities.matrix, equalities.sides])
-    return estimates, Restriction(labels, tuple(bounds.labels[i] for i in active), step, free, given, bool(bounds.labels))
+    return estimates, Restriction(
+        labels, tuple(bounds.labels[i] for i in active), step, free, given, bool(bounds.labels)
+    )
 
 
 def _moved(estimates: Estimates, step: Array, free: Array | None) -> Estimates:
@@ -80,7 +82,9 @@ def _identified(estimates: Estimates, equations: Sorted) -> Estimates:
     along = user.null[:, equations.identified]
     misses, loadings = matrix @ user.coef - sides, matrix @ user.root
     left = np.delete(user.null - along @ equations.defects, equations.identified, axis=1)
-    noise = np.delete(user.slack + user.slack[:, equations.identified] @ np.abs(equations.defects), equations.identified, axis=1)
+    noise = np.delete(
+        user.slack + user.slack[:, equations.identified] @ np.abs(equations.defects), equations.identified, axis=1
+    )
     sizes = row_norms(user.root) + np.abs(along) @ row_norms(loadings)
     new_user = aliased_at_zero(user.coef - along @ misses, user.root - along @ loadings, left, noise, user.fixed_below)
     along, null = basis.to_working(along), basis.to_working(new_user.null)

@@ -15,8 +15,8 @@ from betahat.errors import BetahatError, check_choice
 from betahat.inference.clusters import CLUSTER_KINDS, cluster_covariance
 from betahat.inference.covariance import Covariance
 from betahat.inference.scores import LEVERAGE_ONE, Scores
-from betahat.linalg.products import cross_product
 from betahat.linalg.matrices import QuadraticForm
+from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
 
 HC_KINDS = ("HC0", "HC1", "HC2", "HC3", "HC4")
@@ -28,12 +28,16 @@ def robust_covariance(scores: Callable[[], Scores], kind: str | None, cluster: A
     kind = kind.upper() if isinstance(kind, str) else kind
     check_choice("kind", kind, (*HC_KINDS, *CLUSTER_KINDS, "HAC"))
     if (cluster is not None) != (kind in CLUSTER_KINDS):
-        raise BetahatError(f'cluster= goes with the kinds "CR1", "CR2" and "CR3", and they need it; the kind is "{kind}".')
+        raise BetahatError(
+            f'cluster= goes with the kinds "CR1", "CR2" and "CR3", and they need it; the kind is "{kind}".'
+        )
     if lags is not None and kind != "HAC":
         raise BetahatError(f'lags= goes with the kind "HAC", not "{kind}".')
     model = scores()
     if model.no_leverage and kind in ("HC2", "HC3", "HC4", "CR2", "CR3"):
-        raise BetahatError(f'{kind} corrects for leverage, which {model.no_leverage}. Use "HC0", "HC1", "CR1" or bootstrap().')
+        raise BetahatError(
+            f'{kind} corrects for leverage, which {model.no_leverage}. Use "HC0", "HC1", "CR1" or bootstrap().'
+        )
     if kind in CLUSTER_KINDS:
         covariance = cluster_covariance(model, kind, cluster)
     else:
@@ -42,6 +46,20 @@ def robust_covariance(scores: Callable[[], Scores], kind: str | None, cluster: A
     if model.scale == 0 or model.nobs <= model.rank:
         return replace(model.classical, label=covariance.label, df=covariance.df)
     return covariance
+
+
+def leverage_divisor(kind: str, leverage: Array, rows_per_column: float) -> Array:
+    """What HC2, HC3 or HC4 divides a squared residual by; infinite at leverage 1."""
+    rest = 1 - leverage
+    if rest.min(initial=1) <= LEVERAGE_ONE:
+        rest[rest <= LEVERAGE_ONE] = np.inf
+    return np.asarray(
+        rest if kind == "HC2" else rest * rest if kind == "HC3" else rest ** np.minimum(4, rows_per_column * leverage)
+    )
+
+
+def default_lags(nobs: int) -> int:
+    return math.floor(4 * (nobs / 100) ** (2 / 9))
 
 
 def _heteroskedastic(scores: Scores, kind: str) -> Covariance:
@@ -56,20 +74,20 @@ def _heteroskedastic(scores: Scores, kind: str) -> Covariance:
         leverage = x.quadratic(form)
         if weights is not None:
             leverage *= weights if block.freq is None else weights / block.freq
-        rest = 1 - leverage
         unknown = np.zeros((rank, rank))
-        if rest.min(initial=1) <= LEVERAGE_ONE:
-            rows = np.flatnonzero(rest <= LEVERAGE_ONE)
+        if leverage.max(initial=0) >= 1 - LEVERAGE_ONE:
+            rows = np.flatnonzero(leverage >= 1 - LEVERAGE_ONE)
             unknown = cross_product(x.take(rows).times(scores.outer), None if weights is None else weights[rows])
-            rest[rows] = np.inf
-        squares /= rest if kind == "HC2" else rest * rest if kind == "HC3" else rest ** np.minimum(4, nobs / rank * leverage)
+        squares /= leverage_divisor(kind, leverage, nobs / max(rank, 1))
         return x.gram(squares), unknown
 
     gram, unknown = scores.rows.reduce(products)
     meat = scores.meat(np.asarray(gram))
     if kind == "HC1":
         meat *= nobs / max(nobs - rank, 1)
-    return Covariance(scores.scale, scores.classical.df, kind, meat, unknown if unknown is not None and unknown.any() else None)
+    return Covariance(
+        scores.scale, scores.classical.df, kind, meat, unknown if unknown is not None and unknown.any() else None
+    )
 
 
 @dataclass(frozen=True)
@@ -92,18 +110,22 @@ class _Run:
 
     @staticmethod
     def of(rows: Array, lags: int) -> _Run:
-        return _Run(_Run.products_of(rows, lags), rows[:, :lags].copy(), rows[:, max(rows.shape[1] - lags, 0) :].copy(), lags)
+        return _Run(
+            _Run.products_of(rows, lags), rows[:, :lags].copy(), rows[:, max(rows.shape[1] - lags, 0) :].copy(), lags
+        )
 
     def __add__(self, other: _Run) -> _Run:
         lags = self.lags
         seam = np.hstack([self.tail, other.head])
         across = self.products_of(seam, lags) - self.products_of(self.tail, lags) - self.products_of(other.head, lags)
         head, tail = np.hstack([self.head, other.head]), np.hstack([self.tail, other.tail])
-        return _Run(self.products + other.products + across, head[:, :lags], tail[:, max(tail.shape[1] - lags, 0) :], lags)
+        return _Run(
+            self.products + other.products + across, head[:, :lags], tail[:, max(tail.shape[1] - lags, 0) :], lags
+        )
 
 
 def _newey_west(scores: Scores, lags: int | None) -> Covariance:
-    chosen = math.floor(4 * (scores.nobs / 100) ** (2 / 9)) if lags is None else lags
+    chosen = default_lags(scores.nobs) if lags is None else lags
     if not isinstance(chosen, numbers.Integral) or not 0 <= chosen < scores.nobs:
         raise BetahatError(f"lags={chosen!r} must be a whole number from 0 to {scores.nobs - 1}.")
 

@@ -53,10 +53,14 @@ class Statements:
     def take(self, rows: Sequence[int]) -> Statements:
         chosen = list(rows)
         labels, relations = [self.labels[i] for i in chosen], [self.relations[i] for i in chosen]
-        return Statements(labels, self.matrix[chosen], self.constants[chosen], self.targets[chosen], relations, self.linear)
+        return Statements(
+            labels, self.matrix[chosen], self.constants[chosen], self.targets[chosen], relations, self.linear
+        )
 
     def named(self, rows: Any) -> str:
-        return listing(repr(label) if isinstance(label, str) else f"row {label}" for label in (self.labels[i] for i in rows))
+        return listing(
+            repr(label) if isinstance(label, str) else f"row {label}" for label in (self.labels[i] for i in rows)
+        )
 
 
 def read_statements(what: Any, names: tuple[str, ...], coef: Array) -> Statements:
@@ -71,7 +75,11 @@ def read_statements(what: Any, names: tuple[str, ...], coef: Array) -> Statement
             raise FormulaError("Each entry of the dict must hold exactly one function.")
         joined.labels[:] = list(what)
         return joined
-    if isinstance(what, tuple) and len(what) == 2 and (np.ndim(what[0]) == 2 or np.size(what[1]) == 1 < np.size(what[0])):
+    if (
+        isinstance(what, tuple)
+        and len(what) == 2
+        and (np.ndim(what[0]) == 2 or np.size(what[1]) == 1 < np.size(what[0]))
+    ):
         return _from_matrix(what[0], what[1], names)
     return _from_matrix(what, 0.0, names)
 
@@ -156,7 +164,9 @@ class _CoefficientParser(Parser):
             first = bisect_right(self._ends, position)
             lengths = (n for n in self._loose_lengths if first + n <= len(self._ends))
             found += [(self._ends[first + n - 1], self._loose.get(self._text[first : first + n])) for n in lengths]
-        for end, name in sorted((pair for pair in found if pair[1] and pair[0] <= len(source)), key=lambda pair: -pair[0]):
+        for end, name in sorted(
+            (pair for pair in found if pair[1] and pair[0] <= len(source)), key=lambda pair: -pair[0]
+        ):
             end += source.count("`", position, end) % 2
             if name and not (_NAME_CHARACTER.match(source, end) or source[end : end + 1] in ("(", "[", ":")):
                 return Token("quoted", name, position, end)

@@ -65,7 +65,9 @@ def vanishing(estimates: Estimates, columns: Array) -> Hypothesis:
 
 
 def _estimable_part(estimates: Estimates, functions: Array) -> Hypothesis:
-    return estimable_hypothesis(estimates, sort_equations(estimates.user, functions, np.zeros(len(functions))).estimable)
+    return estimable_hypothesis(
+        estimates, sort_equations(estimates.user, functions, np.zeros(len(functions))).estimable
+    )
 
 
 def _balanced_functions(layout: Layout, term: int, margins: Margins | None) -> Array:
@@ -74,7 +76,9 @@ def _balanced_functions(layout: Layout, term: int, margins: Margins | None) -> A
 
     def numeric_part(place: int) -> tuple[object, ...]:
         piece = plan.pieces[place]
-        return tuple((v, j) for v, j in zip(plan.terms[piece.term].variables, piece.choice, strict=True) if v.factor is None)
+        return tuple(
+            (v, j) for v, j in zip(plan.terms[piece.term].variables, piece.choice, strict=True) if v.factor is None
+        )
 
     rows = [np.zeros((0, layout.width))]
     for own, piece in enumerate(plan.pieces):

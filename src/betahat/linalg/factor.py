@@ -15,8 +15,8 @@ import numpy as np
 
 from betahat.arrays import EPS, Array, row_norms
 from betahat.linalg.extended import DoubleDouble
-from betahat.linalg.products import cross_product
 from betahat.linalg.matrices import ExtendedMatrix
+from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.triangular import cholesky_skipping, invert_upper
 

@@ -60,7 +60,9 @@ def grouped_grams(codes: Array, count: int, rows: Array) -> Array:
     if height <= _FEW_ROWS:
         grams = np.empty((height, height, count))
         for i in range(height):
-            grams[i, i:] = grams[i:, i] = grouped_sums(codes, count, rows[i:], None if (rows[i] == 1).all() else rows[i])
+            grams[i, i:] = grams[i:, i] = grouped_sums(
+                codes, count, rows[i:], None if (rows[i] == 1).all() else rows[i]
+            )
         return grams
     grams = np.zeros((count, height, height))
     by_row = np.ascontiguousarray(rows.T)

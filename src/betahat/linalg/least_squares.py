@@ -37,7 +37,9 @@ class Moments:
         ones = products[unit]
         y = np.zeros(len(products)) if target is None else products[target]
         square = 0.0 if target is None else float(y[target])
-        return Moments(products[:columns, :columns], ones[:columns], float(ones[unit]), y[:columns], float(y[unit]), square)
+        return Moments(
+            products[:columns, :columns], ones[:columns], float(ones[unit]), y[:columns], float(y[unit]), square
+        )
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,9 @@ def length(vector: Array) -> float:
     return float(dnrm2(vector)) if len(vector) else 0.0
 
 
-def solve(rows: Rows, factor: Factor, cross: Array, square: float, raw_norm: float = 0.0, extended: bool = False) -> Solution:
+def solve(
+    rows: Rows, factor: Factor, cross: Array, square: float, raw_norm: float = 0.0, extended: bool = False
+) -> Solution:
     """Minimise ‖y - Zb‖, given Z'Wy and y'Wy. `raw_norm` is the length of the constant shifted out of y.
 
     `extended` insists on refinement in extended precision.
@@ -76,7 +80,11 @@ def solve(rows: Rows, factor: Factor, cross: Array, square: float, raw_norm: flo
     else:
         size = max(size, rows.reduce(lambda block: np.abs(block.target).max(initial=0), max))
         residual = 0.0
-    exact = extended or is_small(rows.count, len(coef)) or max(factor.growth * residual, size) > _PLAIN_REFINEMENT * residual
+    exact = (
+        extended
+        or is_small(rows.count, len(coef))
+        or max(factor.growth * residual, size) > _PLAIN_REFINEMENT * residual
+    )
     unit = float(power_of_two_above(size))
     refined = DoubleDouble(coef / unit, np.zeros(len(coef)))
     # A step leaves this share of the error, so its own size tells whether another is needed.
@@ -94,9 +102,18 @@ def solve(rows: Rows, factor: Factor, cross: Array, square: float, raw_norm: flo
     return _solution(coef, refined.low * unit if exact else None, effects, residual, size, raw_norm, factor)
 
 
-def _solution(coef: Array, low: Array | None, effects: Array, residual: float, size: float, raw_norm: float, factor: Factor) -> Solution:
+def _solution(
+    coef: Array, low: Array | None, effects: Array, residual: float, size: float, raw_norm: float, factor: Factor
+) -> Solution:
     noise = EPS * (raw_norm + 2 * min(size, 16 * math.hypot(length(effects), residual)))
-    return Solution(coef, low, effects, residual if residual > noise else 0.0, noise, EPS * factor.growth * size if low is None else 0.0)
+    return Solution(
+        coef,
+        low,
+        effects,
+        residual if residual > noise else 0.0,
+        noise,
+        EPS * factor.growth * size if low is None else 0.0,
+    )
 
 
 def _residual_products(rows: Rows, coef: DoubleDouble, unit: float, exact: bool) -> tuple[Array, float]:

@@ -186,7 +186,9 @@ class CodedMatrix(Matrix):
     def grouped(self, weights: Array, codes: Array, count: int) -> Array:
         sums = [grouped_sums(codes, count, self.values, weights)]
         for _, size, cells, row in self._parts:
-            sums.append(np.bincount(cells * count + codes, self._scaled(weights, row), size * count).reshape(size, count))
+            sums.append(
+                np.bincount(cells * count + codes, self._scaled(weights, row), size * count).reshape(size, count)
+            )
         product: Array = self.form.transposed @ np.vstack(sums)
         return product
 

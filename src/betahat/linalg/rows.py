@@ -80,7 +80,11 @@ def join(blocks: Sequence[Block]) -> Block:
         return first
 
     def of(name: str) -> Any:
-        return None if getattr(first, name) is None else np.concatenate([getattr(block, name) for block in blocks], axis=-1)
+        return (
+            None
+            if getattr(first, name) is None
+            else np.concatenate([getattr(block, name) for block in blocks], axis=-1)
+        )
 
     x, positions = first.x.joined([block.x for block in rest]), np.concatenate([as_array(b.positions) for b in blocks])
     return Block(x, of("target"), of("response"), positions, of("weights"), of("freq"), of("offset"), index=first.index)
@@ -160,7 +164,9 @@ def _quietly(task: Callable[[Block], Result], block: Block) -> Result:
 class HeldRows(Rows):
     """Blocks kept in memory, for models that pass over them often or have transformed them."""
 
-    def __init__(self, blocks: Sequence[Block], table: Table | None = None, verify: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, blocks: Sequence[Block], table: Table | None = None, verify: Callable[[], None] | None = None
+    ) -> None:
         """`verify` raises where the `table` no longer holds the rows that the blocks were made of."""
         self.blocks = blocks
         self._verify = verify
@@ -168,7 +174,13 @@ class HeldRows(Rows):
         self.count = sum(block.size for block in blocks)
 
     @staticmethod
-    def of(columns: Array, target: Array, positions: range | Array | None = None, table: Table | None = None, verify: Callable[[], None] | None = None) -> HeldRows:
+    def of(
+        columns: Array,
+        target: Array,
+        positions: range | Array | None = None,
+        table: Table | None = None,
+        verify: Callable[[], None] | None = None,
+    ) -> HeldRows:
         """A dense p x n design and its response, cut into blocks."""
         whole = Block(DenseMatrix(columns), target, target, range(len(target)) if positions is None else positions)
         step = max(2048, _BLOCK_VALUES // max(1, len(columns)))

@@ -20,7 +20,9 @@ def minimise_scalar(function: Callable[[float], float], grid: Sequence[float], l
     return found if function(found) <= function(middle) else middle
 
 
-def root_beyond(function: Callable[[float], float], start: float, step: float, limit: float, tolerance: float) -> float | None:
+def root_beyond(
+    function: Callable[[float], float], start: float, step: float, limit: float, tolerance: float
+) -> float | None:
     """Where a function that is negative at `start` reaches 0, walking by doubling steps; None if not before `limit`."""
     from scipy.optimize import brentq
 

@@ -29,7 +29,9 @@ class Subspace:
 
     @property
     def size(self) -> int:
-        return self.rotation.shape[1] if self.rotation is not None else self.width if self.kept is None else len(self.kept)
+        return (
+            self.rotation.shape[1] if self.rotation is not None else self.width if self.kept is None else len(self.kept)
+        )
 
     def matrix(self, x: Matrix) -> Matrix:
         return x if self.rotation is None else DenseMatrix(x.times(self.rotation))
@@ -51,7 +53,9 @@ class Subspace:
         if self.rotation is None and self.kept is None:
             return coef
         effects = factor.triangle @ coef
-        return np.asarray(effects if self.rotation is not None else np.linalg.solve(factor.triangle[:, self.kept], effects))
+        return np.asarray(
+            effects if self.rotation is not None else np.linalg.solve(factor.triangle[:, self.kept], effects)
+        )
 
     def cross(self, products: Array) -> Array:
         return products if self.kept is None else products[self.kept]

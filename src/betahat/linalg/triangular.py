@@ -80,6 +80,8 @@ def orthonormal_basis(columns: Array, tolerance: float = 1e-9, complement: bool 
     if not columns.size:
         return np.zeros((len(columns), 0)), np.eye(len(columns), len(columns) if complement else 0)
     sizes = np.abs(columns).max(axis=0)
-    basis, triangle, _ = qr(columns / np.where(sizes > 0, sizes, 1), "full" if complement else "economic", pivoting=True)
+    basis, triangle, _ = qr(
+        columns / np.where(sizes > 0, sizes, 1), "full" if complement else "economic", pivoting=True
+    )
     rank = int((np.abs(triangle.diagonal()) > tolerance).sum())
     return basis[:, :rank], basis[:, rank:]

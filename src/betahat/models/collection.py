@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from betahat.arrays import Array, label_index, table
-from betahat.errors import BetahatError, suggestion
+from betahat.errors import BetahatError, DataError, suggestion
 from betahat.inference.functions import Columns, tested_columns
 from betahat.inference.linear import normal_loglik
 from betahat.linalg.least_squares import length
@@ -39,15 +39,34 @@ class Batch:
 
     @staticmethod
     def blank(names: tuple[str, ...], count: int, centred: bool) -> Batch:
-        return Batch(names, Solved.blank(len(names), count), np.zeros(count, np.int64), np.zeros(count), np.full(count, centred), np.zeros(count, bool))
+        return Batch(
+            names,
+            Solved.blank(len(names), count),
+            np.zeros(count, np.int64),
+            np.zeros(count),
+            np.full(count, centred),
+            np.zeros(count, bool),
+        )
 
     @staticmethod
     def joined(parts: list[Batch]) -> Batch:
         if any(part.names != parts[0].names for part in parts):
-            raise BetahatError("The responses' missing values leave them different factor levels. Fit each response on its own.")
-        solved = Solved(*(np.concatenate(arrays, axis=-1) for arrays in zip(*(vars(part.solved).values() for part in parts), strict=True)))
-        rest = (np.concatenate([getattr(part, name) for part in parts]) for name in ("nobs", "log_weights", "centred", "at_boundary"))
-        reasons = {i * len(part.nobs) + place: reason for i, part in enumerate(parts) for place, reason in part.reasons.items()}
+            raise BetahatError(
+                "The responses' missing values leave them different factor levels. Fit each response on its own."
+            )
+        solved = Solved(
+            *(
+                np.concatenate(arrays, axis=-1)
+                for arrays in zip(*(vars(part.solved).values() for part in parts), strict=True)
+            )
+        )
+        rest = (
+            np.concatenate([getattr(part, name) for part in parts])
+            for name in ("nobs", "log_weights", "centred", "at_boundary")
+        )
+        reasons = {
+            i * len(part.nobs) + place: reason for i, part in enumerate(parts) for place, reason in part.reasons.items()
+        }
         return Batch(parts[0].names, solved, *rest, reasons=reasons)  # type: ignore[misc]
 
     def put(self, place: int, fit: LinearFit) -> None:
@@ -56,10 +75,31 @@ class Batch:
         if single.restriction is not None:
             # Negative where the restricted fit is worse than the mean alone.
             explained = np.sign(single.r2) * np.sqrt(abs(single.r2)) * single.total_norm if single.total_norm else 0.0
-        values = fit._coefficients(), estimates.user.spreads, estimates.estimable, single.rank, single.residual_norm, explained, single.noise, True
+        values = (
+            fit._coefficients(),
+            estimates.user.spreads,
+            estimates.estimable,
+            single.rank,
+            single.residual_norm,
+            explained,
+            single.noise,
+            True,
+        )
         self.solved.put(place, Solved(*values))  # type: ignore[arg-type]
         self.nobs[place], self.log_weights[place] = fit.nobs, fit._design.counts.log_weights
         self.centred[place], self.at_boundary[place] = single.centred, bool(fit.active)
+
+    def agrees(self, place: int, fit: LinearFit) -> bool:
+        """A single fit is made from the rows when it is asked for, so it shows whether they have changed."""
+        solved = self.solved
+        slack = 1e-7 * (solved.residual_norm[place] + abs(solved.explained_norm[place])) + 100 * solved.noise[place]
+        coef = solved.coef[:, place]
+        near = ~(np.abs(fit._coefficients() - coef) > slack * solved.spreads[:, place] + 1e-9 * np.abs(coef))
+        return bool(
+            fit.nobs == self.nobs[place]
+            and near.all()
+            and abs(fit._solved.residual_norm - solved.residual_norm[place]) <= slack
+        )
 
     def fail(self, place: int, reason: str) -> None:
         self.solved.put(slice(place, place + 1), Solved.blank(len(self.names), 1))
@@ -119,8 +159,15 @@ class Fits(Summarised, Mapping[Any, Fit]):
 
     def __getitem__(self, key: Any) -> Any:
         if key not in self._keys or not np.isscalar(place := self._keys.get_loc(key)):
-            raise KeyError(f"There is no fit for {key!r}. {suggestion(str(key), [str(known) for known in self._keys[:1000]])}")
-        return self._fit(int(place))  # type: ignore[arg-type]
+            raise KeyError(
+                f"There is no fit for {key!r}. {suggestion(str(key), [str(known) for known in self._keys[:1000]])}"
+            )
+        fit = self._fit(place := int(place))  # type: ignore[arg-type]
+        if self._batch is not None and not self._batch.agrees(place, fit):
+            raise DataError(
+                "The data were changed in place after the fit, and this needs the rows as they were. Fit the models again."
+            )
+        return fit
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -155,12 +202,17 @@ class Fits(Summarised, Mapping[Any, Fit]):
         (names, columns), keys = self._columns(level, alternative), self._keys
         levels, codes = (keys.levels, keys.codes) if keys.nlevels > 1 else ([keys], [np.arange(len(keys))])
         codes = [*(part.repeat(len(names)) for part in codes), np.tile(np.arange(len(names)), len(keys))]
-        return table(columns, pd.MultiIndex([*levels, label_index(names)], codes, names=[*keys.names, "term"], verify_integrity=False))
+        return table(
+            columns,
+            pd.MultiIndex([*levels, label_index(names)], codes, names=[*keys.names, "term"], verify_integrity=False),
+        )
 
     def _wide(self, names: tuple[str, ...], values: Array) -> pd.DataFrame:
         import pandas as pd
 
-        return pd.DataFrame(values.reshape(len(self), len(names)), self._keys.view(), label_index(names, "term"), copy=True)
+        return pd.DataFrame(
+            values.reshape(len(self), len(names)), self._keys.view(), label_index(names, "term"), copy=True
+        )
 
     @property
     def coef(self) -> pd.DataFrame:
@@ -169,7 +221,10 @@ class Fits(Summarised, Mapping[Any, Fit]):
             return self._wide(self._batch.names, self._batch.solved.coef.T)
         fits = self._singles()
         names = next(fit._estimates.names for fit in fits if not isinstance(fit, str))
-        return self._wide(names, np.array([np.full(len(names), np.nan) if isinstance(fit, str) else fit._coefficients() for fit in fits]))
+        return self._wide(
+            names,
+            np.array([np.full(len(names), np.nan) if isinstance(fit, str) else fit._coefficients() for fit in fits]),
+        )
 
     @property
     def se(self) -> pd.DataFrame:
@@ -182,12 +237,17 @@ class Fits(Summarised, Mapping[Any, Fit]):
 
         if self._batch is None:
             rows = [
-                {"reason": fit} if isinstance(fit, str) else {"nobs": fit.nobs, "rank": fit.rank, "df_resid": fit.df_resid, **fit._statistics(), "reason": None}
+                {"reason": fit}
+                if isinstance(fit, str)
+                else {"nobs": fit.nobs, "rank": fit.rank, "df_resid": fit.df_resid, **fit._statistics(), "reason": None}
                 for fit in self._singles()
             ]
             return pd.DataFrame(rows, self._keys.view())
         stats = table(self._batch.stats(), self._keys.view())
-        exact = dict.fromkeys(np.flatnonzero(stats["df_resid"] == 0).tolist(), "There are no more rows than parameters, so no variance can be estimated.")
+        exact = dict.fromkeys(
+            np.flatnonzero(stats["df_resid"] == 0).tolist(),
+            "There are no more rows than parameters, so no variance can be estimated.",
+        )
         reasons = exact | self._batch.reasons
         return stats.assign(reason=pd.array([reasons.get(place) for place in range(len(self))], dtype="str"))
 
@@ -200,14 +260,19 @@ class Fits(Summarised, Mapping[Any, Fit]):
     def summary(self) -> Summary:
         coef, stats = self.coef, self.stats()
         shown = coef.iloc[:_SHOWN_FITS, :_SHOWN_COLUMNS]
-        columns = {"rows": stats["nobs"].tolist()[:_SHOWN_FITS], **{str(name): column.tolist() for name, column in shown.items()}}
+        columns = {
+            "rows": stats["nobs"].tolist()[:_SHOWN_FITS],
+            **{str(name): column.tolist() for name, column in shown.items()},
+        }
         labels = [", ".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in shown.index]
         notes = [f"{key}: {reason}" for key, reason in stats["reason"].dropna().head(5).items()]
         if (troubled := int(stats["reason"].notna().sum())) > len(notes):
             notes.append(f"{troubled:,} fits have such a reason: see stats().")
         if shown.shape != coef.shape:
             notes.append("See table() and stats() for the rest.")
-        return Summary(self._title, [f"{len(self):,} fits"], number_grid(", ".join(self._keys.names), labels, columns), notes=notes)
+        return Summary(
+            self._title, [f"{len(self):,} fits"], number_grid(", ".join(self._keys.names), labels, columns), notes=notes
+        )
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,14 @@ def compare(fit_a: Fit, fit_b: Fit) -> Test:
     Where the larger fit has a robust covariance, the test is Wald's under that covariance.
     """
     small, large = sorted((fit_a, fit_b), key=lambda fit: fit.rank)
-    if type(small) is not type(large) or not isinstance(small, (LinearFit, GlmFit)) or not isinstance(large, (LinearFit, GlmFit)):
-        raise BetahatError("compare() takes two fits of one kind: lm, gls or glm. For other models, use test() on the larger.")
+    if (
+        type(small) is not type(large)
+        or not isinstance(small, (LinearFit, GlmFit))
+        or not isinstance(large, (LinearFit, GlmFit))
+    ):
+        raise BetahatError(
+            "compare() takes two fits of one kind: lm, gls or glm. For other models, use test() on the larger."
+        )
     designs = small._design.loaded(), large._design.loaded()
     _check_same_rows(*designs)
     if isinstance(small, GlsFit) and isinstance(large, GlsFit):
@@ -36,7 +42,11 @@ def compare(fit_a: Fit, fit_b: Fit) -> Test:
                 "The fits have different error covariances, so their sums of squares cannot be compared. "
                 "Use test() on the larger fit, or give both the same parameters."
             )
-    if isinstance(small, GlmFit) and isinstance(large, GlmFit) and (small.family, small.link) != (large.family, large.link):
+    if (
+        isinstance(small, GlmFit)
+        and isinstance(large, GlmFit)
+        and (small.family, small.link) != (large.family, large.link)
+    ):
         raise BetahatError("The fits differ in family or link, so neither contains the other. Compare their aic.")
     _check_nested(small, large, *designs)
     covariance = large._estimates.covariance
@@ -70,7 +80,10 @@ def _check_same_rows(first: Design, second: Design) -> None:
             f"The fits use different rows: {first.count:,} and {second.count:,}. "
             "Drop the rows with a missing value in any column of the larger model, and fit both again."
         )
-    a, b = (d.collect(lambda block: np.vstack([block.response, block.weighted(np.ones(block.size))])) for d in (first, second))
+    a, b = (
+        d.collect(lambda block: np.vstack([block.response, block.weighted(np.ones(block.size))]))
+        for d in (first, second)
+    )
     if a.shape != b.shape or not np.allclose(a, b, rtol=1e-14, atol=0):
         raise BetahatError("The fits differ in their rows, response or weights. Fit both to the same data.")
 
@@ -92,7 +105,11 @@ def _check_nested(small: LinearFit | GlmFit, large: LinearFit | GlmFit, inner: D
     if isinstance(small, LinearFit):
         gap, floor = _linear(large, outer) - _linear(small, inner), 1e-3 * small._solved.total_norm
     else:
-        gap, floor = outer.collect(lambda b: b.with_offset(np.zeros(b.size))) - inner.collect(lambda b: b.with_offset(np.zeros(b.size))), 1e-3
+        gap, floor = (
+            outer.collect(lambda b: b.with_offset(np.zeros(b.size)))
+            - inner.collect(lambda b: b.with_offset(np.zeros(b.size))),
+            1e-3,
+        )
     vectors = np.vstack([general, gap])
     weights = outer.collect(lambda block: block.weighted(np.ones(block.size)))
     left = vectors - outer.times(root @ (root.T @ outer.cross(vectors * weights)))

@@ -33,6 +33,10 @@ class Whitening(ABC):
         """T'v."""
 
     @abstractmethod
+    def colour(self, values: Array) -> Array:
+        """T⁻¹v, which gives independent errors the covariance Σ."""
+
+    @abstractmethod
     def precisions(self) -> Array:
         """The diagonal of Σ⁻¹."""
 
@@ -51,6 +55,9 @@ class Scaling(Whitening):
         return np.asarray(values / self.spreads)
 
     transposed = apply
+
+    def colour(self, values: Array) -> Array:
+        return np.asarray(values * self.spreads)
 
     def precisions(self) -> Array:
         return self.spreads**-2
@@ -76,6 +83,14 @@ class Autoregression(Whitening):
         scaled = values / self._spreads
         return np.asarray(scaled - grouped_sums(self._previous, len(self._previous), scaled, self._carried))
 
+    def colour(self, values: Array) -> Array:
+        """The recursion by doubling: each round reaches twice as far back."""
+        coloured, carried, previous = values * self._spreads, self._carried, self._previous
+        while np.abs(carried).max() > 1e-17:
+            coloured = coloured + carried * coloured[..., previous]
+            carried, previous = carried * carried[previous], previous[previous]
+        return np.asarray(coloured)
+
     def precisions(self) -> Array:
         inverse = self._spreads**-2
         return np.asarray(inverse + np.bincount(self._previous, self._carried**2 * inverse, len(inverse)))
@@ -88,12 +103,19 @@ class Equicorrelation(Whitening):
         self.log_det = float(np.log(self._of_mean).sum() + (sizes - 1).sum() * math.log1p(-rho))
         self.params = {"rho": rho}
 
+    def _power(self, values: Array, exponent: float) -> Array:
+        """Σ to this power, times v."""
+        shift = ((self._of_mean / (1 - self._rho)) ** exponent - 1) / self._sizes
+        result = (grouped_sums(self._codes, len(shift), values) * shift).take(self._codes, axis=-1)
+        result += values
+        result *= (1 - self._rho) ** exponent
+        return result
+
     def apply(self, values: Array) -> Array:
-        shrink = (1 - np.sqrt((1 - self._rho) / self._of_mean)) / self._sizes
-        whitened = (grouped_sums(self._codes, len(shrink), values) * -shrink).take(self._codes, axis=-1)
-        whitened += values
-        whitened /= math.sqrt(1 - self._rho)
-        return whitened
+        return self._power(values, -0.5)
+
+    def colour(self, values: Array) -> Array:
+        return self._power(values, 0.5)
 
     transposed = apply
 
@@ -113,6 +135,9 @@ class KnownMatrix(Whitening):
     def transposed(self, values: Array) -> Array:
         return np.asarray(solve_triangular(self._factor, values.T, lower=True, trans="T", check_finite=False).T)
 
+    def colour(self, values: Array) -> Array:
+        return np.asarray(values @ self._factor.T)
+
     def precisions(self) -> Array:
         return np.asarray(lapack.dpotri(self._factor, lower=1)[0].diagonal())
 
@@ -121,9 +146,13 @@ def square_matrix(given: Any, size: int, name: str) -> Array:
     try:
         matrix = np.asarray(given, np.float64)
     except (TypeError, ValueError) as error:
-        raise BetahatError(f"{name} must be a matrix, or one of AR1, Exchangeable, GroupVariances and PowerVariance.") from error
+        raise BetahatError(
+            f"{name} must be a matrix, or one of AR1, Exchangeable, GroupVariances and PowerVariance."
+        ) from error
     if matrix.shape != (size, size):
-        raise DataError(f"{name} has shape {matrix.shape}. It must be {size} x {size}: a row and column for each row of the data.")
+        raise DataError(
+            f"{name} has shape {matrix.shape}. It must be {size} x {size}: a row and column for each row of the data."
+        )
     return matrix
 
 
@@ -133,7 +162,9 @@ def cholesky_of(matrix: Array, name: str) -> Array:
     spreads = np.sqrt(np.abs(matrix.diagonal()))
     if (uneven := np.abs(matrix - matrix.T) > 1e-10 * np.outer(spreads, spreads)).any():
         i, j = np.argwhere(uneven)[0]
-        raise DataError(f"{name} is not symmetric: entries [{i}, {j}] and [{j}, {i}] differ. Give a symmetric positive definite matrix.")
+        raise DataError(
+            f"{name} is not symmetric: entries [{i}, {j}] and [{j}, {i}] differ. Give a symmetric positive definite matrix."
+        )
     factor, failed = lapack.dpotrf(matrix, lower=1, clean=1)
     if failed or (factor.diagonal() <= 1e-7 * spreads).any():
         row = failed - 1 if failed else int(np.argmin(factor.diagonal() / spreads))
@@ -178,7 +209,9 @@ class AR1:
                 raise DataError(f"The time {self.time!r} holds an infinite value. Correct it, or set it to missing.")
         else:
             # A row that was left out still takes its step in time.
-            times = 1.0 * (positions if self.group is None else _ranks(as_categories(given[self.group]).codes)[positions])
+            times = 1.0 * (
+                positions if self.group is None else _ranks(as_categories(given[self.group]).codes)[positions]
+            )
         order = np.lexsort((times, groups.codes))
         follows = groups.codes[order[1:]] == groups.codes[order[:-1]]
         later = order[1:][follows]
@@ -202,7 +235,9 @@ class AR1:
 
         if self.rho is not None:
             if not (-1 < self.rho < 1 and (whole or self.rho >= 0)):
-                raise BetahatError(f"rho={self.rho!r} must lie between {-1 if whole else '0, as times are fractional,'} and 1.")
+                raise BetahatError(
+                    f"rho={self.rho!r} must lie between {-1 if whole else '0, as times are fractional,'} and 1."
+                )
             return whitening(math.copysign(1, self.rho), math.log(abs(self.rho)) if self.rho else -math.inf)
         if not len(gaps):
             raise DataError("No group has two rows, so rho cannot be estimated. Check group=, or use lm().")
@@ -240,12 +275,16 @@ class Exchangeable:
         largest = int(sizes.max())
         if self.rho is not None:
             if not (lowest := -1 / max(largest - 1, 1)) < self.rho < 1:
-                raise BetahatError(f"With groups of up to {largest} rows, rho must lie between {lowest:.4g} and 1, not {self.rho!r}.")
+                raise BetahatError(
+                    f"With groups of up to {largest} rows, rho must lie between {lowest:.4g} and 1, not {self.rho!r}."
+                )
             return Equicorrelation(codes, sizes, self.rho)
         if largest < 2:
             raise DataError(f"No level of {self.group!r} has two rows, so rho cannot be estimated. Use lm().")
         # x is half the logarithm of the ratio of the largest group's two eigenvalues.
-        return Curve(lambda x: Equicorrelation(codes, sizes, math.expm1(2 * x) / (math.expm1(2 * x) + largest)), (-8, 12), "rho")
+        return Curve(
+            lambda x: Equicorrelation(codes, sizes, math.expm1(2 * x) / (math.expm1(2 * x) + largest)), (-8, 12), "rho"
+        )
 
 
 @dataclass(frozen=True)
@@ -270,7 +309,9 @@ class PowerVariance:
         if self.power is not None:
             return Scaling(np.exp(self.power * logs), {"power": self.power})
         if not (span := float(np.ptp(logs))):
-            raise DataError(f"{self.column!r} has the same size in every row, so its power cannot be estimated. Use lm().")
+            raise DataError(
+                f"{self.column!r} has the same size in every row, so its power cannot be estimated. Use lm()."
+            )
         middle = float(logs.mean())
 
         def at(x: float) -> Scaling:

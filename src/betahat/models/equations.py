@@ -43,14 +43,24 @@ class UserFunction:
         try:
             values = np.asarray(answer, np.float64)
         except (TypeError, ValueError) as error:
-            raise DataError(f"{self.name} returned a {type(answer).__name__} that is not an array of numbers.") from error
+            raise DataError(
+                f"{self.name} returned a {type(answer).__name__} that is not an array of numbers."
+            ) from error
         if values.ndim == 1 and self.columns == 1:
             values = values[:, None]
         elif values.ndim == 2 and self.columns is None and values.shape[1] == 1:
             values = values[:, 0]
         if values.ndim == 0 or len(values) < 2 or values.shape[1:] != ((self.columns,) if self.columns else ()):
-            wanted = f"n x {self.columns}: a row for each observation and a column for each parameter" if self.columns else "n: one loss for each observation"
-            hint = "Transpose it." if values.ndim == 2 and len(values) == self.columns else "Do not sum or average over the observations."
+            wanted = (
+                f"n x {self.columns}: a row for each observation and a column for each parameter"
+                if self.columns
+                else "n: one loss for each observation"
+            )
+            hint = (
+                "Transpose it."
+                if values.ndim == 2 and len(values) == self.columns
+                else "Do not sum or average over the observations."
+            )
             raise DataError(f"{self.name} returned shape {values.shape}, and it must be {wanted}. {hint}")
         return values if self.rows is None else values[self.rows]
 
@@ -91,7 +101,15 @@ class EquationFit(Fit):
         if self._influence is None:
             raise BetahatError(self._notes[0])
         rows, identity = self._rows(self._influence), np.eye(len(self._influence))
-        return Scores(rows, lambda block: (block.target, None), identity, Covariance(1, math.inf), self.nobs, 1, "estimating equations do not define")
+        return Scores(
+            rows,
+            lambda block: (block.target, None),
+            identity,
+            Covariance(1, math.inf),
+            self.nobs,
+            1,
+            "estimating equations do not define",
+        )
 
     def robust(self, kind: str | None = None, cluster: Any = None, lags: int | None = None) -> EquationFit:
         """The same fit with a clustered, HC1 or Newey-West sandwich. Its own covariance is HC0."""
@@ -130,20 +148,30 @@ def named_start(start: Any) -> tuple[tuple[str, ...], Array]:
     return tuple(map(str, start.keys())) if named else tuple(f"theta{j + 1}" for j in range(len(values))), values
 
 
-def _fit(names: tuple[str, ...], point: Array, influence: Array | None, note: str, count: int, **fields: Any) -> EquationFit:
+def _fit(
+    names: tuple[str, ...], point: Array, influence: Array | None, note: str, count: int, **fields: Any
+) -> EquationFit:
     """`influence` is k x n: each row's part in the estimate's error."""
     if influence is None:
         estimates = Estimates.plain(names, point, np.eye(len(names)), Covariance(math.nan, math.inf, "none"))
     else:
         spreads = row_norms(influence)
         influence = influence / np.where(spreads > 0, spreads, 1)[:, None]
-        estimates = Estimates.plain(names, point, np.diag(spreads), Covariance(1, math.inf, "sandwich", cross_product(influence)))
+        estimates = Estimates.plain(
+            names, point, np.diag(spreads), Covariance(1, math.inf, "sandwich", cross_product(influence))
+        )
     notes = (note,) if influence is None else ()
-    return EquationFit(_estimates=estimates, nobs=count, df_resid=count - len(names), _influence=influence, _notes=notes, **fields)
+    return EquationFit(
+        _estimates=estimates, nobs=count, df_resid=count - len(names), _influence=influence, _notes=notes, **fields
+    )
 
 
 def z_estimate(
-    psi: Callable[[Array, Any], Any], start: Any, data: Any = None, *, jacobian: Callable[[Array, Any], Any] | None = None
+    psi: Callable[[Array, Any], Any],
+    start: Any,
+    data: Any = None,
+    *,
+    jacobian: Callable[[Array, Any], Any] | None = None,
 ) -> EquationFit:
     """Solve mean `psi(theta, data)` = 0, where `psi` gives an n x k array. A dict `start` names the parameters.
 
@@ -156,7 +184,9 @@ def z_estimate(
         assert jacobian is not None
         matrix = np.array(jacobian(theta.copy(), data), np.float64, ndmin=2)
         if matrix.ndim > 3 or matrix.shape[-2:] != (size, size) or not np.isfinite(matrix).all():
-            raise DataError(f"jacobian must return finite numbers of shape {size} x {size}, or n x {size} x {size}; its shape is {matrix.shape}.")
+            raise DataError(
+                f"jacobian must return finite numbers of shape {size} x {size}, or n x {size} x {size}; its shape is {matrix.shape}."
+            )
         return matrix.mean(axis=0) if matrix.ndim == 3 else matrix
 
     with np.errstate(all="ignore"):
@@ -164,7 +194,17 @@ def z_estimate(
         root = Equations(function, jacobian and mean_jacobian, values, names, count).solve()
     influence = None if root.inverse is None else (root.inverse / -count) @ root.values.T
     note = _NO_DERIVATIVE.format("equations jump, and have")
-    return _fit(names, root.point, influence, note, count, iterations=root.iterations, objective=None, _function=function, _bounds=None)
+    return _fit(
+        names,
+        root.point,
+        influence,
+        note,
+        count,
+        iterations=root.iterations,
+        objective=None,
+        _function=function,
+        _bounds=None,
+    )
 
 
 def m_estimate(loss: Callable[[Array, Any], Any], start: Any, data: Any = None, *, bounds: Any = None) -> EquationFit:
@@ -182,8 +222,15 @@ def m_estimate(loss: Callable[[Array, Any], Any], start: Any, data: Any = None, 
     note = _NO_DERIVATIVE.format("loss has kinks, and")
     if found.at_bounds:
         held = ", ".join(names[j] for j in found.at_bounds)
-        note = f"The estimate lies on the bound of {held}. Neither sandwich nor bootstrap standard errors are valid there."
-    fields = {"iterations": found.iterations, "objective": found.value, "_bounds": (low, high), "_at_bounds": bool(found.at_bounds)}
+        note = (
+            f"The estimate lies on the bound of {held}. Neither sandwich nor bootstrap standard errors are valid there."
+        )
+    fields = {
+        "iterations": found.iterations,
+        "objective": found.value,
+        "_bounds": (low, high),
+        "_at_bounds": bool(found.at_bounds),
+    }
     return _fit(names, found.point, influence, note, count, _function=function, **fields)
 
 
@@ -194,4 +241,6 @@ def _read_bounds(bounds: Any, names: tuple[str, ...]) -> tuple[Array, Array]:
     limits = np.array(bounds, np.float64, ndmin=2)
     if limits.shape != (len(names), 2) or (limits[:, 0] >= limits[:, 1]).any():
         raise BetahatError(f"bounds must hold a pair (low, high) with low < high for each of: {', '.join(names)}.")
-    return np.where(np.isnan(limits[:, 0]), -np.inf, limits[:, 0]), np.where(np.isnan(limits[:, 1]), np.inf, limits[:, 1])
+    return np.where(np.isnan(limits[:, 0]), -np.inf, limits[:, 0]), np.where(
+        np.isnan(limits[:, 1]), np.inf, limits[:, 1]
+    )

@@ -53,7 +53,15 @@ class Fit(Summarised):
 
     def _columns(self, level: float = 0.95, alternative: str = "two-sided") -> Columns:
         estimates = self._estimates
-        return estimate_columns(self._coefficients(), estimates.user.root, estimates.estimable, estimates.covariance, level, alternative, norms=estimates.user.spreads)
+        return estimate_columns(
+            self._coefficients(),
+            estimates.user.root,
+            estimates.estimable,
+            estimates.covariance,
+            level,
+            alternative,
+            norms=estimates.user.spreads,
+        )
 
     @property
     def coef(self) -> pd.Series[float]:
@@ -95,7 +103,9 @@ class Fit(Summarised):
         """The changes of the coefficients that leave the fit as it is: one for each aliased column."""
         import pandas as pd
 
-        return pd.DataFrame(self._estimates.user.null + 0.0, self._names, [self._estimates.names[j] for j in self._estimates.aliased])
+        return pd.DataFrame(
+            self._estimates.user.null + 0.0, self._names, [self._estimates.names[j] for j in self._estimates.aliased]
+        )
 
     def estimable_functions(self) -> pd.DataFrame:
         """A basis of the linear functions that the data determine, in reduced row echelon form."""
@@ -108,7 +118,9 @@ class Fit(Summarised):
         return read_statements(what, self._estimates.names, self._estimates.user.coef)
 
     def _functions(self, statements: Statements) -> LinearFunctions:
-        return LinearFunctions(statements.matrix, self._estimates.user, self._estimates.covariance, statements.constants)
+        return LinearFunctions(
+            statements.matrix, self._estimates.user, self._estimates.covariance, statements.constants
+        )
 
     def is_estimable(self, what: Any) -> Array:
         """For each function in `what`, whether the data determine it."""
@@ -118,7 +130,9 @@ class Fit(Summarised):
         """The estimate table of the coefficients."""
         return table(self._columns(level, alternative), self._names)
 
-    def estimate(self, what: Any, level: float = 0.95, alternative: str = "two-sided", adjust: str | None = None) -> pd.DataFrame:
+    def estimate(
+        self, what: Any, level: float = 0.95, alternative: str = "two-sided", adjust: str | None = None
+    ) -> pd.DataFrame:
         """The estimate table of functions such as "x1 - 2*x2, x3 = 1", or of a matrix's rows.
 
         A non-linear function gets the delta method, and one that is not estimable gets NaN.
@@ -149,7 +163,9 @@ class Fit(Summarised):
     def _resampler(self) -> Resampler:
         raise NotImplementedError
 
-    def bootstrap(self, reps: int = 999, kind: str = "pairs", cluster: Any = None, seed: int | None = None) -> Bootstrap:
+    def bootstrap(
+        self, reps: int = 999, kind: str = "pairs", cluster: Any = None, seed: int | None = None
+    ) -> Bootstrap:
         """Refit on `reps` resamples: "pairs", "residual" or "wild", of rows or of whole clusters."""
         from betahat.resampling.bootstrap import bootstrap
 
@@ -168,7 +184,9 @@ class Fit(Summarised):
 
     def save(self, path: Any) -> None:
         """Write the fit to a JSON file."""
-        raise BetahatError("This fit is defined by a Python function, which a saved file cannot hold. Save its table().")
+        raise BetahatError(
+            "This fit is defined by a Python function, which a saved file cannot hold. Save its table()."
+        )
 
     def _title(self) -> str:
         raise NotImplementedError
@@ -181,7 +199,9 @@ class Fit(Summarised):
         return {}
 
     def _statistic_lines(self) -> list[str]:
-        figures = [f"{name} = {number(value, 5)}" for name, value in self._statistics().items() if not math.isnan(value)]
+        figures = [
+            f"{name} = {number(value, 5)}" for name, value in self._statistics().items() if not math.isnan(value)
+        ]
         return ["   ".join(figures)] if figures else []
 
     def _remarks(self) -> list[str]:
@@ -193,5 +213,7 @@ class Fit(Summarised):
         facts = self._facts()
         if self.covariance_kind != "classical":
             facts.append(f"Standard errors: {self.covariance_kind}")
-        grid = estimate_grid("term", self._estimates.names, self._columns(level), level) if self._estimates.names else None
+        grid = (
+            estimate_grid("term", self._estimates.names, self._columns(level), level) if self._estimates.names else None
+        )
         return Summary(self._title(), facts, grid, self._statistic_lines(), [*self._remarks(), *self._notes])

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from betahat.arrays import Array, series, table
+from betahat.data.columns import Column
 from betahat.data.source import Source
+from betahat.data.table import reduce_chunk
+from betahat.data.threads import add
 from betahat.design.design import Design
 from betahat.errors import BetahatError, check_choice, check_probability
 from betahat.inference.anova import wald_table
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.covariance import Covariance
-from betahat.inference.estimates import Estimates
+from betahat.inference.estimates import Estimates, Space
 from betahat.inference.grid import Margins, margins_of
 from betahat.inference.marginal import ReferenceGrid, as_names
 from betahat.inference.means import Means, Scale
@@ -51,6 +54,21 @@ class FormulaFit(Fit):
 
     def _block_residuals(self, block: Block) -> Array:
         raise NotImplementedError
+
+    def _block_observed(self, block: Block) -> Array:
+        return block.response
+
+    def _common_sigma(self) -> float | None:
+        """The standard deviation of any new row's error, where all have the same and are taken as normal."""
+        return None
+
+    def _with_aliased_at_zero(self) -> Self:
+        """The fit with its arbitrary choice among equally good solutions taken as the truth."""
+        estimates = self._estimates
+        if not estimates.aliased.size:
+            return self
+        working = Space.determined(self._design.schema.basis.to_working(estimates.user.coef), estimates.working.root)
+        return replace(self, _estimates=replace(estimates, working=working))
 
     def _block_fitted(self, block: Block) -> Array:
         return np.asarray(block.response - self._block_residuals(block))
@@ -113,16 +131,34 @@ class FormulaFit(Fit):
         With `interval` ("confidence" or "prediction") the result is a table. `scale="response"` undoes a link, or a
         transform such as log(y), where it gives medians; `scale="link"` keeps to the linear scale.
         """
-        return self._predictions(*self._predictor(new, interval, level, weights, scale))
-
-    def _predictions(self, predictor: Predictor, source: Source | None) -> Any:
+        predictor, source = self._predictor(new, interval, level, weights, scale)
         if source is None:
-            parts = self._design.reduce(lambda block: [predictor.of_block(block)], extra=predictor.extra, dense=predictor.needs_dense)
+            parts = self._design.reduce(
+                lambda block: [predictor.of_block(block)], extra=predictor.extra, dense=predictor.needs_dense
+            )
             rows, index = np.hstack(parts), self._design.index()
         else:
             rows = predictor.of_source(source)
             index = source.labels(np.ones(rows.shape[1], bool))
-        return series(rows[0], index, "estimate", copy=False) if len(rows) == 1 else table(dict(zip(COLUMNS, rows, strict=True)), index)
+        return (
+            series(rows[0], index, "estimate", copy=False)
+            if len(rows) == 1
+            else table(dict(zip(COLUMNS, rows, strict=True)), index)
+        )
+
+    def _predict_in_batches(
+        self, new: Any, interval: str | None, level: float, weights: str | None, scale: str | None, keep: Sequence[str]
+    ) -> Iterator[dict[str, Column]]:
+        """`predict` in bounded memory, with the columns in `keep` beside it."""
+        predictor, source = self._predictor(new, interval, level, weights, scale)
+        assert source is not None
+        names = predictor.columns_read(source)
+        source.expect(text=[source.with_option("keep", name)[1] for name in keep if name not in names])
+        for chunk in source.chunks(list(dict.fromkeys([*names, *keep]))):
+            rows = np.hstack(reduce_chunk(chunk, lambda part: [predictor.of_chunk(part)], add, predictor.chunk_rows))
+            yield {name + "_" * (name in COLUMNS): chunk.columns[name] for name in keep} | dict(
+                zip(COLUMNS, rows, strict=False)
+            )
 
     def _refit(self, rows: Rows, plain: Factor) -> Estimates:
         """The same model on other rows, whose factor under their prior weights is `plain`."""
@@ -131,7 +167,12 @@ class FormulaFit(Fit):
     def _resampler(self) -> Resampler:
         from betahat.resampling.draws import RefitResampler
 
-        return RefitResampler(self._design, self._estimates.user.root.shape[1], self._refit, self._block_residuals if self._resamples_errors else None)
+        return RefitResampler(
+            self._design,
+            self._estimates.user.root.shape[1],
+            self._refit,
+            self._block_residuals if self._resamples_errors else None,
+        )
 
     def _margins(self) -> Margins:
         return margins_of(self._design)
@@ -162,7 +203,9 @@ class FormulaFit(Fit):
         """A Wald test for each term, of type 1, 2 or 3."""
         return wald_table(self._design.schema.layout, self._estimates, type, self._margins)
 
-    def plot_fit(self, x: str | None = None, by: str | None = None, level: float = 0.95, ax: Axes | None = None) -> Figure:
+    def plot_fit(
+        self, x: str | None = None, by: str | None = None, level: float = 0.95, ax: Axes | None = None
+    ) -> Figure:
         """The fitted curve in `x` over the data, with its bands, for each level of `by`."""
         from betahat.models.views import plot_curve
 
@@ -206,7 +249,9 @@ class TargetFit(FormulaFit):
         return np.asarray(block.target - block.x.times(self._coef))
 
 
-def target_estimates(design: Design, factor: Factor, coef: Array, covariance: Covariance | Callable[[], Covariance]) -> Estimates:
+def target_estimates(
+    design: Design, factor: Factor, coef: Array, covariance: Covariance | Callable[[], Covariance]
+) -> Estimates:
     """The estimates from coefficients for the target, which is the response less a constant."""
     schema = design.schema
     if schema.layout.constant is not None:

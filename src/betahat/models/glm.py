@@ -49,20 +49,33 @@ def glm(
     """
     chosen = Family.of(family, link)
     if firth and (chosen.name, chosen.link_name) not in (("binomial", "logit"), ("poisson", "log")):
-        raise BetahatError("firth=True needs the binomial family with the logit link, or the Poisson with the log link.")
+        raise BetahatError(
+            "firth=True needs the binomial family with the logit link, or the Poisson with the log link."
+        )
     if theta is not None:
         if chosen.name != "negative_binomial" or not 0 < theta < math.inf:
             raise BetahatError('theta is a positive number, and goes with family="negative_binomial".')
         chosen = replace(chosen, theta=float(theta))
-    design = build_design(formula, data, weights=weights, freq=freq, intercept=intercept, response="any" if chosen.kind == "binomial" else "numbers")
+    design = build_design(
+        formula,
+        data,
+        weights=weights,
+        freq=freq,
+        intercept=intercept,
+        response="any" if chosen.kind == "binomial" else "numbers",
+    )
     outcome = Outcome(chosen, _level_values(design))
     with blas_threads_for(len(design.schema.names)):
         rows = design.for_iteration()
-        found = estimate_glm(design, rows, design.factorise(), outcome, firth, chosen.name == "negative_binomial" and theta is None)
+        found = estimate_glm(
+            design, rows, design.factorise(), outcome, firth, chosen.name == "negative_binomial" and theta is None
+        )
         fit = _fit(design, found, theta is None)
     if found.totals.fractional and chosen.fixed_dispersion:
         quasi = "quasibinomial" if chosen.name == "binomial" else "quasipoisson"
-        warn(f'Some counts in {design.plan.response_label} are not whole numbers. Use family="{quasi}" or .robust() for valid errors.')
+        warn(
+            f'Some counts in {design.plan.response_label} are not whole numbers. Use family="{quasi}" or .robust() for valid errors.'
+        )
     if fit._separation_note:
         warn(fit._separation_note)
     return fit
@@ -93,7 +106,9 @@ class Estimated:
     cone: Cone | None
 
 
-def estimate_glm(design: Design, rows: Rows, plain: Factor, outcome: Outcome, firth: bool, find_theta: bool) -> Estimated:
+def estimate_glm(
+    design: Design, rows: Rows, plain: Factor, outcome: Outcome, firth: bool, find_theta: bool
+) -> Estimated:
     label, size = design.plan.response_label, max(_SAMPLE_ROWS, 150 * plain.rank)
     # Newton's method from a fit to a sample needs only a few passes. Rows on a cluster stay there.
     share = size / rows.count if rows.count > 6 * size and not design.source.is_remote and not firth else 0
@@ -153,11 +168,15 @@ def _with_theta(likelihood: Likelihood, maximum: Maximum, totals: Totals) -> tup
         change = abs(1 - theta / family.theta)
         likelihood = replace(likelihood, outcome=replace(likelihood.outcome, family=replace(family, theta=theta)))
         done = change < 1e-9 or previous <= change < 1e-4
-        maximum = likelihood.maximise([maximum.point], patient=True, precision=None if done else min(change, 0.1) ** 2 * 1e-2)
+        maximum = likelihood.maximise(
+            [maximum.point], patient=True, precision=None if done else min(change, 0.1) ** 2 * 1e-2
+        )
         if done:
             return likelihood, maximum, turn
         previous = change
-    raise ConvergenceError('The negative binomial\'s theta did not converge. Give theta=, or use family="quasipoisson".')
+    raise ConvergenceError(
+        'The negative binomial\'s theta did not converge. Give theta=, or use family="quasipoisson".'
+    )
 
 
 def _weighted_factor(design: Design, likelihood: Likelihood, maximum: Maximum | None) -> Factor:
@@ -172,7 +191,13 @@ def _weighted_factor(design: Design, likelihood: Likelihood, maximum: Maximum | 
         assert outcome.separation is not None
         return np.asarray((outcome.separation.sides(block) == 0) * (1.0 if weights is None else weights))
 
-    if maximum and outcome.family.canonical and not likelihood.firth and subspace.kept is None and subspace.rotation is None:
+    if (
+        maximum
+        and outcome.family.canonical
+        and not likelihood.firth
+        and subspace.kept is None
+        and subspace.rotation is None
+    ):
         gram = maximum.state.hessian
     else:
         gram = np.asarray(likelihood.rows.reduce(lambda block: block.x.gram(weigh(block))))
@@ -193,7 +218,9 @@ def _null_deviance(design: Design, found: Estimated) -> float:
     if math.isinf(start):
         return 0.0
     if constant is not None and design.plan.offsets:
-        null = Likelihood(likelihood.rows, outcome, Subspace(len(constant), rotation=constant[:, None]), likelihood.weight)
+        null = Likelihood(
+            likelihood.rows, outcome, Subspace(len(constant), rotation=constant[:, None]), likelihood.weight
+        )
         try:
             return null.maximise([null.first_step(), np.array([start])]).state.deviance
         except ConvergenceError:
@@ -205,14 +232,20 @@ def _fit(design: Design, found: Estimated, theta_estimated: bool) -> GlmFit:
     likelihood, totals, schema = found.likelihood, found.totals, design.schema
     outcome, family, coef = likelihood.outcome, likelihood.outcome.family, likelihood.subspace.lift(found.maximum.point)
     estimates, factor = glm_estimates(design, found, Covariance(1.0, math.inf))
-    df, deviance, dispersion = totals.nobs - (found.plain if found.cone else factor).rank, max(found.maximum.state.deviance, 0), 1.0
+    df, deviance, dispersion = (
+        totals.nobs - (found.plain if found.cone else factor).rank,
+        max(found.maximum.state.deviance, 0),
+        1.0,
+    )
     if not family.fixed_dispersion:
 
         def pearson(block: Block) -> float:
             _, score, information = outcome.rows(block, block.with_offset(block.x.times(coef)))
             return float(score @ (score / np.where(information > 0, information, 1)))
 
-        noise = 1e-14 * math.hypot(*(coef * factor.norms).tolist(), 0 if family.link_name == "identity" else factor.norms.max(initial=0))
+        noise = 1e-14 * math.hypot(
+            *(coef * factor.norms).tolist(), 0 if family.link_name == "identity" else factor.norms.max(initial=0)
+        )
         square = likelihood.rows.reduce(pearson)
         dispersion = (square if square > noise * noise else 0.0) / df if df > 0 else math.nan
         estimates = estimates.with_covariance(Covariance(math.sqrt(dispersion), df, noise=noise))
@@ -250,7 +283,11 @@ def _describe_separation(design: Design, outcome: Outcome, limits: dict[int, flo
     words = {-1: "only failures" if binomial else "only zero counts", 1: "only successes"}
     levels = [f"{level} has {words[side]}" for level, side in separated_levels(design, separation.sides)]
     extent = "Complete separation: all" if separation.rows == design.count else f"Separation: {separation.rows:,} of"
-    remedy = "Use firth=True for finite estimates, pool" if outcome.family.fixed_dispersion and outcome.family.canonical else "Pool"
+    remedy = (
+        "Use firth=True for finite estimates, pool"
+        if outcome.family.fixed_dispersion and outcome.family.canonical
+        else "Pool"
+    )
     return (
         f"{extent} {design.count:,} rows are fitted perfectly{f' ({listing(levels, 5)})' if levels else ''}, so there is no "
         f"finite estimate of {listing(names[j] for j in limits)}. {remedy} levels, or drop the term."

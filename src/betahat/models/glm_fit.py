@@ -90,7 +90,14 @@ class GlmFit(CheckedFit):
     def _block_fitted(self, block: Block) -> Array:
         mean: Array = self._outcome.family.link.inverse(self._block_linear(block))
         separation = self._outcome.separation
-        return mean if separation is None else np.where(separation.sides(block) == 0, mean, self._outcome.observed(block)[0])
+        return (
+            mean
+            if separation is None
+            else np.where(separation.sides(block) == 0, mean, self._outcome.observed(block)[0])
+        )
+
+    def _block_observed(self, block: Block) -> Array:
+        return self._outcome.observed(block)[0]
 
     def _block_residuals(self, block: Block) -> Array:
         return np.asarray(self._outcome.observed(block)[0] - self._block_fitted(block))
@@ -123,11 +130,15 @@ class GlmFit(CheckedFit):
         from betahat.diagnostics.influence import Deletion
 
         fixed, norm = self._outcome.family.fixed_dispersion, math.sqrt(self.deviance)
-        return Deletion(self._design, self._row_parts, self._factor.root, norm, self.df_resid, math.sqrt(self.dispersion), fixed)
+        return Deletion(
+            self._design, self._row_parts, self._factor.root, norm, self.df_resid, math.sqrt(self.dispersion), fixed
+        )
 
     def _scores(self) -> Scores:
         outcome, coef = self._outcome, self._estimates.working.coef
-        classical = Covariance(math.sqrt(self.dispersion), math.inf if outcome.family.fixed_dispersion else self.df_resid)
+        classical = Covariance(
+            math.sqrt(self.dispersion), math.inf if outcome.family.fixed_dispersion else self.df_resid
+        )
 
         def of_block(block: Block) -> tuple[Array, Array]:
             return outcome.rows(block, block.with_offset(block.x.times(coef)))[1:]
@@ -138,11 +149,15 @@ class GlmFit(CheckedFit):
         from betahat.models.glm import estimate_glm, glm_estimates
 
         family = replace(self._outcome.family, theta=math.inf) if self._theta_estimated else self._outcome.family
-        found = estimate_glm(self._design, rows, plain, Outcome(family, self._outcome.level_values), self.firth, self._theta_estimated)
+        found = estimate_glm(
+            self._design, rows, plain, Outcome(family, self._outcome.level_values), self.firth, self._theta_estimated
+        )
         return glm_estimates(self._design, found, self._estimates.covariance)[0]
 
     def _profiler(self) -> Profiler:
-        return Profiler(self._design, self._outcome, self._weight, self.firth, self._estimates.working.coef, self.deviance)
+        return Profiler(
+            self._design, self._outcome, self._weight, self.firth, self._estimates.working.coef, self.deviance
+        )
 
     def anova(self, type: int = 2) -> pd.DataFrame:
         """The analysis of deviance: a likelihood-ratio test for each term. Under a robust covariance, Wald tests."""
@@ -163,7 +178,9 @@ class GlmFit(CheckedFit):
         """The coefficients' profile-likelihood intervals, which hold up in small samples and under separation."""
         check_probability("level", level)
         if self._estimates.covariance.meat is not None:
-            raise BetahatError("A profile likelihood trusts the family, so it cannot use a robust covariance. Use table().")
+            raise BetahatError(
+                "A profile likelihood trusts the family, so it cannot use a robust covariance. Use table()."
+            )
         drop = Test.chi_square(0, 1).critical_value(1 - level) * self.dispersion
         with blas_threads_for(len(self._estimates.names)):
             lower, upper = self._profiler().intervals(self._coefficients(), self._columns()["se"], self._limits, drop)
@@ -171,12 +188,20 @@ class GlmFit(CheckedFit):
 
     def _likelihood_ratio(self, smaller: GlmFit) -> Test:
         if self.firth or smaller.firth:
-            raise BetahatError("Firth's penalty differs between the fits. Use anova() on the larger, which keeps it the same.")
-        change = 2 * (self.loglik - smaller.loglik) if self.theta else _scaled(smaller.deviance - self.deviance, self.dispersion)
+            raise BetahatError(
+                "Firth's penalty differs between the fits. Use anova() on the larger, which keeps it the same."
+            )
+        change = (
+            2 * (self.loglik - smaller.loglik)
+            if self.theta
+            else _scaled(smaller.deviance - self.deviance, self.dispersion)
+        )
         return Test.chi_square(max(change, 0), self.rank - smaller.rank)
 
     def _precision_times(self, values: Array) -> Array:
-        return np.asarray(values * self._design.collect(lambda block: self._outcome.rows(block, self._block_linear(block))[2]))
+        return np.asarray(
+            values * self._design.collect(lambda block: self._outcome.rows(block, self._block_linear(block))[2])
+        )
 
     def _kind(self) -> str:
         return f"Generalised linear model ({self.family}, {self.link} link{', Firth' * self.firth})"
@@ -191,7 +216,9 @@ class GlmFit(CheckedFit):
         return {name: getattr(self, name) for name in names}
 
     def _statistic_lines(self) -> list[str]:
-        words = [f"deviance = {number(self.deviance, 5)} on {self.df_resid:,} df (null {number(self.null_deviance, 5)})"]
+        words = [
+            f"deviance = {number(self.deviance, 5)} on {self.df_resid:,} df (null {number(self.null_deviance, 5)})"
+        ]
         if self.theta or not self._outcome.family.fixed_dispersion:
             words.append(f"theta = {number(self.theta)}" if self.theta else f"dispersion = {number(self.dispersion)}")
         return ["   ".join([*words, *([] if math.isnan(self.aic) else [f"AIC = {number(self.aic, 5)}"])])]

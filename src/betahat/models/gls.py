@@ -16,8 +16,8 @@ from betahat.design.design import Design
 from betahat.errors import BetahatError, ConvergenceError, DataError, check_choice, listing, suggestion
 from betahat.inference.prediction import NewError
 from betahat.linalg.grouping import grouped_grams
-from betahat.linalg.products import cross_product
 from betahat.linalg.least_squares import Moments
+from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block, HeldRows
 from betahat.linalg.search import minimise_scalar
 from betahat.linalg.triangular import orthonormal_basis
@@ -70,7 +70,10 @@ class GlsFit(LinearFit):
     @property
     def bic(self) -> float:
         """As in nlme, REML counts n - r observations."""
-        return -2 * self.loglik + math.log(max(self.df_resid, 1) if self.method == "reml" else self.nobs) * self._parameter_count()
+        return (
+            -2 * self.loglik
+            + math.log(max(self.df_resid, 1) if self.method == "reml" else self.nobs) * self._parameter_count()
+        )
 
     def _transform(self) -> Whitening:
         self._design.source  # noqa: B018 (raises for a saved fit)
@@ -97,24 +100,35 @@ class GlsFit(LinearFit):
             resampler.dependent_rows = True
         return resampler
 
+    def _common_sigma(self) -> float | None:
+        return (
+            self.sigma if self._unit_variances and not isinstance(self.cov, (PowerVariance, GroupVariances)) else None
+        )
+
     def _new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
         """A new row's error is taken to be independent of the fitted rows'."""
         cov, sigma, params = self.cov, self.sigma, self._params
         if weights is None and isinstance(cov, PowerVariance):
             name = cov.column
-            return NewError(lambda block: sigma * np.abs(as_numbers(block.extra[name], name)) ** params["power"], [name]), source
+            return NewError(
+                lambda block: sigma * np.abs(as_numbers(block.extra[name], name)) ** params["power"], [name]
+            ), source
         if weights is None and isinstance(cov, GroupVariances):
 
             def spreads(block: Block) -> Array:
                 groups = as_categories(block.extra[cov.column]).compact()
                 labels = [level_label(level) for level in groups.levels]
                 if unseen := [label for label in labels if label not in params]:
-                    raise DataError(f"The fit has no variance for {cov.column} = {unseen[0]!r}. {suggestion(unseen[0], params)}")
+                    raise DataError(
+                        f"The fit has no variance for {cov.column} = {unseen[0]!r}. {suggestion(unseen[0], params)}"
+                    )
                 return np.array([*(sigma * params[label] for label in labels), np.nan])[groups.codes]
 
             return NewError(spreads, [cov.column]), source
         if weights is None and not self._unit_variances:
-            raise DataError("A prediction interval needs the new rows' variances on the scale of cov. Give their inverses as weights=.")
+            raise DataError(
+                "A prediction interval needs the new rows' variances on the scale of cov. Give their inverses as weights=."
+            )
         return super()._new_error(source, weights)
 
     def _kind(self) -> str:
@@ -125,10 +139,15 @@ class GlsFit(LinearFit):
             return [*super()._facts(), "Errors: known covariance matrix"]
         values = listing(f"{name} = {number(value)}" for name, value in self._params.items())
         how = f"by {self.method.upper()}" if self._estimated else "given"
-        return [*super()._facts(), f"Errors: {type(self.cov).__name__}({', '.join(self.cov.columns)}), {values} ({how})"]
+        return [
+            *super()._facts(),
+            f"Errors: {type(self.cov).__name__}({', '.join(self.cov.columns)}), {values} ({how})",
+        ]
 
 
-def gls(formula: Any, data: Any, *, cov: Any, method: str = "reml", restrict: Any = None, intercept: bool = True) -> GlsFit:
+def gls(
+    formula: Any, data: Any, *, cov: Any, method: str = "reml", restrict: Any = None, intercept: bool = True
+) -> GlsFit:
     """Fit a linear model whose errors are correlated or differ in variance.
 
     `cov` is a known matrix (up to scale), or AR1, Exchangeable, GroupVariances or PowerVariance. Parameters left as
@@ -155,9 +174,14 @@ def gls(formula: Any, data: Any, *, cov: Any, method: str = "reml", restrict: An
         elif isinstance(bound, Curve):
             whitening, estimated = _along_curve(bound, _orthonormal(design, values, restrict), method), 1
             if isinstance(structure, PowerVariance):
-                whitening = PowerVariance(structure.column, whitening.params["power"]).bind(design.columns(names), positions, {})  # type: ignore[assignment]
+                whitening = PowerVariance(structure.column, whitening.params["power"]).bind(
+                    design.columns(names), positions, {}
+                )  # type: ignore[assignment]
         else:
-            whitening, estimated = _group_variances(bound, _orthonormal(design, values, restrict), method), len(bound.levels) - 1
+            whitening, estimated = (
+                _group_variances(bound, _orthonormal(design, values, restrict), method),
+                len(bound.levels) - 1,
+            )
     whitened = np.ascontiguousarray(whitening.apply(values))
     width = len(whitened) - 2
     rows = HeldRows.of(whitened[:width], whitened[-1], positions, design.in_table(), design.verify)
@@ -171,7 +195,9 @@ def gls(formula: Any, data: Any, *, cov: Any, method: str = "reml", restrict: An
         # The restricted likelihood is that of n - r rows, less half the logarithm of det(X'Σ⁻¹X).
         root = np.delete(estimates.user.root, estimates.aliased, axis=0)
         log_volume = np.log(np.abs(np.linalg.qr(root, mode="r").diagonal())).sum()
-        loglik = log_volume - (whitening.log_det + solved.df * (math.log(2 * math.pi) + 1 + 2 * math.log(solved.sigma))) / 2
+        loglik = (
+            log_volume - (whitening.log_det + solved.df * (math.log(2 * math.pi) + 1 + 2 * math.log(solved.sigma))) / 2
+        )
     return GlsFit(
         _estimates=estimates,
         nobs=solved.nobs,
@@ -194,7 +220,9 @@ def _orthonormal(design: Design, values: Array, restrict: Any) -> Array:
     if solved.restriction and solved.restriction.has_bounds:
         raise BetahatError("Inequality restrictions need a known covariance. Give its parameters, or use equalities.")
     if solved.df < 2 or not solved.residual_norm:
-        raise DataError("The terms fit the rows (almost) exactly, so the covariance cannot be estimated. Give its parameters.")
+        raise DataError(
+            "The terms fit the rows (almost) exactly, so the covariance cannot be estimated. Give its parameters."
+        )
     x = values[:-2]
     return np.vstack([solved.root.T @ x, (values[-1] - solved.coef @ x) / solved.residual_norm])
 
@@ -217,7 +245,10 @@ def _along_curve(curve: Curve, basis: Array, method: str) -> Whitening:
             f"Remove that term, or give {curve.name}."
         )
     best = minimise_scalar(deviance, [x for x in (-1.5, -0.5, 0, 0.5, 1.5) if x >= low], low, high)
-    if min(high - best, best - low if low else 1) < 1e-3 or deviance(high if best > 0 else low or high) <= deviance(best) + 1e-9:
+    if (
+        min(high - best, best - low if low else 1) < 1e-3
+        or deviance(high if best > 0 else low or high) <= deviance(best) + 1e-9
+    ):
         raise ConvergenceError(
             f"The likelihood keeps rising as {curve.name} nears {curve.at(best).params[curve.name]:.6g}, the end of its "
             f"range. Give {curve.name}, or change the terms: add a trend, or take differences."
@@ -245,7 +276,9 @@ def _group_variances(groups: Categories, basis: Array, method: str) -> Scaling:
         new /= new[0]
         if np.abs(new / variances - 1).max() < 1e-11:
             spreads = np.sqrt(new)
-            return Scaling(spreads[groups.codes], dict(zip(map(level_label, groups.levels), spreads.tolist(), strict=True)))
+            return Scaling(
+                spreads[groups.codes], dict(zip(map(level_label, groups.levels), spreads.tolist(), strict=True))
+            )
         variances = new
     raise ConvergenceError("The group variances did not converge, as when one tends to 0. Pool small groups.")
 

@@ -23,7 +23,9 @@ from betahat.solvers.likelihood import Likelihood, Maximum, Outcome
 
 
 class Profiler:
-    def __init__(self, design: Design, outcome: Outcome, weight: float, firth: bool, coef: Array, deviance: float) -> None:
+    def __init__(
+        self, design: Design, outcome: Outcome, weight: float, firth: bool, coef: Array, deviance: float
+    ) -> None:
         schema, self.plain = design.schema, design.factorise()
         self.layout, subspace = schema.layout, Subspace.of(self.plain)
         self.geometry = Estimates.of(schema.names, schema.basis, self.plain, coef, Covariance(1, 1))

@@ -128,7 +128,9 @@ class LinearFit(CheckedFit):
         solved, layout = self._solved, self._design.schema.layout
         self._refuse_at_boundary("An ANOVA table")
         residual = (solved.residual_norm, solved.df)
-        return sums_of_squares(layout, self._estimates, type, self._margins, solved.effects, solved.factor.kept, residual)
+        return sums_of_squares(
+            layout, self._estimates, type, self._margins, solved.effects, solved.factor.kept, residual
+        )
 
     def diagnose(self) -> Diagnosis:
         """Tests of constant variance, independence, linearity and normality. Printed, it says what to do."""
@@ -206,8 +208,13 @@ class LinearFit(CheckedFit):
 
         self._refuse_at_boundary("The bootstrap")
         if self._solved.restriction and self._solved.restriction.has_bounds:
-            raise BetahatError("Resamples may cross the inequalities, where the bootstrap is not valid. Drop those that do not bind.")
+            raise BetahatError(
+                "Resamples may cross the inequalities, where the bootstrap is not valid. Drop those that do not bind."
+            )
         return LinearResampler(self._solved, self._estimates)
+
+    def _common_sigma(self) -> float | None:
+        return self.sigma if self._design.schema.reader.weights is None else None
 
     def _new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
         own, sigma = self._design.schema.reader.weights, self.sigma
@@ -215,7 +222,9 @@ class LinearFit(CheckedFit):
             weights = own
         elif weights is None and own is not None:
             column = "" if own.startswith("<") else f"add the column {own!r} to them, or "
-            raise DataError(f"A prediction interval after a weighted fit needs the new rows' weights: {column}give weights=.")
+            raise DataError(
+                f"A prediction interval after a weighted fit needs the new rows' weights: {column}give weights=."
+            )
         if weights is None or (np.ndim(weights) == 0 and not isinstance(weights, str)):
             spread = sigma / np.sqrt(_positive(np.array([1.0 if weights is None else weights]), "weights"))
             return NewError(lambda block: spread), source
@@ -223,7 +232,9 @@ class LinearFit(CheckedFit):
             source, weights = source.with_option("weights", weights)
         elif not isinstance(weights, str):
             raise DataError("An array of weights belongs to new rows. Give these rows as `new`.")
-        return NewError(lambda block: sigma / np.sqrt(_positive(as_numbers(block.extra[weights], weights), weights)), [weights]), source
+        return NewError(
+            lambda block: sigma / np.sqrt(_positive(as_numbers(block.extra[weights], weights), weights)), [weights]
+        ), source
 
     def _kind(self) -> str:
         return "Linear model"

@@ -25,12 +25,35 @@ if TYPE_CHECKING:
 
 @overload
 def lm(
-    formula: Any, data: Any, *, weights: Any = None, freq: Any = None, restrict: Any = None, by: None = None, intercept: bool = True
+    formula: Any,
+    data: Any,
+    *,
+    weights: Any = None,
+    freq: Any = None,
+    restrict: Any = None,
+    by: None = None,
+    intercept: bool = True,
 ) -> LinearFit: ...
 @overload
-def lm(formula: Any, data: Any, *, weights: Any = None, freq: Any = None, restrict: Any = None, by: Any, intercept: bool = True) -> Fits: ...
 def lm(
-    formula: Any, data: Any, *, weights: Any = None, freq: Any = None, restrict: Any = None, by: Any = None, intercept: bool = True
+    formula: Any,
+    data: Any,
+    *,
+    weights: Any = None,
+    freq: Any = None,
+    restrict: Any = None,
+    by: Any,
+    intercept: bool = True,
+) -> Fits: ...
+def lm(
+    formula: Any,
+    data: Any,
+    *,
+    weights: Any = None,
+    freq: Any = None,
+    restrict: Any = None,
+    by: Any = None,
+    intercept: bool = True,
 ) -> LinearFit | Fits:
     """Fit a linear model by least squares, from a formula and its data or from arrays `y` and `X`.
 
@@ -77,13 +100,24 @@ def least_squares(
     factor = design.factorise(moments.gram, rows=rows)
     level = hidden_constant(rows, factor, moments, ones) if constant is None else np.dot(factor.triangle, constant)
     for extended in (False, True):
-        solution = solve(rows, factor, moments.cross, moments.target_square, abs(shift) * math.sqrt(moments.weight), extended)
+        solution = solve(
+            rows, factor, moments.cross, moments.target_square, abs(shift) * math.sqrt(moments.weight), extended
+        )
         solved = LeastSquares(
-            rows, factor, solution.coef, solution.effects, solution.residual_norm, solution.noise, design.counts.nobs, level
+            rows,
+            factor,
+            solution.coef,
+            solution.effects,
+            solution.residual_norm,
+            solution.noise,
+            design.counts.nobs,
+            level,
         )
         parts = [solution.coef] if constant is None else [solution.coef, shift * constant]
         exact = None if solution.low is None else schema.basis.to_user_exactly([*parts, solution.low])
-        estimates = Estimates.of(schema.names, schema.basis, factor, sum(parts[1:], parts[0]), solved.classical(), exact)
+        estimates = Estimates.of(
+            schema.names, schema.basis, factor, sum(parts[1:], parts[0]), solved.classical(), exact
+        )
         if not _short_of_digits(design, estimates, solution.error):
             break
     if restrict is None:

@@ -12,19 +12,19 @@ import numpy as np
 
 from betahat.arrays import EPS, Array, row_norms
 from betahat.data.columns import Categories, as_categories, is_missing
+from betahat.data.levels import in_model_order
 from betahat.data.matrix import response_matrix
 from betahat.data.source import per_row_options
-from betahat.formula.evaluate import Evaluator, column_nodes, learn
-from betahat.formula.plan import Plan
-from betahat.data.levels import in_model_order
 from betahat.data.table import Table
 from betahat.data.threads import in_threads
 from betahat.design.build import formula_and_source, make_plan, make_reader, survey_design
 from betahat.design.design import Design
 from betahat.design.reader import Reader, choose_centring
 from betahat.errors import BetahatError, DataError
-from betahat.formula.terms import Formula, parse_formula
+from betahat.formula.evaluate import Evaluator, column_nodes, learn
+from betahat.formula.plan import Plan
 from betahat.formula.syntax import quote
+from betahat.formula.terms import Formula, parse_formula
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
 from betahat.linalg.batched import row_products, symmetric
@@ -50,7 +50,12 @@ class Options:
 
 def _suits_batch(design: Design, count: int, options: Options) -> bool:
     width = len(design.schema.names)
-    return options.restrict is None and 0 < width <= _MOST_COLUMNS and count > 4 and count * (width + 1) ** 2 <= 4 * _GRAM_VALUES
+    return (
+        options.restrict is None
+        and 0 < width <= _MOST_COLUMNS
+        and count > 4
+        and count * (width + 1) ** 2 <= 4 * _GRAM_VALUES
+    )
 
 
 def _completed(batch: Batch, fit: Any) -> Batch:
@@ -86,7 +91,9 @@ class Groups:
         self.groups, self.options = groups, options
         plan, sample = make_plan(formula, table, "numbers", options.not_in_dot)
         required = [_GROUP] if groups.codes.min(initial=0) < 0 else []
-        self.reader, source = make_reader(plan, table.attach(_GROUP, groups), sample, options.weights, options.freq, required)
+        self.reader, source = make_reader(
+            plan, table.attach(_GROUP, groups), sample, options.weights, options.freq, required
+        )
         self.table = source.load(())
         try:
             self.design = survey_design(self.reader, self.table)
@@ -107,12 +114,17 @@ class Groups:
         order, ends = self._sorted
         rows = self.table.take(order[ends[place] : ends[place + 1]])
         reader: Reader = replace(self.reader, required=())
-        reader = replace(reader, centring=choose_centring(reader.structure, reader.state, rows.sample(reader.columns_read(rows))))
+        reader = replace(
+            reader, centring=choose_centring(reader.structure, reader.state, rows.sample(reader.columns_read(rows)))
+        )
         return fit_design(survey_design(reader, rows, self.design.schema.levels), self.options.restrict)
 
     def solve(self) -> Batch:
         design, count = self.design, len(self.groups.levels)
-        schema, batch = design.schema, Batch.blank(design.schema.names, count, design.schema.layout.constant is not None)
+        schema, batch = (
+            design.schema,
+            Batch.blank(design.schema.names, count, design.schema.layout.constant is not None),
+        )
         if not _suits_batch(design, count, self.options):
             return _completed(batch, self.fit)
         plain, intercept = schema.reader.weights is None and schema.reader.freq is None, design.plan.intercept
@@ -127,11 +139,17 @@ class Groups:
 
         def sums(block: Block) -> tuple[Array, Array | None, Array | None]:
             codes, values = columns(block)
-            totals = None if intercept else grouped_sums(codes, count, np.vstack([values, np.ones(block.size)]), block.weights)
+            totals = (
+                None
+                if intercept
+                else grouped_sums(codes, count, np.vstack([values, np.ones(block.size)]), block.weights)
+            )
             counts = None
             if not plain or not intercept:
                 copies, own = np.ones(block.size) if block.freq is None else block.freq, block.weights_per_copy()
-                counts = grouped_sums(codes, count, [np.ones(block.size), copies, copies * np.log(1.0 if own is None else own)])
+                counts = grouped_sums(
+                    codes, count, [np.ones(block.size), copies, copies * np.log(1.0 if own is None else own)]
+                )
             return grouped_grams(codes, count, rooted(block, values)), totals, counts
 
         def again(chosen: Array, mix: Array) -> Array:
@@ -152,7 +170,9 @@ class Groups:
         rows, nobs, batch.log_weights = (grams[0, 0], grams[0, 0], np.zeros(count)) if counts is None else counts
         totals = np.vstack([grams[0], grams[0, 0]]) if totals is None else totals
         with np.errstate(all="ignore"):
-            batch.solved = solve_many(schema, grams, totals, rows, np.full(count, schema.reader.centring.targets[0]), again)
+            batch.solved = solve_many(
+                schema, grams, totals, rows, np.full(count, schema.reader.centring.targets[0]), again
+            )
         batch.nobs, batch.solved.sound = nobs.round().astype(np.int64), batch.solved.sound & (rows > 0)
         return _completed(batch, self.fit)
 
@@ -181,14 +201,20 @@ class Responses:
     def fit(self, place: int) -> LinearFit:
         formula, table = self.problem(place)
         plan, sample = make_plan(formula, table, "numbers")
-        reader, source = make_reader(plan, table, sample, self.options.weights, self.options.freq, state=self.design.schema.reader.state)
+        reader, source = make_reader(
+            plan, table, sample, self.options.weights, self.options.freq, state=self.design.schema.reader.state
+        )
         return fit_design(survey_design(reader, source, self.design.schema.levels), self.options.restrict)
 
     def solve(self) -> Batch:
         design, count = self.design, len(self.labels)
         schema, counts = design.schema, design.counts
         batch = Batch.blank(schema.names, count, schema.layout.constant is not None)
-        if self.options.restrict is not None or count <= 4 or schema.layout.constant is None and count <= FEW_PROBLEMS:
+        if (
+            self.options.restrict is not None
+            or count <= 4
+            or (schema.layout.constant is None and count <= FEW_PROBLEMS)
+        ):
             return _completed(batch, self.fit)
         block, factor = design.joined(), design.factorise()
         rows = slice(None) if design.count == counts.given else design.positions()
@@ -197,12 +223,16 @@ class Responses:
         geometry = Estimates.of(schema.names, schema.basis, factor, np.zeros(len(schema.names)), Covariance(1, 1))
         ones, limit = basis @ roots, GRAM_GROWTH if count <= FEW_PROBLEMS else REFINED_GROWTH
         constant = ones / math.sqrt(ones @ ones) if batch.centred.all() else 0 * ones
-        trusted = (factor.growth <= limit or count > FEW_PROBLEMS) and (constant.any() or ones @ ones < (1 - 1e-6) * (roots @ roots))
+        trusted = (factor.growth <= limit or count > FEW_PROBLEMS) and (
+            constant.any() or ones @ ones < (1 - 1e-6) * (roots @ roots)
+        )
 
         def targets(span: Any) -> tuple[Array, Array]:
             y = self.values[:, span][rows]
             y = y if block.offset is None else y - block.offset[:, None]
-            shifts = np.nan_to_num(np.fmin.reduce(y[:3]), posinf=0, neginf=0) if constant.any() else np.zeros(y.shape[1])
+            shifts = (
+                np.nan_to_num(np.fmin.reduce(y[:3]), posinf=0, neginf=0) if constant.any() else np.zeros(y.shape[1])
+            )
             return y - shifts, shifts
 
         def complete(span: slice) -> None:
@@ -216,7 +246,9 @@ class Responses:
                     effects[:, close] += (further := basis @ residuals)
                     left[close] = np.maximum(np.square(residuals).sum(axis=0) - np.square(further).sum(axis=0), 0)
                 coef = geometry.without_aliased((geometry.user.root @ (effects + np.outer(ones, shifts))).T).T
-                explained = row_norms((effects - np.outer(constant, constant @ effects)).T) * (factor.rank > constant.any())
+                explained = row_norms((effects - np.outer(constant, constant @ effects)).T) * (
+                    factor.rank > constant.any()
+                )
                 noise = EPS * (np.abs(shifts) * math.sqrt(roots @ roots) + 2 * np.sqrt(total))
                 sound = trusted & (left * limit**2 >= total) & (total > 1e-280) & (total < 1e280) & (left > noise**2)
             shared = geometry.user.spreads[:, None], geometry.estimable[:, None], np.array(factor.rank)
@@ -253,7 +285,10 @@ class Responses:
         solved.sound &= present.any(axis=0)
         batch.solved.put(places, solved)
         copies, own = np.ones(block.size) if block.freq is None else block.freq, block.weights_per_copy()
-        batch.nobs[places], batch.log_weights[places] = copies @ present, (copies * np.log(1.0 if own is None else own)) @ present
+        batch.nobs[places], batch.log_weights[places] = (
+            copies @ present,
+            (copies * np.log(1.0 if own is None else own)) @ present,
+        )
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,11 +11,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from betahat.arrays import EPS, Array, row_norms, series, table
-from betahat.data.columns import Chunk, Column, as_numbers, is_missing
+from betahat.data.columns import Column, as_numbers
+from betahat.data.opening import open_source
+from betahat.data.table import Table
 from betahat.design.build import build_design
 from betahat.design.design import Design
-from betahat.errors import BetahatError, ConvergenceError, DataError, FormulaError, check_choice, check_probability, suggestion
-from betahat.data.opening import open_source
+from betahat.errors import (
+    BetahatError,
+    ConvergenceError,
+    DataError,
+    FormulaError,
+    check_choice,
+    check_probability,
+    suggestion,
+)
 from betahat.formula.evaluate import CONSTANTS, Evaluator, not_finite
 from betahat.formula.functions import Dual
 from betahat.formula.terms import Formula, parse_formula
@@ -56,7 +65,9 @@ class Curve:
 
     def with_slopes(self, point: Array) -> Array:
         """The derivative by each parameter, and last the values."""
-        parameters = {name: Dual(value, {j: 1.0}) for j, (name, value) in enumerate(zip(self.names, point, strict=True))}
+        parameters = {
+            name: Dual(value, {j: 1.0}) for j, (name, value) in enumerate(zip(self.names, point, strict=True))
+        }
         with np.errstate(all="ignore"):
             value = Evaluator({**self.columns, **parameters}).number(self.formula.right)
         rows = np.empty((len(point) + 1, self.size))
@@ -170,7 +181,9 @@ class NonlinearFit(Fit):
             source = new_rows(new, self.terms, True)
             if weights is None and own is not None and interval == "prediction":
                 if own not in source.names:
-                    raise DataError("A prediction interval after a weighted fit needs the new rows' weights. Give weights=.")
+                    raise DataError(
+                        "A prediction interval after a weighted fit needs the new rows' weights. Give weights=."
+                    )
                 weights = own
             rows = source.load([*self.terms, *([weights] if isinstance(weights, str) else [])])
             weights = as_numbers(rows.column(weights), weights) if isinstance(weights, str) else weights
@@ -186,12 +199,34 @@ class NonlinearFit(Fit):
         margin = se * t_critical((1 - level) / 2, estimates.covariance.dfs(loadings))
         return table(dict(zip(COLUMNS, (values, se, values - margin, values + margin), strict=True)), index)
 
+    def _predict_in_batches(
+        self, new: Any, interval: str | None, level: float, weights: str | None, scale: str | None, keep: Sequence[str]
+    ) -> Iterator[dict[str, Column]]:
+        """`predict` in bounded memory, with the columns in `keep` beside it."""
+        source = open_source(new, self.terms)
+        options = [name for name in (weights or self._design.schema.reader.weights,) if name and source.holds(name)]
+        source.expect(self.terms, [name for name in keep if name not in (*self.terms, *options)])
+        for chunk in source.chunks(list(dict.fromkeys([*self.terms, *options, *keep]))):
+            found = self.predict(Table.of(chunk.columns, chunk.size), interval, level, weights)
+            columns = {
+                name: column.to_numpy() for name, column in (found.items() if interval else [("estimate", found)])
+            }
+            yield {name + "_" * (name in COLUMNS): chunk.columns[name] for name in keep} | columns
+
     def _scores(self) -> Scores:
         curve, y, weights = self._observed
         rows, root = curve.with_slopes(self._estimates.user.coef), self._estimates.user.root
         roots = 1.0 if weights is None else np.sqrt(weights)
-        held = HeldRows.of(root.T @ rows[:-1] * roots, (y - rows[-1]) * roots, self._design.positions(), self._design.in_table())
-        return Scores(held, lambda block: (block.target, None), np.eye(len(root)), Covariance(self.sigma, self.df_resid), self.nobs)
+        held = HeldRows.of(
+            root.T @ rows[:-1] * roots, (y - rows[-1]) * roots, self._design.positions(), self._design.in_table()
+        )
+        return Scores(
+            held,
+            lambda block: (block.target, None),
+            np.eye(len(root)),
+            Covariance(self.sigma, self.df_resid),
+            self.nobs,
+        )
 
     def _resampler(self) -> Resampler:
         from betahat.resampling.draws import Resampler
@@ -244,10 +279,14 @@ def nls(formula: str, data: Any, *, start: Mapping[str, float], weights: Any = N
     variables = _variables(parsed, names, source.names)
     for node in parsed.predictor_nodes:
         if node.value in variables and node.value not in source.names:
-            raise node.error(f"{node.value!r} is neither a column nor in start. {suggestion(node.value, [*source.names, *names])}")
+            raise node.error(
+                f"{node.value!r} is neither a column nor in start. {suggestion(node.value, [*source.names, *names])}"
+            )
     design = build_design(f"{parsed.left.text} ~ 0", source, weights=weights, required=variables, load=True)
     if design.count <= len(names):
-        raise DataError(f"{design.count} rows are too few for {len(names)} parameters. Add rows, or simplify the curve.")
+        raise DataError(
+            f"{design.count} rows are too few for {len(names)} parameters. Add rows, or simplify the curve."
+        )
     block = design.joined()
     # The fit keeps its own copy, since these columns are not among those that the design watches for changes.
     columns = {name: column[np.arange(design.count)] for name, column in design.columns(variables).items()}
@@ -261,9 +300,20 @@ def nls(formula: str, data: Any, *, start: Mapping[str, float], weights: Any = N
             "Start where it is defined."
         )
     with np.errstate(all="ignore"):
-        point, root, norm, iterations = _solve(curve, block.response, None if block.weights is None else np.sqrt(block.weights), point)
+        point, root, norm, iterations = _solve(
+            curve, block.response, None if block.weights is None else np.sqrt(block.weights), point
+        )
     df = design.count - len(names)
-    estimates = Estimates.plain(names, point, root, Covariance(norm / math.sqrt(df), df, noise=1e-13 * length(block.response)))
+    estimates = Estimates.plain(
+        names, point, root, Covariance(norm / math.sqrt(df), df, noise=1e-13 * length(block.response))
+    )
     return NonlinearFit(
-        _estimates=estimates, nobs=design.count, df_resid=df, formula=formula, iterations=iterations, _residual_norm=norm, _design=design, _curve=curve
+        _estimates=estimates,
+        nobs=design.count,
+        df_resid=df,
+        formula=formula,
+        iterations=iterations,
+        _residual_norm=norm,
+        _design=design,
+        _curve=curve,
     )

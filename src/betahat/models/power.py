@@ -29,9 +29,13 @@ def power(formula: str, design: Any, *, coef: Any, sigma: float, hypothesis: Any
     schema, factor = planned.schema, planned.factorise()
     df = planned.count - factor.rank
     if df < 1:
-        raise BetahatError(f"{planned.count} rows leave no degrees of freedom for {factor.rank} parameters. Plan more rows.")
+        raise BetahatError(
+            f"{planned.count} rows leave no degrees of freedom for {factor.rank} parameters. Plan more rows."
+        )
     truth = np.ravel(by_name(coef, schema.names, "coef"))
-    estimates = Estimates.of(schema.names, schema.basis, factor, schema.basis.to_working(truth), Covariance(sigma, df), truth)
+    estimates = Estimates.of(
+        schema.names, schema.basis, factor, schema.basis.to_working(truth), Covariance(sigma, df), truth
+    )
     tested = read_hypothesis(estimates, read_statements(hypothesis, schema.names, truth).only_equalities("power()"))
     noncentrality = min((tested.length / sigma) ** 2, 1e9)
     accepts = special.ncfdtr(tested.df, df, noncentrality, f_critical(alpha, tested.df, df))

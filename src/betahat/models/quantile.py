@@ -42,7 +42,9 @@ class QuantileFit(TargetFit):
 
     def _refit(self, rows: Rows, plain: Factor) -> Estimates:
         block, subspace = rows.joined(), Subspace.of(plain)
-        point, _ = QuantileSolver(block.x, subspace, block.target, block.weights).solve(self.tau, subspace.locate(plain, self._coef))
+        point, _ = QuantileSolver(block.x, subspace, block.target, block.weights).solve(
+            self.tau, subspace.locate(plain, self._coef)
+        )
         return target_estimates(self._design, plain, subspace.lift(point), Covariance(1, 1))
 
     def _kind(self) -> str:
@@ -55,7 +57,9 @@ class QuantileFit(TargetFit):
 @overload
 def rq(formula: Any, data: Any, *, tau: float = 0.5, weights: Any = None, intercept: bool = True) -> QuantileFit: ...
 @overload
-def rq(formula: Any, data: Any, *, tau: Sequence[float] | Array, weights: Any = None, intercept: bool = True) -> Fits: ...
+def rq(
+    formula: Any, data: Any, *, tau: Sequence[float] | Array, weights: Any = None, intercept: bool = True
+) -> Fits: ...
 def rq(formula: Any, data: Any, *, tau: Any = 0.5, weights: Any = None, intercept: bool = True) -> QuantileFit | Fits:
     """Fit the `tau` quantile of the response by minimising the check loss exactly. A list of `tau` gives a collection."""
     taus = list(dict.fromkeys(np.ravel(np.asarray(tau, np.float64)).tolist()))
@@ -70,12 +74,25 @@ def rq(formula: Any, data: Any, *, tau: Any = 0.5, weights: Any = None, intercep
             point, residuals = solver.solve(each, point)
         coef, weighted = subspace.lift(point), block.weighted(residuals)
         objective = float(each * weighted.sum() - np.minimum(weighted, 0).sum())
-        estimates = target_estimates(design, factor, coef, partial(_local_density_covariance, design, factor, coef, each))
+        estimates = target_estimates(
+            design, factor, coef, partial(_local_density_covariance, design, factor, coef, each)
+        )
         nobs = design.count
         fits[each] = QuantileFit(
-            _estimates=estimates, nobs=nobs, df_resid=nobs - factor.rank, _design=design, _factor=factor, _coef=coef, tau=each, objective=objective
+            _estimates=estimates,
+            nobs=nobs,
+            df_resid=nobs - factor.rank,
+            _design=design,
+            _factor=factor,
+            _coef=coef,
+            tau=each,
+            objective=objective,
         )
-    return fits[taus[0]] if np.ndim(tau) == 0 else Fits.of(fits, "tau", f"Quantile regressions: {design.plan.formula.text}")
+    return (
+        fits[taus[0]]
+        if np.ndim(tau) == 0
+        else Fits.of(fits, "tau", f"Quantile regressions: {design.plan.formula.text}")
+    )
 
 
 def hall_sheather(tau: float, count: int) -> float:
@@ -97,20 +114,28 @@ def _density_scores(design: Design, factor: Factor, coef: Array, tau: float) -> 
     with blas_threads_for(max(factor.rank, 25 * (block.size > 2000))), np.errstate(all="ignore"):
         (_, below), (_, above) = (solver.solve(tau + side * width, start) for side in (-1, 1))
     rise = below - above
-    real = rise > 1e-11 * np.maximum(np.abs(block.target - below), np.abs(block.target - above)) + 1e-11 * np.abs(rise).max()
+    real = (
+        rise
+        > 1e-11 * np.maximum(np.abs(block.target - below), np.abs(block.target - above)) + 1e-11 * np.abs(rise).max()
+    )
     scale = float(rise[real].mean()) / (2 * width) if real.any() else math.nan
     densities = block.weighted(np.where(real, 2 * width * scale / np.where(real, rise, 1), 0))
     axes = subspace.spread(subspace.locate(factor, factor.root))
     values, vectors = np.linalg.eigh(axes.T @ np.asarray(solver.exact.x.gram(densities)) @ axes)
     flat = values <= 1e-12 * values.max(initial=0)
-    inverse, noise = (vectors[:, ~flat] / values[~flat]) @ vectors[:, ~flat].T, 1e-11 * float(np.abs(block.target).mean())
+    inverse, noise = (
+        (vectors[:, ~flat] / values[~flat]) @ vectors[:, ~flat].T,
+        1e-11 * float(np.abs(block.target).mean()),
+    )
 
     def of_block(block: Block) -> tuple[Array, None]:
         return scale * block.weighted(tau - (block.target - block.x.times(coef) < -noise)), None
 
     classical = Covariance(scale, design.count - factor.rank)
     unknown = vectors[:, flat] @ vectors[:, flat].T if flat.any() else None
-    return Scores(design, of_block, factor.root, classical, design.count, factor.growth, "a quantile fit does not have", inverse), unknown
+    return Scores(
+        design, of_block, factor.root, classical, design.count, factor.growth, "a quantile fit does not have", inverse
+    ), unknown
 
 
 def _local_density_covariance(design: Design, factor: Factor, coef: Array, tau: float) -> Covariance:
@@ -119,5 +144,7 @@ def _local_density_covariance(design: Design, factor: Factor, coef: Array, tau: 
     if design.schema.reader.weights is None:
         meat = scores.inverse_jacobian @ scores.inverse_jacobian
     else:
-        meat = scores.meat(np.asarray(design.reduce(lambda block: scores.parts(block)[0].gram(block.weighted(block.weighted(1))))))
+        meat = scores.meat(
+            np.asarray(design.reduce(lambda block: scores.parts(block)[0].gram(block.weighted(block.weighted(1)))))
+        )
     return replace(scores.classical, label="local density", meat=tau * (1 - tau) * meat, unknown=unknown)

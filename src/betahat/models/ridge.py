@@ -81,7 +81,11 @@ class RidgeFit(FormulaFit):
         import pandas as pd
 
         shrinkage, (low, high) = self._shrinkage, self._shrinkage.log_range()
-        grid = np.exp(np.linspace(low + 7, high - 7, 100)) if penalties is None else np.array([_checked(p) for p in penalties])
+        grid = (
+            np.exp(np.linspace(low + 7, high - 7, 100))
+            if penalties is None
+            else np.array([_checked(p) for p in penalties])
+        )
         rows = [[shrinkage.df(p) + self._design.plan.intercept, shrinkage.gcv(p), *shrinkage.coef(p)] for p in grid]
         return pd.DataFrame(rows, pd.Index(grid, name="penalty"), ["df", "gcv", *self._estimates.names])
 
@@ -89,10 +93,14 @@ class RidgeFit(FormulaFit):
         """The coefficients, per standard deviation of their columns, along the path."""
         from betahat.present.plots import ridge_trace
 
-        return ridge_trace((self.path().iloc[:, 2:] * self._shrinkage.sizes).iloc[:, self._design.plan.intercept :], self.penalty, ax)
+        return ridge_trace(
+            (self.path().iloc[:, 2:] * self._shrinkage.sizes).iloc[:, self._design.plan.intercept :], self.penalty, ax
+        )
 
     def _biased(self, *_: Any) -> NoReturn:
-        raise BetahatError("Ridge estimates are biased, so tests, robust errors and the bootstrap mislead. Use lm() for inference.")
+        raise BetahatError(
+            "Ridge estimates are biased, so tests, robust errors and the bootstrap mislead. Use lm() for inference."
+        )
 
     def test(self, hypothesis: Any) -> NoReturn:
         self._biased()
@@ -117,7 +125,9 @@ class RidgeFit(FormulaFit):
     def _remarks(self) -> list[str]:
         notes = ["The estimates are shrunk towards 0, so they have no p-values or intervals."]
         if self.rank < len(self._estimates.names):
-            notes.append("Some columns depend on others: it is the penalty, not the data, that shares out their effects.")
+            notes.append(
+                "Some columns depend on others: it is the penalty, not the data, that shares out their effects."
+            )
         return notes
 
 
@@ -127,7 +137,9 @@ def _checked(penalty: float) -> float:
     return float(penalty)
 
 
-def ridge(formula: Any, data: Any, *, penalty: float | None = None, weights: Any = None, intercept: bool = True) -> RidgeFit:
+def ridge(
+    formula: Any, data: Any, *, penalty: float | None = None, weights: Any = None, intercept: bool = True
+) -> RidgeFit:
     """Minimise RSS + penalty ‖b‖², where b belongs to columns centred and scaled to a mean square of 1.
 
     Without `penalty`, generalised cross-validation chooses it. The intercept is not penalised.
@@ -136,7 +148,9 @@ def ridge(formula: Any, data: Any, *, penalty: float | None = None, weights: Any
     schema, first, n = design.schema, int(design.plan.intercept), design.counts.nobs
     solved, _ = least_squares(design, design, design.moments)
     raw = schema.basis.raw_columns(solved.factor.triangle)
-    effects = solved.effects if solved.ones is None else solved.effects + schema.reader.centring.targets[0] * solved.ones
+    effects = (
+        solved.effects if solved.ones is None else solved.effects + schema.reader.centring.targets[0] * solved.ones
+    )
     sizes = row_norms(raw[first:].T) / math.sqrt(n)
     varying = sizes * math.sqrt(n) > 1e-14 * row_norms(raw.T)
     if not varying.any():
@@ -163,4 +177,6 @@ def ridge(formula: Any, data: Any, *, penalty: float | None = None, weights: Any
     covariance = Covariance(shrinkage.norm(penalty) / math.sqrt(df) if df > 1e-9 else math.nan, math.nan)
     working = Space.determined(schema.basis.to_working(coef), schema.basis.to_working(root))
     shrunk = Estimates(schema.names, working, Space.determined(coef, root), covariance, schema.basis)
-    return RidgeFit(_estimates=shrunk, nobs=n, df_resid=solved.df, _design=design, penalty=penalty, _shrinkage=shrinkage)
+    return RidgeFit(
+        _estimates=shrunk, nobs=n, df_resid=solved.df, _design=design, penalty=penalty, _shrinkage=shrinkage
+    )

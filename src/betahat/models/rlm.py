@@ -56,10 +56,24 @@ class RobustFit(TargetFit):
             return self.scale * roots * u * loss.weights(u), None
 
         subspace = Subspace.of(self._factor)
-        gram = self._design.reduce(lambda b: subspace.matrix(b.x).gram(b.weighted(loss.slopes(self._standardised(b)[0]))))
+        gram = self._design.reduce(
+            lambda b: subspace.matrix(b.x).gram(b.weighted(loss.slopes(self._standardised(b)[0])))
+        )
         axes = subspace.locate(self._factor, root)
-        inverse, classical = np.linalg.pinv(axes.T @ subspace.gram(gram) @ axes, hermitian=True), Covariance(self.scale, self.df_resid)
-        return Scores(self._design, of_block, root, classical, self.nobs, self._factor.growth, "a robust fit does not have", inverse)
+        inverse, classical = (
+            np.linalg.pinv(axes.T @ subspace.gram(gram) @ axes, hermitian=True),
+            Covariance(self.scale, self.df_resid),
+        )
+        return Scores(
+            self._design,
+            of_block,
+            root,
+            classical,
+            self.nobs,
+            self._factor.growth,
+            "a robust fit does not have",
+            inverse,
+        )
 
     def _refit(self, rows: Rows, plain: Factor) -> Estimates:
         coef = _estimate(rows, plain, Loss(self.loss, TUNING[self.loss]), self.method, self._seed)[0]
@@ -77,7 +91,14 @@ class RobustFit(TargetFit):
 
 
 def rlm(
-    formula: Any, data: Any, *, loss: str | None = None, method: str = "m", seed: int | None = 0, weights: Any = None, intercept: bool = True
+    formula: Any,
+    data: Any,
+    *,
+    loss: str | None = None,
+    method: str = "m",
+    seed: int | None = 0,
+    weights: Any = None,
+    intercept: bool = True,
 ) -> RobustFit:
     """Fit a regression that outliers cannot pull far, at 95% efficiency for normal errors.
 
@@ -103,7 +124,12 @@ def rlm(
         mean = float(slopes.mean())
         correction = 1 + factor.rank * float(slopes.var(ddof=1)) / (count * mean * mean)
         spread = scale * math.sqrt(pulls @ pulls / df) * correction / mean
-    estimates = target_estimates(design, factor, coef, Covariance(spread, df, noise=1e-11 * float(np.hypot.reduce(coef * factor.norms, initial=0))))
+    estimates = target_estimates(
+        design,
+        factor,
+        coef,
+        Covariance(spread, df, noise=1e-11 * float(np.hypot.reduce(coef * factor.norms, initial=0))),
+    )
     return RobustFit(
         _estimates=estimates,
         nobs=count,
@@ -124,19 +150,29 @@ def _estimate(rows: Rows, factor: Factor, loss: Loss, method: str, seed: int | N
     with blas_threads_for(max(factor.rank, 25 * (rows.count > 2000))), np.errstate(all="ignore"):
         regression = Regression(blocks, subspace)
         if method == "m" or not factor.rank:
-            start = subspace.locate(factor, factor.solve(sum(block.x.cross(block.weighted(block.target)) for block in blocks)))
-            point, residuals, scale, iterations = regression.solve(loss, start, lambda residuals, _: median_size(residuals))
+            start = subspace.locate(
+                factor, factor.solve(sum(block.x.cross(block.weighted(block.target)) for block in blocks))
+            )
+            point, residuals, scale, iterations = regression.solve(
+                loss, start, lambda residuals, _: median_size(residuals)
+            )
         else:
-            point, residuals, scale, iterations = _s_estimate(regression, join(blocks), factor, np.random.default_rng(seed))
+            point, residuals, scale, iterations = _s_estimate(
+                regression, join(blocks), factor, np.random.default_rng(seed)
+            )
             if scale:
                 point, residuals, _, further = regression.solve(loss, point, lambda _, __: scale)
                 iterations += further
     return subspace.lift(point), residuals, scale, iterations
 
 
-def _s_estimate(regression: Regression, whole: Block, factor: Factor, rng: np.random.Generator) -> tuple[Array, Array, float, int]:
+def _s_estimate(
+    regression: Regression, whole: Block, factor: Factor, rng: np.random.Generator
+) -> tuple[Array, Array, float, int]:
     subspace, df = regression.subspace, whole.size - factor.rank
-    sample = search_sample(whole, lambda: whole.weighted(whole.x.quadratic(QuadraticForm(factor.root))), factor.rank, rng)
+    sample = search_sample(
+        whole, lambda: whole.weighted(whole.x.quadratic(QuadraticForm(factor.root))), factor.rank, rng
+    )
     roots = 1.0 if sample.weights is None else np.sqrt(sample.weights)
     # The columns are only scaled: rotating them would spread a few bad leverage points over all.
     columns = subspace.cross(subspace.matrix(sample.x).dense()) * roots
@@ -147,6 +183,8 @@ def _s_estimate(regression: Regression, whole: Block, factor: Factor, rng: np.ra
     def rescale(residuals: Array, scale: float) -> float:
         if np.count_nonzero(np.abs(residuals) > regression.rounding) <= df / 2:
             return 0.0
-        return float(m_scale(residuals, scale if scale > 0 else median_size(residuals) or np.abs(residuals).mean(), df, 50))
+        return float(
+            m_scale(residuals, scale if scale > 0 else median_size(residuals) or np.abs(residuals).mean(), df, 50)
+        )
 
     return regression.solve(Loss("bisquare", S_TUNING), start, rescale)

@@ -15,7 +15,7 @@ def number(value: float, digits: int = 4) -> str:
         return "0"
     mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
     power = int(exponent)
-    if -4 <= power < max(7, digits):
+    if -4 <= power < max(10, digits):
         return f"{value:.{max(digits - 1 - power, 0)}f}"
     return f"{mantissa}e{power}"
 

@@ -138,7 +138,13 @@ def number_grid(corner: str, labels: Sequence[str], columns: Mapping[str, Sequen
             return str(value)
         if math.isnan(value):
             return ""
-        return p_value(value) if header == "p_value" else f"{value:.0f}" if header == "df" and value % 1 == 0 else number(value, digits)
+        return (
+            p_value(value)
+            if header == "p_value"
+            else f"{value:.0f}"
+            if header == "df" and value % 1 == 0
+            else number(value, digits)
+        )
 
     texts = {header: [text(header, value) for value in column[:MOST_ROWS]] for header, column in columns.items()}
     return with_rest(Grid(corner, labels[:MOST_ROWS], texts), len(labels))

@@ -47,14 +47,18 @@ class Scheme:
         step = max(1, min(_BATCH_VALUES // self.resampler.size, 2048 if self.resampler.batched else 16))
         starts = range(0, reps, step)
         with single_blas_thread():
-            parts = in_waves("Resampling", lambda i: draw(stream(self.seed, i), min(step, reps - i)), starts, self.resampler.batched)
+            parts = in_waves(
+                "Resampling", lambda i: draw(stream(self.seed, i), min(step, reps - i)), starts, self.resampler.batched
+            )
             return np.concatenate(list(parts))
 
     def on_rows(self, values: Array) -> Array:
         return values if self.codes is None else values.take(self.codes, axis=1)
 
     def signs(self, rng: np.random.Generator, reps: int) -> Array:
-        bits = np.unpackbits(rng.integers(256, size=(reps, -(-self.count // 8)), dtype=np.uint8), axis=1, count=self.count)
+        bits = np.unpackbits(
+            rng.integers(256, size=(reps, -(-self.count // 8)), dtype=np.uint8), axis=1, count=self.count
+        )
         return np.asarray(2.0 * bits - 1)
 
     def draw(self, rng: np.random.Generator, reps: int) -> Array:
@@ -78,7 +82,9 @@ class Scheme:
         lots = min(self.count, 2000 if self.resampler.batched and self.count <= 50_000 else 200)
         lot_of = stream(self.seed, 0, 0).permutation(self.count) % lots
         parts = np.array_split(np.arange(lots), 1 + lots * self.resampler.size // _BATCH_VALUES)
-        return np.vstack([self.resampler.with_counts(self.on_rows(1.0 * (lot_of != part[:, None]))) for part in parts if len(part)])
+        return np.vstack(
+            [self.resampler.with_counts(self.on_rows(1.0 * (lot_of != part[:, None]))) for part in parts if len(part)]
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -149,7 +155,9 @@ class Bootstrap(Summarised):
 
             def score(value: float, draws: Array = draws) -> float:
                 """The normal score of a value among the draws."""
-                return float(special.ndtri((np.sum(draws < value) + np.sum(draws == value) / 2 + 0.5) / (len(draws) + 1)))
+                return float(
+                    special.ndtri((np.sum(draws < value) + np.sum(draws == value) / 2 + 0.5) / (len(draws) + 1))
+                )
 
             bias, speed = (score(self._coef[j]), self._accelerations[j]) if method == "bca" else (0.0, 0.0)
             shares = special.ndtr(bias + (bias + ends) / np.maximum(1 - speed * (bias + ends), 1e-9))
@@ -158,8 +166,19 @@ class Bootstrap(Summarised):
             reach = score(0) - bias
             p_value[j] = max(2 * special.ndtr(-abs(reach / max(1 + speed * reach, 1e-9) - bias)), 2 / (len(draws) + 1))
         statistic = self._coef / np.where(se > 0, se, np.nan)
-        values = (self._coef, se, np.full(len(se), np.inf), statistic, np.minimum(p_value, 1), lower, upper, self._estimates.estimable)
-        return dict(zip(("estimate", "se", "df", "statistic", "p_value", "lower", "upper", "estimable"), values, strict=True))
+        values = (
+            self._coef,
+            se,
+            np.full(len(se), np.inf),
+            statistic,
+            np.minimum(p_value, 1),
+            lower,
+            upper,
+            self._estimates.estimable,
+        )
+        return dict(
+            zip(("estimate", "se", "df", "statistic", "p_value", "lower", "upper", "estimable"), values, strict=True)
+        )
 
     def table(self, level: float = 0.95, method: str = "percentile") -> pd.DataFrame:
         """The estimate table, with "percentile" or "bca" intervals and the p-values that match them."""
@@ -173,8 +192,12 @@ class Bootstrap(Summarised):
         scheme, estimates, reps = self._scheme, self._estimates, len(self._draws)
         resampler, count = scheme.resampler, scheme.count
         if scheme.kind != "wild" or not isinstance(resampler, LinearResampler):
-            raise BetahatError('A test with the null imposed needs least squares and kind="wild". Otherwise use table().')
-        tested = read_hypothesis(estimates, read_statements(hypothesis, estimates.names, estimates.user.coef).only_equalities("test()"))
+            raise BetahatError(
+                'A test with the null imposed needs least squares and kind="wild". Otherwise use table().'
+            )
+        tested = read_hypothesis(
+            estimates, read_statements(hypothesis, estimates.names, estimates.user.coef).only_equalities("test()")
+        )
         if tested.df >= count:
             raise BetahatError(f"{count} clusters cannot test {tested.df} restrictions at once. Test fewer.")
         null = NullImposed(resampler, tested, np.arange(count) if scheme.codes is None else scheme.codes, count)
@@ -186,7 +209,9 @@ class Bootstrap(Summarised):
         p_value = (np.count_nonzero(draws >= observed * (1 - 1e-9)) + (not every)) / (len(draws) + (not every))
         n, df = resampler.size, resampler.size - estimates.user.root.shape[1]
         factor = tested.df * count / (count - 1) * (n - 1) / df
-        return BootstrapTest(observed / factor, (tested.df, df if scheme.codes is None else count - 1), p_value, draws=draws / factor)
+        return BootstrapTest(
+            observed / factor, (tested.df, df if scheme.codes is None else count - 1), p_value, draws=draws / factor
+        )
 
     def summary(self) -> Summary:
         scheme = self._scheme
@@ -202,16 +227,22 @@ class Bootstrap(Summarised):
         )
 
 
-def bootstrap(make: Callable[[], Resampler], estimates: Estimates, coef: Array, reps: int, kind: str, cluster: Any, seed: Any) -> Bootstrap:
+def bootstrap(
+    make: Callable[[], Resampler], estimates: Estimates, coef: Array, reps: int, kind: str, cluster: Any, seed: Any
+) -> Bootstrap:
     check_count("reps", reps, 2)
     check_choice("kind", kind, KINDS)
     resampler = make()
     if kind != "pairs" and resampler.residuals is None:
-        raise BetahatError(f'This model\'s residuals cannot stand for its errors, so kind="{kind}" is not valid. Use "pairs".')
+        raise BetahatError(
+            f'This model\'s residuals cannot stand for its errors, so kind="{kind}" is not valid. Use "pairs".'
+        )
     if kind == "residual" and cluster is not None:
         raise BetahatError('Residuals cannot be exchanged between clusters. Use kind="pairs" or "wild".')
     if kind == "pairs" and cluster is None and resampler.dependent_rows:
-        raise BetahatError('The rows are correlated, so they cannot be drawn singly. Give cluster=, or use kind="residual".')
+        raise BetahatError(
+            'The rows are correlated, so they cannot be drawn singly. Give cluster=, or use kind="residual".'
+        )
     codes, count = None, resampler.size
     if cluster is not None:
         clustering = Clustering.of(resampler.rows, cluster)

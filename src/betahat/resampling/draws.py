@@ -66,21 +66,31 @@ def one_by_one(block: Block) -> tuple[Block, Array | None]:
     if block.freq is None:
         return block, None
     if block.freq.sum() > MOST_COPIES:
-        raise DataError(f"The frequencies add up to more than {MOST_COPIES:,} rows, too many to resample. Use robust().")
+        raise DataError(
+            f"The frequencies add up to more than {MOST_COPIES:,} rows, too many to resample. Use robust()."
+        )
     copies = np.arange(block.size).repeat(block.freq.astype(np.intp))
     return replace(block, weights=block.weights_per_copy(), freq=None).take(copies), copies
 
 
 def usable_coefficients(estimates: Estimates, rank: int) -> Array:
     """A resample that has lost some of the fit's `rank` keeps only what it can still estimate."""
-    return estimates.user.coef if estimates.user.root.shape[1] == rank else np.where(estimates.estimable, estimates.user.coef, np.nan)
+    return (
+        estimates.user.coef
+        if estimates.user.root.shape[1] == rank
+        else np.where(estimates.estimable, estimates.user.coef, np.nan)
+    )
 
 
 class RefitResampler(Resampler):
     """For a model with a design, which `refit` fits on any rows, given their factor."""
 
     def __init__(
-        self, design: Design, rank: int, refit: Callable[[Rows, Factor], Estimates], residuals_of: Callable[[Block], Array] | None
+        self,
+        design: Design,
+        rank: int,
+        refit: Callable[[Rows, Factor], Estimates],
+        residuals_of: Callable[[Block], Array] | None,
     ) -> None:
         design = design.loaded()
         whole, self.copies = one_by_one(design.joined())
@@ -89,7 +99,9 @@ class RefitResampler(Resampler):
 
         def fitted_on(block: Block) -> Array:
             rows = HeldRows([block])
-            return usable_coefficients(refit(rows, design.factorise(np.asarray(block.x.gram(block.weights)), rows=rows)), rank)
+            return usable_coefficients(
+                refit(rows, design.factorise(np.asarray(block.x.gram(block.weights)), rows=rows)), rank
+            )
 
         def on_errors(errors: Array) -> Array:
             return fitted_on(replace(whole, target=whole.target - residuals + errors / roots))

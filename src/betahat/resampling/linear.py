@@ -34,7 +34,9 @@ class LinearResampler(Resampler):
         self.residuals = solved.residuals(block) * self._roots
         self._x: Matrix = block.x
         self._root, self._unit = solved.root, solved.sigma or 1.0
-        self._few_columns = block.size * (solved.rank + 1) * (solved.rank + 2) / 2 <= _PRODUCT_VALUES and solved.rank <= 40
+        self._few_columns = (
+            block.size * (solved.rank + 1) * (solved.rank + 2) / 2 <= _PRODUCT_VALUES and solved.rank <= 40
+        )
         if self._few_columns or solved.factor.growth > MILD_GROWTH:
             self._x, self._root = DenseMatrix(block.x.times(solved.root)), np.eye(solved.rank)
 

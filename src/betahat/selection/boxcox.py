@@ -62,7 +62,10 @@ class Profile:
             raise DataError("The response is constant, or the terms fit any transform of it exactly, so no λ is best.")
         self._spread = float(max(highs.max() - self.log_mean, self.log_mean - lows.min()))
         self.radius = _REACH / self._spread
-        self.spans_constant = design.schema.layout.constant is not None or hidden_constant(design, self._factor, design.moments) is not None
+        self.spans_constant = (
+            design.schema.layout.constant is not None
+            or hidden_constant(design, self._factor, design.moments) is not None
+        )
         self._cells: dict[int, tuple[Array, Array]] = {}
 
     def _cell(self, cell: int) -> tuple[Array, Array]:
@@ -105,17 +108,23 @@ class Profile:
         visited, cell = set(), 0
         while abs(cell) <= _MOST_CELLS:
             centre, inside = 2 * self.radius * cell, self.radius * (1 - 1e-9)
-            best = minimise_scalar(self, (centre + inside * np.linspace(-0.75, 0.75, 7)).tolist(), centre - inside, centre + inside)
+            best = minimise_scalar(
+                self, (centre + inside * np.linspace(-0.75, 0.75, 7)).tolist(), centre - inside, centre + inside
+            )
             visited.add(cell)
             cell += 1 if best > centre else -1
             if abs(best - centre) < inside * (1 - 1e-5) or cell in visited:
                 return best
-        raise ConvergenceError("The likelihood keeps rising as λ grows without bound. Give lmbda=, or check the response for outliers.")
+        raise ConvergenceError(
+            "The likelihood keeps rising as λ grows without bound. Give lmbda=, or check the response for outliers."
+        )
 
     def limit(self, best: float, side: int, drop: float) -> float:
         floor = self(best) + drop
         end = side * (2 * _MOST_CELLS + 1) * self.radius
-        found = root_beyond(lambda x: min(self(x) - floor, 1e300), best, side * self.radius / self.nobs**0.5, end, 1e-12 * self.radius)
+        found = root_beyond(
+            lambda x: min(self(x) - floor, 1e300), best, side * self.radius / self.nobs**0.5, end, 1e-12 * self.radius
+        )
         return side * math.inf if found is None else found
 
 
@@ -160,7 +169,15 @@ class BoxCox(Summarised):
         return profile_plot(points, values, self._best, limits, -special.chdtri(1, 1 - level) / 2, level, ax)
 
 
-def boxcox(formula: Any, data: Any, *, lmbda: float | None = None, weights: Any = None, freq: Any = None, intercept: bool = True) -> BoxCox:
+def boxcox(
+    formula: Any,
+    data: Any,
+    *,
+    lmbda: float | None = None,
+    weights: Any = None,
+    freq: Any = None,
+    intercept: bool = True,
+) -> BoxCox:
     """Find the power of a positive response that makes the linear model most likely, and refit with it or `lmbda`."""
     design = build_design(formula, data, weights=weights, freq=freq, intercept=intercept)
     plan = design.plan

@@ -37,7 +37,10 @@ class Candidates:
         variables = [frozenset(term.variables) for term in self.terms]
         higher = [i for i, own in enumerate(variables) if len(own) > 1]
         self.above = [frozenset(i for i in higher if own < variables[i]) for own in variables]
-        self.below = [frozenset(j for j, other in enumerate(variables) if other < own) if len(own) > 1 else frozenset() for own in variables]
+        self.below = [
+            frozenset(j for j, other in enumerate(variables) if other < own) if len(own) > 1 else frozenset()
+            for own in variables
+        ]
         parts = [self._columns(schema, solved, place) for place in range(len(self.terms))]
         ends = np.cumsum([0, *(part.shape[1] for part in parts)]).tolist()
         self.spans = [list(range(start, stop)) for start, stop in zip(ends, ends[1:], strict=False)]
@@ -114,7 +117,9 @@ class Candidates:
             start, width = starts[term], len(self.spans[term])
             cost = single[start]
             if width > 1:
-                cost = length(triangle_of(np.column_stack([inverse[start : start + width].T, effects]))[:width, -1]) ** 2
+                cost = (
+                    length(triangle_of(np.column_stack([inverse[start : start + width].T, effects]))[:width, -1]) ** 2
+                )
             found.append(self._model(model.terms - {term}, triangle[-1, -1] ** 2 + cost, model.rank - width))
         return found
 
@@ -131,7 +136,9 @@ class Candidates:
             if len(span) == 1:
                 found.append(self._model(model.terms | {term}, single[span[0]], rank + int(real[span[0]])))
             else:
-                basis = orthonormal_basis(unit[:, span], 0 if self.independent else 100 * _DEPENDENT, complement=False)[0]
+                basis = orthonormal_basis(unit[:, span], 0 if self.independent else 100 * _DEPENDENT, complement=False)[
+                    0
+                ]
                 rss = length(response - basis @ (basis.T @ response)) ** 2
                 found.append(self._model(model.terms | {term}, rss, rank + basis.shape[1]))
         return found

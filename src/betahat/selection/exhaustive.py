@@ -49,7 +49,9 @@ def _simple_terms(candidates: Candidates, free: frozenset[int]) -> frozenset[int
     singular = np.append(singular, np.zeros(len(axes) - len(singular)))
     inflation = row_norms(axes.T / np.maximum(singular, 1e-12)) ** 2
     spans = candidates.spans
-    return frozenset(t for t in free if len(spans[t]) == 1 and not candidates.above[t] and inflation[spans[t][0]] < _MOST_INFLATION)
+    return frozenset(
+        t for t in free if len(spans[t]) == 1 and not candidates.above[t] and inflation[spans[t][0]] < _MOST_INFLATION
+    )
 
 
 class _Search:
@@ -90,7 +92,10 @@ class _Search:
         # Dropping k terms costs at least the k-th smallest cost of dropping one.
         drops = candidates.drops(largest, open_terms)
         widths = np.sort([len(candidates.spans[term]) for term in open_terms])[::-1]
-        least_rank = np.maximum(largest.rank - np.cumsum(widths), candidates.base_rank if candidates.independent else candidates.fit(fixed).rank)
+        least_rank = np.maximum(
+            largest.rank - np.cumsum(widths),
+            candidates.base_rank if candidates.independent else candidates.fit(fixed).rank,
+        )
         bounds = self.criterion.score(np.sort([model.rss for model in drops]), least_rank)
         if (bounds >= self.scores[len(largest.terms) - 1 - np.arange(len(drops))]).all():
             return self.advance(share)
@@ -109,7 +114,9 @@ class _Search:
         limits[limits <= candidates.floor * (1 + 1e-6)] = 0
         start = self.done
         masks = search_columns(
-            triangle_of(rest[:, [*candidates.columns(terms), -1]]), limits, lambda done: self.report(start + share * done, "")
+            triangle_of(rest[:, [*candidates.columns(terms), -1]]),
+            limits,
+            lambda done: self.report(start + share * done, ""),
         )
         subsets = [fixed | {term for bit, term in enumerate(terms) if mask >> bit & 1} for mask in masks]
         self.offer([candidates.fit(subset) for subset in subsets])
@@ -140,7 +147,14 @@ def search_columns(triangle: Array, limits: Array, report: Callable[[float], Non
     count = len(triangle) - 1
     root = invert_upper(triangle[:-1, :-1])
     bits = 1 << np.arange(count, dtype=np.int64)
-    top = _Nodes((root @ root.T)[None], (root @ triangle[:-1, -1])[None], bits[None], bits.sum()[None], np.array([count]), triangle[-1:, -1] ** 2)
+    top = _Nodes(
+        (root @ root.T)[None],
+        (root @ triangle[:-1, -1])[None],
+        bits[None],
+        bits.sum()[None],
+        np.array([count]),
+        triangle[-1:, -1] ** 2,
+    )
     queues: list[list[_Nodes]] = [[] for _ in range(count)] + [[top]]
     limits, found = limits * (1 + _MARGIN), {}
     while waiting := [free for free, queue in enumerate(queues) if queue]:
@@ -190,5 +204,14 @@ def _expand(nodes: _Nodes, limits: Array, found: dict[int, int]) -> list[_Nodes]
         inverse = nodes.inverse.take((parent[:, None] * free + columns)[:, :, None] * free + columns[:, None])
         inverse -= multiples[rows, columns][:, :, None] * pivot_rows[rows, columns][:, None]
         mask = nodes.mask[parent] ^ nodes.bits[parent, dropped[group]]
-        children.append(_Nodes(inverse, slopes[rows, columns], nodes.bits[parent[:, None], columns], mask, nodes.size[parent] - 1, rss[group]))
+        children.append(
+            _Nodes(
+                inverse,
+                slopes[rows, columns],
+                nodes.bits[parent[:, None], columns],
+                mask,
+                nodes.size[parent] - 1,
+                rss[group],
+            )
+        )
     return children

@@ -122,7 +122,9 @@ def _kept_terms(candidates: Candidates, keep: Sequence[str]) -> frozenset[int]:
         for term in expansion.terms:
             key = frozenset(expansion.variables[i].key for i in term)
             if key not in by_key and text != "Intercept":
-                raise FormulaError(f"keep names {text!r}, which is not a term of the formula. {suggestion(text, by_label)}")
+                raise FormulaError(
+                    f"keep names {text!r}, which is not a term of the formula. {suggestion(text, by_label)}"
+                )
             kept.update([by_key[key]] if key in by_key else [])
     return frozenset(kept).union(*(candidates.below[term] for term in kept))
 
@@ -133,7 +135,9 @@ def _table(models: list[Model], candidates: Candidates, judge: Criterion, full: 
     n, labels = full.nobs, [term.label for term in candidates.terms]
     rss, rank = np.array([model.rss for model in models]), np.array([model.rank for model in models])
     constant = n * (math.log(2 * math.pi / n) + 1 + 2 * math.log(candidates.unit)) - full._design.counts.log_weights
-    centred = np.array([bool(candidates.base_rank) or any(_is_categorical(candidates, t) for t in m.terms) for m in models])
+    centred = np.array(
+        [bool(candidates.base_rank) or any(_is_categorical(candidates, t) for t in m.terms) for m in models]
+    )
     total = np.where(centred, (full._solved.total_norm / candidates.unit) ** 2, 1)
     columns: dict[str, Any] = {}
     if method != "exhaustive":
@@ -141,7 +145,10 @@ def _table(models: list[Model], candidates: Candidates, judge: Criterion, full: 
         columns["action"] = ["start", *(f"{'+' if added else '-'} {label}" for label, added in changes)]
     with np.errstate(all="ignore"):
         columns |= {
-            "terms": [" + ".join(labels[term] for term in sorted(model.terms)) or str(candidates.base_rank) for model in models],
+            "terms": [
+                " + ".join(labels[term] for term in sorted(model.terms)) or str(candidates.base_rank)
+                for model in models
+            ],
             "rank": rank,
             "rss": np.where(rss > candidates.floor, rss * candidates.unit * candidates.unit, 0),
             "adj_r2": np.where(n > rank, 1 - rss / total * (n - centred) / (n - rank), np.nan),

@@ -29,7 +29,9 @@ def damped_step(
         gained = 1 - (size_at(step) / size) ** 2
         if gained > 1e-4 * promised or (promised < 1e-13 and gained > -1e-13):
             good = gained > 0.75 * promised or promised < 1e-13
-            return step, max(radius, 3 * norm * size) if good else radius if gained > 0.25 * promised else norm * size / 2
+            return step, max(
+                radius, 3 * norm * size
+            ) if good else radius if gained > 0.25 * promised else norm * size / 2
         radius = norm * size / 4
     return None
 

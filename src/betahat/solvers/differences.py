@@ -30,7 +30,11 @@ def tuned(change: Callable[[float], tuple[float, Found]], target: float) -> tupl
         if best is None or (math.isfinite(size) and (size > target or not best[1] > target)):
             best = multiple, size if math.isfinite(size) else 0.0, found
         guess = multiple * (min(max(target / size, 1e-12), 1e12) if 0 < size < math.inf else 1e8 if size == 0 else 1e-8)
-        multiple = guess if low < guess < high and (attempt < 6 or not low or high == math.inf) else math.sqrt(low) * math.sqrt(high)
+        multiple = (
+            guess
+            if low < guess < high and (attempt < 6 or not low or high == math.inf)
+            else math.sqrt(low) * math.sqrt(high)
+        )
         if high < 1.5 * low or not 1e-280 < multiple < 1e280:
             break
     assert best is not None

@@ -40,12 +40,21 @@ def _cloglog_logs(eta: Array) -> tuple[Array, Array, Array]:
 
 
 LINKS = {
-    "identity": Link(lambda mu: mu, lambda eta: eta, np.ones_like, np.zeros_like, lambda eta: (np.log(eta), np.log1p(-eta), 0)),
+    "identity": Link(
+        lambda mu: mu, lambda eta: eta, np.ones_like, np.zeros_like, lambda eta: (np.log(eta), np.log1p(-eta), 0)
+    ),
     "log": Link(np.log, np.exp, np.exp, np.ones_like, lambda eta: (eta, np.log(-np.expm1(eta)), eta)),
     "inverse": Link(lambda mu: 1 / mu, lambda eta: 1 / eta, lambda eta: -1 / (eta * eta), lambda eta: -2 / eta),
-    "inverse_squared": Link(lambda mu: mu**-2.0, lambda eta: eta**-0.5, lambda eta: eta**-1.5 / -2, lambda eta: -1.5 / eta),
+    "inverse_squared": Link(
+        lambda mu: mu**-2.0, lambda eta: eta**-0.5, lambda eta: eta**-1.5 / -2, lambda eta: -1.5 / eta
+    ),
     "sqrt": Link(np.sqrt, lambda eta: np.where(eta > 0, eta * eta, np.nan), lambda eta: 2 * eta, lambda eta: 1 / eta),
-    "logit": Link(special.logit, special.expit, lambda eta: special.expit(eta) * special.expit(-eta), lambda eta: -np.tanh(eta / 2)),
+    "logit": Link(
+        special.logit,
+        special.expit,
+        lambda eta: special.expit(eta) * special.expit(-eta),
+        lambda eta: -np.tanh(eta / 2),
+    ),
     "probit": Link(
         special.ndtri,
         special.ndtr,

@@ -59,7 +59,9 @@ class Outcome:
         half_deviance, score, information = self.family.rows(y, eta, observed)
         if self.separation is not None:
             inside = self.separation.sides(block) == 0
-            half_deviance, score, information = (np.where(inside, part, 0) for part in (half_deviance, score, information))
+            half_deviance, score, information = (
+                np.where(inside, part, 0) for part in (half_deviance, score, information)
+            )
         if weights is None:
             return half_deviance, score, information
         return half_deviance * weights, score * weights, information * weights
@@ -125,7 +127,13 @@ class Likelihood:
 
         gradient, gram = self.rows.reduce(products)
         objective = state.deviance - 2 * float(np.log(triangle.diagonal()).sum())
-        return State(state.point, state.deviance, objective, state.gradient + subspace.cross(gradient), state.hessian + subspace.gram(gram))
+        return State(
+            state.point,
+            state.deviance,
+            objective,
+            state.gradient + subspace.cross(gradient),
+            state.hessian + subspace.gram(gram),
+        )
 
     def first_step(self, anchor: Array | None = None, free: Array | None = None) -> Array:
         """One weighted least-squares fit to the responses themselves, among the points `anchor + free @ u`."""
@@ -133,7 +141,9 @@ class Likelihood:
 
         def products(block: Block) -> tuple[Array, Any]:
             y, weights = outcome.observed(block)
-            eta = outcome.family.start(y, 1.0 if weights is None else weights if block.freq is None else weights / block.freq)
+            eta = outcome.family.start(
+                y, 1.0 if weights is None else weights if block.freq is None else weights / block.freq
+            )
             _, score, information = outcome.rows(block, eta)
             pull = information * (eta if block.offset is None else eta - block.offset) + score
             usable, x = np.isfinite(pull), subspace.matrix(block.x)
@@ -143,7 +153,9 @@ class Likelihood:
         anchor, hessian = np.zeros(subspace.size) if anchor is None else anchor, subspace.gram(gram)
         return np.asarray(anchor + _newton_step(hessian, subspace.cross(cross) - hessian @ anchor, free)[0])
 
-    def maximise(self, starts: Iterable[Array], free: Array | None = None, patient: bool = False, precision: float | None = None) -> Maximum:
+    def maximise(
+        self, starts: Iterable[Array], free: Array | None = None, patient: bool = False, precision: float | None = None
+    ) -> Maximum:
         """From the first start that lies in the family's range, moving along `free`.
 
         It stops early where the steps crawl, as they do under separation, unless told to be `patient`.
@@ -169,7 +181,11 @@ class Likelihood:
             stalled = previous <= decrement < 1e-13 * scale + 1e3 * rounding
             if decrement <= (precision or _TOLERANCE) * scale + 1e-3 * rounding or stalled or crawling:
                 return Maximum(state, state.point + step, state.objective - decrement, iteration, crawling)
-            slack = 1e-11 * (abs(state.objective) + scale) + 1e3 * rounding + 1e-15 * math.sqrt(abs(state.objective) * rounding * 1e26)
+            slack = (
+                1e-11 * (abs(state.objective) + scale)
+                + 1e3 * rounding
+                + 1e-15 * math.sqrt(abs(state.objective) * rounding * 1e26)
+            )
             for _ in range(60):
                 trial = self.evaluate(state.point + step)
                 if trial.objective <= state.objective + slack:

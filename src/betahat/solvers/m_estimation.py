@@ -67,7 +67,13 @@ class Regression:
         self.count = sum(block.size for block in blocks)
         ends = np.cumsum([block.size for block in blocks]).tolist()
         self._parts = [
-            (subspace.matrix(b.x), b.target, b.weights, None if b.weights is None else np.sqrt(b.weights), slice(end - b.size, end))
+            (
+                subspace.matrix(b.x),
+                b.target,
+                b.weights,
+                None if b.weights is None else np.sqrt(b.weights),
+                slice(end - b.size, end),
+            )
             for b, end in zip(blocks, ends, strict=True)
         ]
         sizes = np.abs(np.concatenate([block.target[:: 1 + self.count // 1000] for block in blocks]))
@@ -86,7 +92,9 @@ class Regression:
         fold(fill, self._parts)
         return residuals
 
-    def products(self, residuals: Array, scale: float, loss: Loss, curvature: Callable[[Array], Array] | None) -> tuple[Array, Array]:
+    def products(
+        self, residuals: Array, scale: float, loss: Loss, curvature: Callable[[Array], Array] | None
+    ) -> tuple[Array, Array]:
         """Z'ψ in the residuals' units, and Z'WZ under the weights `curvature(u)`, by default ψ(u) / u."""
 
         def of_part(part: Any) -> tuple[Array, Any]:
@@ -94,12 +102,18 @@ class Regression:
             u = residuals[span] / scale
             weights = loss.weights(u)
             pulls, weights = weights * u, weights if curvature is None else curvature(u)
-            return (x.cross(pulls), x.gram(weights)) if prior is None else (x.cross(pulls * roots), x.gram(weights * prior))
+            return (
+                (x.cross(pulls), x.gram(weights))
+                if prior is None
+                else (x.cross(pulls * roots), x.gram(weights * prior))
+            )
 
         cross, gram = fold(of_part, self._parts)
         return scale * self.subspace.cross(cross), self.subspace.gram(gram)
 
-    def solve(self, loss: Loss, point: Array, rescale: Callable[[Array, float], float]) -> tuple[Array, Array, float, int]:
+    def solve(
+        self, loss: Loss, point: Array, rescale: Callable[[Array, float], float]
+    ) -> tuple[Array, Array, float, int]:
         """The point, residuals, scale and iterations. The scale is 0 where most rows are fitted exactly.
 
         Reweighting picks the same minimum as the usual algorithm; once it is near, Newton's steps take over while they help.
@@ -124,7 +138,9 @@ class Regression:
                 # Newton's steps and the median can chase each other; so, rarely, can plain reweighting.
                 may_hurry, damping = False, damping if iteration < 200 else max(damping / 2, 0.05)
             newton, previous = may_hurry and (newton or size < (0.1 if loss.name == "huber" else 0.005)), size
-        raise ConvergenceError('The robust fit did not converge. Try loss="huber", which has one minimum, or method="mm".')
+        raise ConvergenceError(
+            'The robust fit did not converge. Try loss="huber", which has one minimum, or method="mm".'
+        )
 
 
 def s_start(rows: Array, y: Array, df_share: float, rng: np.random.Generator) -> Array:
@@ -134,8 +150,18 @@ def s_start(rows: Array, y: Array, df_share: float, rng: np.random.Generator) ->
     wanted = math.log(1e-4) / math.log1p(-max(0.65**rank, 1e-9))
     tries = int(min(max(wanted, 150), 6000, max(2e9 / rank**3, 20)))
     batch = max(1, 2**21 // max(rank * rank, count))
-    points = np.vstack([_trimmed_start(rows, y), *(_elemental_fits(rows, y, min(batch, tries - i), rng) for i in range(0, tries, batch))])
-    scales = np.concatenate([np.partition(np.abs(y - part @ rows), count // 2)[:, count // 2] for part in np.array_split(points, 1 + len(points) // batch)])
+    points = np.vstack(
+        [
+            _trimmed_start(rows, y),
+            *(_elemental_fits(rows, y, min(batch, tries - i), rng) for i in range(0, tries, batch)),
+        ]
+    )
+    scales = np.concatenate(
+        [
+            np.partition(np.abs(y - part @ rows), count // 2)[:, count // 2]
+            for part in np.array_split(points, 1 + len(points) // batch)
+        ]
+    )
     scales[0], floor = min(scales[0], scales.min() * 1.01), 1e-14 * (np.abs(y).mean() or 1.0)
     for kept, steps in ((max(3, min(40, int(3e8 / (rank * rank * count)))), 2), (5, 8), (1, 0)):
         best = np.argsort(scales)[:kept]
@@ -144,7 +170,10 @@ def s_start(rows: Array, y: Array, df_share: float, rng: np.random.Generator) ->
             residuals = y - points @ rows
             scales = np.maximum(m_scale(residuals, scales, df_share * count, 1), floor)
             weighted = rows * Loss("bisquare", S_TUNING).weights(residuals / scales[:, None])[:, None]
-            points = points + np.linalg.solve(weighted @ rows.T + 1e-10 * np.eye(rank), weighted @ residuals[..., None])[..., 0]
+            points = (
+                points
+                + np.linalg.solve(weighted @ rows.T + 1e-10 * np.eye(rank), weighted @ residuals[..., None])[..., 0]
+            )
         if steps:
             scales = m_scale(y - points @ rows, scales, df_share * count, 3)
     return np.asarray(points[0])

@@ -33,7 +33,14 @@ class Solved:
     @staticmethod
     def blank(width: int, count: int) -> Solved:
         coef, spreads = np.full((2, width, count), np.nan)
-        return Solved(coef, spreads, np.zeros((width, count), bool), np.zeros(count, np.int64), *np.full((3, count), np.nan), np.zeros(count, bool))
+        return Solved(
+            coef,
+            spreads,
+            np.zeros((width, count), bool),
+            np.zeros(count, np.int64),
+            *np.full((3, count), np.nan),
+            np.zeros(count, bool),
+        )
 
     def put(self, places: Array | slice, part: Solved) -> None:
         for name, values in vars(part).items():
@@ -86,24 +93,33 @@ def solve_many(
     size = len(grams)
     norms = np.sqrt(grams[range(size), range(size)])
     rounding = schema.basis.rounding(norms[:-1])
-    tolerance = EPS * np.vstack([10 * rounding + np.sqrt(rows) * norms[:-1], np.abs(shifts) * np.sqrt(totals[-1]) + 2 * norms[-1]])
+    tolerance = EPS * np.vstack(
+        [10 * rounding + np.sqrt(rows) * norms[:-1], np.abs(shifts) * np.sqrt(totals[-1]) + 2 * norms[-1]]
+    )
     first = _Factored.of(grams, None, tolerance)
     solved = _judged(schema, first, norms, tolerance, totals, shifts, GRAM_GROWTH)
     chosen = np.flatnonzero(~solved.sound & (rows > 0) & np.isfinite(first.spread).all(axis=0))
     if len(chosen) > FEW_PROBLEMS:
         mix, tolerance = first.residuals[..., chosen], tolerance[:, chosen]
         second = _Factored.of(again(chosen, mix), mix, np.einsum("ib,ijb->jb", tolerance, np.abs(mix)))
-        solved.put(chosen, _judged(schema, second, norms[:, chosen], tolerance, totals[:, chosen], shifts[chosen], REFINED_GROWTH))
+        solved.put(
+            chosen,
+            _judged(schema, second, norms[:, chosen], tolerance, totals[:, chosen], shifts[chosen], REFINED_GROWTH),
+        )
     return solved
 
 
-def _judged(schema: Schema, found: _Factored, norms: Array, tolerance: Array, totals: Array, shifts: Array, limit: float) -> Solved:
+def _judged(
+    schema: Schema, found: _Factored, norms: Array, tolerance: Array, totals: Array, shifts: Array, limit: float
+) -> Solved:
     width, constant, kept = len(norms) - 1, schema.layout.constant, found.kept
     allowed = np.einsum("ib,ijb->jb", tolerance, np.abs(found.residuals))
     cancelling = np.sqrt(np.einsum("ib,ijb,ijb->jb", norms * norms, found.residuals, found.residuals))
     accurate = (found.spread <= GRAM_GROWTH * found.left) & (cancelling <= limit * found.left) & (found.left > allowed)
     dependent = np.hypot(found.left, 4 * EPS**0.5 * found.spread) <= allowed
-    sound = np.where(kept, accurate, dependent).all(axis=0) & ((norms[-1] == 0) | ((norms[-1] > 1e-140) & (norms[-1] < 1e140)))
+    sound = np.where(kept, accurate, dependent).all(axis=0) & (
+        (norms[-1] == 0) | ((norms[-1] > 1e-140) & (norms[-1] < 1e140))
+    )
 
     def to_user(working: Array) -> Array:
         return schema.basis.to_user(working.reshape(width, -1)).reshape(working.shape)

@@ -31,7 +31,9 @@ class Minimum:
 
 
 class Objective:
-    def __init__(self, loss: Callable[[Array], Array], start: Array, low: Array, high: Array, names: Sequence[str]) -> None:
+    def __init__(
+        self, loss: Callable[[Array], Array], start: Array, low: Array, high: Array, names: Sequence[str]
+    ) -> None:
         self.loss, self.low, self.high, self.names = loss, low, high, names
         self.point, self.losses, self.iterations = start, loss(start), 0
         self.steps = np.diagonal(first_steps(start, _STEP)).copy()
@@ -112,7 +114,9 @@ class Objective:
                 while not halvings and (further := self._value(self._within(self.point + 3 * step))) < lower:
                     step, lower = 3 * step, further
                 if not math.isfinite(lower) or np.abs(step).max() > 1e250:
-                    raise ConvergenceError("The loss falls without end, so it has no minimum. Check its sign, or give bounds=.")
+                    raise ConvergenceError(
+                        "The loss falls without end, so it has no minimum. Check its sign, or give bounds=."
+                    )
                 return self._within(self.point + step)
             step = step / 3
         return None
@@ -154,10 +158,17 @@ class Objective:
             values, axes = np.linalg.eigh(hessian / np.outer(scales, scales))
             axes = axes / scales[:, None]
             if values[0] < 0.01 * values[-1] and turns < 2:
-                steps, limit, turns = steps @ (axes * np.median(scales) / np.sqrt(np.maximum(np.abs(values), 1e-6))), 30, turns + 1
+                steps, limit, turns = (
+                    steps @ (axes * np.median(scales) / np.sqrt(np.maximum(np.abs(values), 1e-6))),
+                    30,
+                    turns + 1,
+                )
                 continue
             if (flat := np.abs(values) <= floor * np.square(axes).sum(axis=0)).any():
-                if np.abs(scores.T @ axes[:, flat]).sum(axis=0).max() > 1e-4 * np.abs(scores).sum() * np.abs(axes[:, flat]).max():
+                if (
+                    np.abs(scores.T @ axes[:, flat]).sum(axis=0).max()
+                    > 1e-4 * np.abs(scores).sum() * np.abs(axes[:, flat]).max()
+                ):
                     return None
                 raise not_identified(steps @ axes[:, flat] / self.steps[:, None], self.names)
             inverse = (axes / np.abs(values)) @ axes.T
@@ -166,7 +177,11 @@ class Objective:
                 self._move(self.point + steps @ newton)
                 return Minimum(self.point, float(self.losses.mean()), self.iterations, scores, steps @ inverse)
             step = steps @ (newton if values[0] > 0 else newton + 100 * axes[:, 0] * scales.min())
-            point = self.point + step if length(newton) < 1 and values[0] > 0 else self._line_search(step, float(self.losses.mean()))
+            point = (
+                self.point + step
+                if length(newton) < 1 and values[0] > 0
+                else self._line_search(step, float(self.losses.mean()))
+            )
             if point is None:
                 return None
             self._move(point)
@@ -204,14 +219,24 @@ class Objective:
 
     def _slope(self, point: Array, value: float, step: Array) -> float:
         ahead = point + step
-        return self._value(ahead) - value if (self._within(ahead) == ahead).all() else value - self._value(self._within(point - step))
+        return (
+            self._value(ahead) - value
+            if (self._within(ahead) == ahead).all()
+            else value - self._value(self._within(point - step))
+        )
 
     def minimise(self) -> Minimum:
         self.descend()
         if (found := self.polish()) is None:
             self.shrink_ellipsoids()
             near = 1e-4 * self.steps
-            self._move(np.where(self.point - self.low < near, self.low, np.where(self.high - self.point < near, self.high, self.point)))
+            self._move(
+                np.where(
+                    self.point - self.low < near,
+                    self.low,
+                    np.where(self.high - self.point < near, self.high, self.point),
+                )
+            )
             found = self.polish()
         at_bounds = tuple(np.flatnonzero((self.point == self.low) | (self.point == self.high)).tolist())
         return found or Minimum(self.point, float(self.losses.mean()), self.iterations, at_bounds=at_bounds)

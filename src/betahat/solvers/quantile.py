@@ -95,7 +95,9 @@ def interior_point(program: Program, tau: float, start: Array, tolerance: float)
             primal = 0.9995 / max(-(shift / above).min(), (shift / below).max(), 0.9995)
             dual = 0.9995 / max(-(change_under / under).min(), -(change_over / over).min(), 0.9995)
             if not corrected:
-                reached = (above + primal * shift) @ (under + dual * change_under) + (below - primal * shift) @ (over + dual * change_over)
+                reached = (above + primal * shift) @ (under + dual * change_under) + (below - primal * shift) @ (
+                    over + dual * change_over
+                )
                 centre = reached * (reached / gap) ** 2 / (2 * len(weights))
                 lift_under = (centre - shift * change_under) / above - under
                 lift_over = (centre + shift * change_over) / below - over
@@ -148,7 +150,9 @@ def simplex(program: Program, tau: float, start: Array) -> tuple[Array, Array]:
         edges[:, leaving], basis[leaving] = edge, entering
     if not len(basis):
         return point, basis
-    raise ConvergenceError("The quantile fit did not reach its minimum. Remove nearly collinear terms, or extreme weights.")
+    raise ConvergenceError(
+        "The quantile fit did not reach its minimum. Remove nearly collinear terms, or extreme weights."
+    )
 
 
 def _crossing(distances: Array, costs: Array, descent: float) -> int:
@@ -188,7 +192,11 @@ class QuantileSolver:
         exact = self.exact
         for size in (1e-9, 1e-12, 1e-15):
             program = exact.with_response(exact.y + size * self._jitter)
-            start, basis = self._with_few_rows(program, tau, start) if 3 * self._sample_size < len(exact.y) else _vertex(program, tau, start)
+            start, basis = (
+                self._with_few_rows(program, tau, start)
+                if 3 * self._sample_size < len(exact.y)
+                else _vertex(program, tau, start)
+            )
             through = np.array([exact.row(place) for place in basis]).reshape(len(basis), len(start)) @ exact.root
             point = start + exact.root @ np.linalg.solve(through, exact.y[basis] - exact.times(start)[basis])
             residuals = exact.y - exact.times(point)

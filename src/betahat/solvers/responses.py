@@ -55,7 +55,12 @@ class Totals:
 
     def __add__(self, other: Totals) -> Totals:
         tally = self.tally and other.tally and self.tally + other.tally
-        sums = self.weight + other.weight, self.total + other.total, self.nobs + other.nobs, self.saturated + other.saturated
+        sums = (
+            self.weight + other.weight,
+            self.total + other.total,
+            self.nobs + other.nobs,
+            self.saturated + other.saturated,
+        )
         return Totals(*sums, self.fractional or other.fractional, tally)
 
     @staticmethod
@@ -96,7 +101,12 @@ class Totals:
             return self.saturated - deviance / 2
         if self.tally is not None:
             y, theta = self.tally.values, family.theta
-            each = -special.betaln(theta, y + 1) - np.log(y + theta) - theta * np.log1p(y / theta) + special.xlogy(y, y / (y + theta))
+            each = (
+                -special.betaln(theta, y + 1)
+                - np.log(y + theta)
+                - theta * np.log1p(y / theta)
+                + special.xlogy(y, y / (y + theta))
+            )
             return float(self.tally.weights @ each) - deviance / 2
         if family.name != family.kind:
             return math.nan

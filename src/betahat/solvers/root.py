@@ -32,7 +32,14 @@ class Root:
 class Equations:
     """Each evaluation is boiled down to the mean and to a few signed sums, which stand in for the rows' own changes."""
 
-    def __init__(self, psi: Callable[[Array], Array], jacobian: Callable[[Array], Array] | None, start: Array, names: Sequence[str], count: int) -> None:
+    def __init__(
+        self,
+        psi: Callable[[Array], Array],
+        jacobian: Callable[[Array], Array] | None,
+        start: Array,
+        names: Sequence[str],
+        count: int,
+    ) -> None:
         self.psi, self.jacobian, self.names = psi, jacobian, names
         self.count = count
         self.buckets = min(self.count, max(64, 2 * len(start)))
@@ -152,7 +159,9 @@ class Equations:
             "parameters keep growing. They may have no finite root. Try other starting values, or m_estimate() on a loss."
         )
 
-    def _confirmed(self, jacobian: Array, weights: Array, flat: Array | None, iterations: int, stuck: int) -> Root | None:
+    def _confirmed(
+        self, jacobian: Array, weights: Array, flat: Array | None, iterations: int, stuck: int
+    ) -> Root | None:
         residuals = weights @ self.mean
         if self.jumps:
             # The mean of a step function can come no closer to 0 than the share of a few rows.

@@ -35,7 +35,13 @@ class Cone:
             along_edges = (unit * signs[:, None]) @ np.linalg.inv(self.walls)
             wrong = along_edges.min(axis=1) < -1e-8 * np.abs(along_edges).max(axis=1)
         else:
-            wrong = np.array([np.linalg.norm(_project(self.walls, -row * sign)) > 1e-8 for row, sign in zip(unit, signs, strict=True)], bool)
+            wrong = np.array(
+                [
+                    np.linalg.norm(_project(self.walls, -row * sign)) > 1e-8
+                    for row, sign in zip(unit, signs, strict=True)
+                ],
+                bool,
+            )
         return np.where(wrong | (signs == 0), np.nan, signs)
 
 
@@ -50,14 +56,18 @@ def _project(walls: Array, vector: Array) -> Array:
     return point
 
 
-def find_separation(design: Design, full: Factor, likelihood: Likelihood, point: Array) -> tuple[Separation, Cone] | None:
+def find_separation(
+    design: Design, full: Factor, likelihood: Likelihood, point: Array
+) -> tuple[Separation, Cone] | None:
     """`point` is far along Newton's path, so only rows that it all but fits can be separated; geometry decides which."""
     outcome, coef, rows = likelihood.outcome, likelihood.subspace.lift(point), likelihood.rows
     limit = _NEARLY_FITTED * likelihood.weight / rows.count
 
     def sides(block: Block) -> Array:
         y, _ = outcome.observed(block)
-        return np.asarray(outcome.family.escapes(y) * (np.abs(outcome.rows(block, block.with_offset(block.x.times(coef)))[1]) < limit))
+        return np.asarray(
+            outcome.family.escapes(y) * (np.abs(outcome.rows(block, block.with_offset(block.x.times(coef)))[1]) < limit)
+        )
 
     def present(block: Block) -> Array:
         weights = outcome.observed(block)[1]

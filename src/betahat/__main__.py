@@ -1,0 +1,5 @@
+import sys
+
+from betahat.cli import main
+
+sys.exit(main())

@@ -1,0 +1,208 @@
+"""The command's options and help."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any, NoReturn
+
+from betahat import __version__
+
+_EXAMPLES = {
+    "fit": """
+  betahat fit "body_mass_g ~ flipper_length_mm + species * sex" penguins.csv
+  betahat fit "y ~ a * b" trial.xlsx --anova --means "a | b"
+  betahat fit "log(q) ~ log(k) + log(l)" firms.dta --cluster state --test "log(k) + log(l) = 1"
+  betahat fit "sold ~ price" "sales/*.parquet" --family binomial --save model.json
+  cat data.csv | betahat fit "y ~ x" - --json""",
+    "predict": """
+  betahat predict model.json new.csv --interval prediction --keep id --output predictions.csv""",
+    "select": """
+  betahat select "y ~ ." data.csv
+  betahat select "y ~ (a + b + x)^2" data.csv --method stepwise --criterion aic --keep x""",
+    "simulate": """
+  betahat simulate "y ~ x" design.csv --coef 3,2 --reps 100000 --seed 1
+  betahat simulate "y ~ x" design.csv --coef 3,2 --errors t:3 --estimators ols,HC3,huber""",
+}
+FILE_OPTIONS = (
+    "separator",
+    "decimal",
+    "encoding",
+    "header_line",
+    "skip_footer",
+    "sheet",
+    "date_format",
+    "missing",
+    "text",
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"betahat: {message}. See '{self.prog} --help'.\n")
+
+
+def _command(commands: Any, name: str, summary: str, first: str, meaning: str) -> Any:
+    parser = commands.add_parser(
+        name,
+        help=summary,
+        description=summary,
+        epilog=f"examples:{_EXAMPLES[name]}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(first, metavar=first.upper(), help=meaning)
+    parser.add_argument(
+        "files",
+        metavar="FILE",
+        nargs="+",
+        help="CSV, TSV, Parquet, xlsx, Stata, SPSS or SAS; a glob; or - for standard input",
+    )
+    return parser
+
+
+def _add_file_options(parser: Any) -> None:
+    add = parser.add_argument_group("reading files (all found without these, unless a file is ambiguous)").add_argument
+    add("--separator", metavar="CHARACTER")
+    add("--decimal", metavar="MARK", choices=[".", ","], help="the decimal mark")
+    add("--encoding", metavar="NAME", help="such as cp1250")
+    add("--header-line", metavar="N", type=int, help="the line that names the columns, from 1")
+    add("--skip-footer", metavar="N", type=int, help="lines to leave out at the end")
+    add("--sheet", metavar="NAME", help="a spreadsheet's sheet, by name or from 1")
+    add("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y")
+    add(
+        "--missing",
+        metavar="TEXT",
+        action="append",
+        default=[],
+        help="a further spelling of a missing value; may be repeated",
+    )
+    add("--text", metavar="COLUMN", action="append", default=[], help="read this column as a factor; may be repeated")
+
+
+def _add_fit(commands: Any) -> Any:
+    parser = _command(commands, "fit", "Fit a model and print its summary.", "formula", 'such as "y ~ x + g"')
+    add = parser.add_argument
+    add("--model", choices=["lm", "glm", "rq", "rlm"], help="by default lm; glm with --family; rq with --tau")
+    add("--family", help="for glm: binomial, poisson, gamma, negative_binomial, ...")
+    add("--link", help="for glm")
+    add("--firth", action="store_true", help="for glm: Firth's correction")
+    add("--tau", type=float, help="for rq: the quantile (0.5)")
+    add("--loss", choices=["huber", "bisquare"], help="for rlm")
+    add("--method", choices=["m", "mm"], help="for rlm")
+    add("--weights", metavar="COLUMN", help="inverse variances")
+    add("--freq", metavar="COLUMN", help="counts of repeated rows")
+    add("--robust", metavar="KIND", nargs="?", const="", help="HC0 to HC4 (HC3), CR1 to CR3, or HAC")
+    add("--cluster", metavar="COLUMN", action="append", help="cluster the errors; twice for two ways")
+    add("--lags", type=int, help="for HAC")
+    add("--restrict", metavar="TEXT", action="append", help='for lm: such as "x1 + x2 = 1, x3 >= 0"')
+    add(
+        "--test",
+        metavar="TEXT",
+        action="append",
+        default=[],
+        help='a joint hypothesis, such as "x1 = x2 = 0"; may be repeated',
+    )
+    add("--estimate", metavar="TEXT", action="append", help='functions of the coefficients, such as "x1 / x2"')
+    add(
+        "--anova",
+        metavar="TYPE",
+        nargs="?",
+        const=2,
+        type=int,
+        choices=[1, 2, 3],
+        help="tests by term, of type 1, 2 (default) or 3",
+    )
+    add(
+        "--means",
+        metavar="FACTORS",
+        action="append",
+        default=[],
+        help='marginal means and their pairs: "a", "a, b", or "a | b" within b',
+    )
+    add("--level", type=float, default=0.95, help="of the intervals (0.95)")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--html", metavar="PATH", help="write a page with the summary, ANOVA, diagnostics and plots")
+    add("--save", metavar="PATH", help="write the fit, for betahat predict")
+    return parser
+
+
+def _add_predict(commands: Any) -> Any:
+    parser = _command(
+        commands,
+        "predict",
+        "Predict from a saved fit, as CSV with a row for each new row.",
+        "model",
+        "a file from --save",
+    )
+    add = parser.add_argument
+    add("--interval", choices=["confidence", "prediction"])
+    add("--level", type=float, default=0.95)
+    add("--scale", choices=["link", "response"], help="response undoes a link, or a transform such as log(y)")
+    add("--weights", metavar="COLUMN", help="the new rows' weights, for a prediction interval")
+    add("--keep", metavar="COLUMN", action="append", default=[], help="copy this column to the output; may be repeated")
+    add("--output", "--out", "-o", metavar="PATH", help="write to this file, not to standard output")
+    return parser
+
+
+def _add_select(commands: Any) -> Any:
+    parser = _command(
+        commands, "select", "Choose among a formula's terms.", "formula", 'the largest model, such as "y ~ ."'
+    )
+    add = parser.add_argument
+    add("--method", choices=["exhaustive", "stepwise", "forward", "backward"], default="exhaustive")
+    add("--criterion", choices=["aic", "aicc", "bic", "adj_r2", "cp", "p_value"], default="bic")
+    add("--keep", metavar="TERM", action="append", default=[], help="a term that stays; may be repeated")
+    add("--alpha", type=float, default=0.05, help="for --criterion p_value")
+    add("--weights", metavar="COLUMN")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--save", metavar="PATH", help="write the chosen fit")
+    return parser
+
+
+def _numbers(text: str) -> list[float]:
+    return [float(part) for part in text.replace(",", " ").split()]
+
+
+def _add_simulate(commands: Any) -> Any:
+    parser = _command(
+        commands,
+        "simulate",
+        "Run a Monte Carlo study on the design in a file.",
+        "formula",
+        'such as "y ~ x"; y is drawn',
+    )
+    add = parser.add_argument
+    add(
+        "--coef",
+        metavar="NUMBERS",
+        type=_numbers,
+        nargs="+",
+        required=True,
+        help="the true coefficients in order, such as 3,2 or -1 0.5",
+    )
+    add("--sigma", type=float, default=1)
+    add(
+        "--errors",
+        metavar="KIND",
+        default="normal",
+        help="normal, t, skewed, heteroskedastic or ar1; with a number as in t:3",
+    )
+    add("--family", choices=["binomial", "poisson"])
+    add("--link")
+    add("--estimators", metavar="NAMES", help="such as ols,HC3,gls,huber,quantile")
+    add("--reps", type=int, default=10_000)
+    add("--seed", type=int, default=0)
+    add("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def build_parser() -> argparse.ArgumentParser:
+    epilog = "examples:" + "".join("\n" + examples.splitlines()[1] for examples in _EXAMPLES.values())
+    description = "Linear models: estimation, inference and simulation."
+    parser = _Parser(
+        prog="betahat", description=description, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--version", action="version", version=f"betahat {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for add in (_add_fit, _add_predict, _add_select, _add_simulate):
+        _add_file_options(add(commands))
+    return parser

@@ -1,0 +1,85 @@
+"""The command's results as text, JSON and CSV."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from betahat.data.columns import Categories, Column, level_label
+from betahat.errors import BetahatError
+from betahat.present.summary import Summary, estimate_grid, number_grid
+
+
+def table_summary(title: str, table: Any, level: float = 0.95, lines: Sequence[str] = ()) -> Summary:
+    if table is None:
+        return Summary(title, lines)
+    labels = [", ".join(map(level_label, key if isinstance(key, tuple) else (key,))) for key in table.index]
+    corner = ", ".join(name or "" for name in table.index.names)
+    if "estimable" in table:
+        grid = estimate_grid(corner, labels, {name: column.to_numpy() for name, column in table.items()}, level)
+    else:
+        grid = number_grid(corner, labels, {name: column.tolist() for name, column in table.items()})
+    return Summary(title, [table.attrs["note"]] if "note" in table.attrs else [], grid)
+
+
+def records(columns: Any, labels: Mapping[str, Sequence[str]] | None = None) -> list[dict[str, Any]]:
+    lists = {**(labels or {}), **{name: column.tolist() for name, column in columns.items()}}
+    return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+
+
+def as_json(value: Any) -> str:
+    """JSON has no NaN or infinity, so these are null."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: plain(inner) for key, inner in item.items()}
+        if isinstance(item, (list, tuple)):
+            return [plain(inner) for inner in item]
+        item = item.item() if isinstance(item, np.generic) else item
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(plain(value), indent=2, allow_nan=False)
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run text that starts like a formula; after an apostrophe it shows it."""
+    if text.startswith(("=", "+", "-", "@", "\t", "\r")):
+        try:
+            float(text)
+        except ValueError:
+            return "'" + text
+    return text
+
+
+def write_rows(batches: Iterable[Mapping[str, Column]], file: BinaryIO, path: str) -> None:
+    """CSV, or TSV or gzip by the ending of `path`. A missing value is NA, so that no row is a blank line."""
+    import gzip
+
+    import polars as pl
+
+    def series(name: str, column: Column) -> Any:
+        if not isinstance(column, Categories):
+            return pl.Series(_inert(name), column, nan_to_null=True)
+        words = [*(_inert(level_label(level)) for level in column.levels), None]
+        return pl.Series(_inert(name), words, pl.String).gather(column.codes.astype(np.int64) % len(words))
+
+    ending = path.lower().removesuffix(".gz")
+    if ending.endswith((".parquet", ".xlsx", ".json", ".dta", ".sav")):
+        raise BetahatError(f"Predictions are written as text. Name the output .csv, .tsv or .csv.gz, not {path!r}.")
+    with (
+        gzip.GzipFile(fileobj=file, mode="wb", compresslevel=3, filename="")
+        if ending != path.lower()
+        else nullcontext(file) as stream
+    ):
+        for number, batch in enumerate(batches):
+            frame = pl.DataFrame([series(name, column) for name, column in batch.items()])
+            stream.write(
+                frame.write_csv(
+                    include_header=not number, separator="\t" if ending.endswith(".tsv") else ",", null_value="NA"
+                ).encode()
+            )

@@ -1,0 +1,118 @@
+"""Models side by side, as Markdown, LaTeX or HTML. Users' names are escaped for each."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from betahat.errors import BetahatError
+from betahat.present.numbers import digits_for, number
+from betahat.present.summary import escaped, printable
+
+_STATISTICS = {"r2": "R²", "adj_r2": "Adjusted R²", "loglik": "Log-likelihood", "aic": "AIC", "bic": "BIC"}
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "²": r"\textsuperscript{2}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "†": r"\dag{}",
+    "`": r"\textasciigrave{}",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    header: list[str]
+    estimates: list[list[str]]
+    statistics: list[list[str]]
+    note: str
+
+    def to_markdown(self) -> str:
+        def cell(text: str) -> str:
+            text = re.sub(r"([\\`*_\[\]|~$!#])", r"\\\1", printable(text))
+            return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+        rows = [[cell(text) for text in row] for row in (self.header, *self.estimates, *self.statistics)]
+        widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+        rows.insert(1, [":" + "-" * (widths[0] - 1), *("-" * (width - 1) + ":" for width in widths[1:])])
+        lines = [
+            [row[0].ljust(widths[0]), *(text.rjust(width) for text, width in zip(row[1:], widths[1:], strict=True))]
+            for row in rows
+        ]
+        return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", cell(self.note)]) + "\n"
+
+    def to_latex(self) -> str:
+        """A tabular that needs no package."""
+
+        def cell(text: str) -> str:
+            text = "".join(_LATEX.get(character, character) for character in printable(text))
+            # After a line break, a bracket or star would be read as its argument.
+            return re.sub(r"^-(?=\d|inf)", "$-$", "{}" + text if text.startswith(("[", "*")) else text)
+
+        def lines(rows: Sequence[Sequence[str]]) -> list[str]:
+            return [*(" & ".join(map(cell, row)) + r" \\" for row in rows), r"\hline"]
+
+        note = rf"\multicolumn{{{len(self.header)}}}{{l}}{{\footnotesize {cell(self.note)}}} \\"
+        body = [r"\hline", *lines([self.header]), *lines(self.estimates), *lines(self.statistics), note]
+        return "\n".join([rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}", *body, r"\end{tabular}"]) + "\n"
+
+    def to_html(self) -> str:
+        def rows(texts: Sequence[Sequence[str]], tag: str) -> str:
+            return "".join(
+                f'<tr><th style="text-align:left">{escaped(row[0])}</th>'
+                + "".join(f'<{tag} style="text-align:right">{escaped(text)}</{tag}>' for text in row[1:])
+                + "</tr>\n"
+                for row in texts
+            )
+
+        return (
+            f'<table class="betahat tex2jax_ignore mathjax_ignore">\n<thead>{rows([self.header], "th")}</thead>\n'
+            f'<tbody>{rows(self.estimates, "td")}</tbody>\n<tbody style="border-top:1px solid">{rows(self.statistics, "td")}</tbody>\n'
+            f'<tfoot><tr><td colspan="{len(self.header)}">{escaped(self.note)}</td></tr></tfoot>\n</table>\n'
+        )
+
+    __repr__, _repr_html_ = to_markdown, to_html
+
+
+def report(fits: Any) -> Report:
+    """A table of several fits: a list, a dict with their headings, or a collection."""
+    if not isinstance(fits, Mapping):
+        fits = {f"({place + 1})": fit for place, fit in enumerate(fits if isinstance(fits, (list, tuple)) else [fits])}
+    models = list(fits.values())
+    if not models or not all(hasattr(fit, "covariance_kind") for fit in models):
+        raise BetahatError('report() takes fits: a list of them, or a dict such as {"simple": fit_a, "full": fit_b}.')
+    tables, estimates, marked = [fit.table().to_dict("index") for fit in models], [], False
+    for term in dict.fromkeys(term for table in tables for term in table):
+        cells = [_cells(table[term]) if term in table else ("", "") for table in tables]
+        estimates += [[term, *(top for top, _ in cells)], ["", *(bottom for _, bottom in cells)]]
+        marked |= any(top.endswith("†") for top, _ in cells)
+    figures = [fit._statistics() for fit in models]
+    statistics = [["Model", *(fit._title().partition(": ")[0] for fit in models)]]
+    statistics.append(["Response", *(getattr(fit, "formula", "").partition("~")[0].strip() for fit in models)])
+    statistics.append(["n", *(f"{fit.nobs:,}" for fit in models)])
+    for name in dict.fromkeys(name for own in figures for name in own):
+        values = (own.get(name, math.nan) for own in figures)
+        digits = 6 if name in ("loglik", "aic", "bic") else 4
+        statistics.append(
+            [
+                _STATISTICS.get(name, name.replace("_", " ").capitalize()),
+                *("" if math.isnan(v) else number(v, digits) for v in values),
+            ]
+        )
+    statistics.append(["Standard errors", *(fit.covariance_kind for fit in models)])
+    note = "Standard errors in parentheses." + " † Not estimable on its own." * marked
+    return Report(["", *map(str, fits)], estimates, statistics, note)
+
+
+def _cells(row: Mapping[str, Any]) -> tuple[str, str]:
+    if math.isnan(row["estimate"]):
+        return "not estimable", ""
+    estimate = number(row["estimate"], digits_for(row["estimate"], row["se"])) + ("" if row["estimable"] else "†")
+    return estimate, "" if math.isnan(row["se"]) else f"({number(row['se'])})"

@@ -1,0 +1,97 @@
+"""Run a user's estimator on one data set, and read what it returns."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.errors import quietly
+from betahat.inference.distributions import t_critical
+from betahat.models.fit import Fit
+from betahat.models.linear_fit import LinearFit
+from betahat.simulation.tally import Draws
+
+Answer = dict[str, list[float]] | str
+"""For each parameter: estimate, se, covered and rejected. A function has an empty list. Or why the estimator failed."""
+
+
+def answer(estimator: Callable[[Any], Any], data: Any, truth: Mapping[str, Any]) -> Answer:
+    try:
+        with quietly():
+            result = estimator(data)
+            if isinstance(result, Fit):
+                return _of_fit(result, truth)
+            given = by_parameter(result, truth)
+            return {
+                name: [] if callable(value) else _of_number(given[name], value)
+                for name, value in truth.items()
+                if name in given
+            }
+    except Exception as error:  # a failure is a result of the study
+        return f"{type(error).__name__}: {error}"[:300]
+
+
+def by_parameter(result: Any, truth: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A bare function or number answers for the truth's only entry of that kind."""
+    if hasattr(result, "keys"):
+        return dict(result.items())
+    alike = [name for name, value in truth.items() if callable(value) == callable(result)]
+    if len(alike) != 1 or result is None:
+        raise TypeError(
+            f"the estimator returned a {type(result).__name__}; return a fit, or a dict with the names in truth"
+        )
+    return {alike[0]: result}
+
+
+def _of_number(given: Any, truth: float) -> list[float]:
+    """A number, or a pair of an estimate and its standard error, which gets a normal interval."""
+    if not isinstance(given, tuple):
+        return [float(given), math.nan, math.nan, math.nan]
+    estimate, se = map(float, given)
+    margin = t_critical(0.025, math.inf) * se
+    return _judged(estimate, se, estimate - margin, estimate + margin, truth)
+
+
+def _judged(estimate: float, se: float, lower: float, upper: float, truth: float) -> list[float]:
+    if math.isnan(lower + upper):
+        return [estimate, se, math.nan, math.nan]
+    return [estimate, se, float(lower <= truth <= upper), float(not lower <= 0 <= upper)]
+
+
+def _of_fit(fit: Fit, truth: Mapping[str, Any]) -> dict[str, list[float]]:
+    columns = fit._columns()
+    estimates = np.where(columns["estimable"], columns["estimate"], np.nan)
+    rows = dict(
+        zip(
+            fit._estimates.names,
+            np.array([estimates, columns["se"], columns["lower"], columns["upper"]]).T.tolist(),
+            strict=True,
+        )
+    )
+    found = {name: _judged(*rows[name], value) for name, value in truth.items() if name in rows}  # type: ignore[call-arg]
+    if isinstance(fit, LinearFit):
+        for name in ("sigma2", "sigma2_mle", "sigma"):
+            if name in truth and name not in found:
+                low, high = fit.sigma2_interval()
+                covered = (
+                    float(low <= truth[name] ** (1 + (name == "sigma")) <= high) if name != "sigma2_mle" else math.nan
+                )
+                found[name] = [getattr(fit, name), math.nan, covered, math.nan]
+    return found
+
+
+def as_draws(answers: Sequence[Answer], names: Sequence[str], required: int | None = None) -> Draws:
+    """Only the first `required` parameters count as failures where they are absent."""
+    blank = [math.nan] * 4
+    rows = [[blank if isinstance(found, str) else found.get(name, blank) for name in names] for found in answers]
+    values: Array = np.array(rows, np.float64).reshape(len(answers), len(names), 4).T
+    reasons = Counter(found for found in answers if isinstance(found, str))
+    for found, finite in zip(answers, np.isfinite(values[0, :required]).T.tolist(), strict=True):
+        if not isinstance(found, str) and not all(finite):
+            reasons[f"no finite estimate of {names[finite.index(False)]}"] += 1
+    return Draws(*values, reasons=reasons)  # type: ignore[misc]

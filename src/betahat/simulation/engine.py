@@ -1,0 +1,152 @@
+"""Fit a whole batch of simulated responses at once. Responses are n x replications.
+
+A design's arrays are matrices, or have a leading axis of replications where the design is drawn anew for each.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.inference.distributions import t_critical
+from betahat.inference.linear import chi_square_limits
+from betahat.inference.robust import default_lags, leverage_divisor
+from betahat.inference.scores import LEVERAGE_ONE
+from betahat.linalg.batched import apply, cholesky_batch, invert_upper_batch, row_products, symmetric
+from betahat.simulation.tally import Draws
+from betahat.solvers.families import Family
+
+_NOT_ESTIMABLE = "the design does not determine every coefficient"
+
+
+def by_replication(values: Any) -> Any:
+    """A vector, or one for each replication, as columns."""
+    return values[:, None] if values.ndim == 1 else values.T
+
+
+@dataclass(frozen=True)
+class Projector:
+    basis: Any
+    """r x n, with orthonormal rows."""
+    root: Any
+    """p x r: from coordinates in the basis to coefficients. A row is NaN where its coefficient is not estimable."""
+
+    @staticmethod
+    def of(columns: Array, to_user: Array) -> Projector:
+        """From r x n columns of full rank; a replication's that are not get NaN."""
+        basis, triangle = np.linalg.qr(columns.mT)
+        deficient = (np.abs(triangle.diagonal(0, -2, -1)) <= 1e-10 * np.sqrt(np.square(columns).sum(axis=-1))).any(
+            axis=-1
+        )
+        root = to_user @ np.linalg.inv(np.where(deficient[..., None, None], np.eye(triangle.shape[-1]), triangle))
+        return Projector(np.ascontiguousarray(basis.mT), np.where(deficient[..., None, None], np.nan, root))
+
+    @property
+    def df(self) -> int:
+        return int(self.basis.shape[-1] - self.basis.shape[-2])
+
+    def least_squares(self, y: Any) -> tuple[Any, Any, Any]:
+        """Coefficients, residuals and their sums of squares, through the arrays' own namespace."""
+        xp = y.__array_namespace__()
+        effects = apply(self.basis, y)
+        residuals = y - apply(self.basis.mT, effects)
+        return apply(self.root, effects), residuals, xp.sum(residuals * residuals, axis=0)
+
+    def variances(self, kind: str, residuals: Array, rss: Array) -> Array:
+        """The coefficients' estimated variances: "ols", "HC0" to "HC4", or "HAC"."""
+        if kind == "ols":
+            return np.asarray(by_replication(np.square(self.root).sum(axis=-1)) * (rss / self.df))
+        weights, (rank, size) = self.root @ self.basis, self.basis.shape[-2:]
+        squares, divisor = np.square(weights), np.array(self.df / size if kind == "HC1" else 1.0)
+        if kind in ("HC2", "HC3", "HC4"):
+            leverage = np.square(self.basis).sum(axis=-2, keepdims=True)
+            unknown = (squares * (leverage >= 1 - LEVERAGE_ONE)).sum(axis=-1, keepdims=True) > 1e-14 * squares.sum(
+                axis=-1, keepdims=True
+            )
+            divisor = np.where(unknown, np.nan, leverage_divisor(kind, leverage, size / rank))
+        variances = apply(squares / divisor, residuals * residuals)
+        lags = default_lags(size) if kind == "HAC" else 0
+        for lag in range(1, lags + 1):
+            variances += (
+                2
+                * (1 - lag / (lags + 1))
+                * apply(weights[..., lag:] * weights[..., :-lag], residuals[lag:] * residuals[:-lag])
+            )
+        return np.asarray(variances)
+
+
+def _with_reason(draws: Draws, reason: str) -> Draws:
+    if not math.isfinite(draws.estimate.sum()):
+        draws.reasons = Counter({reason: int(np.count_nonzero(~np.isfinite(draws.estimate).all(axis=0)))})
+    return draws
+
+
+def linear_draws(projector: Projector, fitted: tuple[Array, Array, Array], kind: str, truth: Array) -> list[Draws]:
+    """For the coefficients, and for sigma2 and sigma2_mle, whose true value is `truth`'s last."""
+    (coef, residuals, rss), df = fitted, projector.df
+    slopes = Draws.judged(
+        coef, np.sqrt(projector.variances(kind, residuals, rss)), truth[: len(coef)], t_critical(0.025, df)
+    )
+    low, high = chi_square_limits(df, 0.95)
+    unknown = np.broadcast_to(np.nan, (2, len(rss)))
+    covered = np.array([(rss >= low * truth[-1]) & (rss <= high * truth[-1]), unknown[0]])
+    return [
+        _with_reason(slopes, _NOT_ESTIMABLE),
+        Draws(rss / np.array([[df], [len(residuals)]]), unknown, covered, unknown),
+    ]
+
+
+def glm_draws(projector: Projector, family: Family, y: Array, offset: Any, truth: Array) -> Draws:
+    """Newton's method with step halving, on the replications that have not converged yet."""
+    basis, (rank, reps) = projector.basis, (projector.basis.shape[-2], y.shape[1])
+    products = row_products(basis) if basis.ndim == 2 else None
+    offset = np.broadcast_to(offset, y.shape)
+
+    def inverse_root(own: Array, information: Array) -> Array:
+        grams = (
+            np.moveaxis((own * information.T[:, None]) @ own.mT, 0, -1)
+            if products is None
+            else symmetric(products @ information, rank)
+        )
+        triangle, kept = cholesky_batch(grams, 1e-7 * np.sqrt(np.abs(grams[range(rank), range(rank)])))
+        return np.asarray(np.where(kept.all(axis=0), invert_upper_batch(triangle), np.nan))
+
+    def solved(root: Array, cross: Array) -> Array:
+        return np.asarray(np.einsum("ijb,jb->ib", root, np.einsum("ijb,ib->jb", root, cross)))
+
+    eta = family.start(y, 1.0)
+    _, score, information = family.rows(y, eta)
+    point = solved(inverse_root(basis, information), apply(basis, information * (eta - offset) + score))
+    found, roots = np.full((rank, reps), np.nan), np.full((rank, rank, reps), np.nan)
+    active, step, best = np.arange(reps), np.zeros_like(point), np.full(reps, np.inf)
+    for _ in range(30):
+        own = basis if products is not None else basis[active]
+        half_deviance, score, information = family.rows(y, apply(own.mT, point) + offset)
+        deviance, root = half_deviance.sum(axis=0), inverse_root(own, information)
+        better = deviance <= best * (1 + 1e-12) + 1e-12
+        point = np.where(better, point, point - step)
+        step, best = np.where(better, solved(root, apply(own, score)), step / 2), np.where(better, deviance, best)
+        point = point + step
+        # Under separation the steps never shrink, so those replications run out of iterations.
+        done = better & (np.square(step).sum(axis=0) < 1e-16 * len(y))
+        found[:, active[done]], roots[..., active[done]] = point[:, done], root[..., done]
+        going = ~done & np.isfinite(step).all(axis=0)
+        if not going.any():
+            break
+        if not going.all():
+            active, point, step, best, y, offset = (
+                active[going],
+                point[:, going],
+                step[:, going],
+                best[going],
+                y[:, going],
+                offset[:, going],
+            )
+    variances = sum(np.square(apply(projector.root, roots[:, j])) for j in range(rank))
+    draws = Draws.judged(apply(projector.root, found), np.sqrt(variances), truth, t_critical(0.025, math.inf))
+    return _with_reason(draws, "no finite estimate: separation, or a coefficient that the design does not determine")

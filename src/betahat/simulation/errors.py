@@ -1,0 +1,88 @@
+"""The errors of a simulated regression."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.design.design import Design
+from betahat.errors import BetahatError, check_choice
+from betahat.models.covariances import AR1, KnownMatrix, Scaling, Structure, Whitening, square_matrix
+
+DEFAULTS = {"normal": 0.0, "t": 5.0, "skewed": 2.0, "heteroskedastic": 0.5, "ar1": 0.5}
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Independent draws of mean 0 and variance 1, which `covariance` then correlates or scales."""
+
+    kind: str
+    value: float = 0.0
+    structure: Any = None
+    function: Callable[..., Any] | None = None
+
+    @staticmethod
+    def of(given: Any) -> Errors:
+        if callable(given):
+            return Errors("user-drawn", function=given)
+        if isinstance(given, Structure) or np.ndim(given if not isinstance(given, tuple) else 0) == 2:
+            return Errors("correlated", structure=given)
+        kind, *value = given if isinstance(given, tuple) else (given,)
+        kind = kind.lower() if isinstance(kind, str) else kind
+        check_choice("errors", kind, DEFAULTS)
+        errors = Errors(kind, float(value[0]) if value else DEFAULTS[kind])
+        if not math.isfinite(errors.value) or (kind in ("t", "skewed") and errors.value <= 0):
+            raise BetahatError(
+                f"errors={given!r} needs a positive number: the t's degrees of freedom, or the skewness."
+            )
+        return replace(errors, structure=AR1(errors.value)) if kind == "ar1" else errors
+
+    @property
+    def independent(self) -> bool:
+        return self.structure is None and self.kind != "heteroskedastic"
+
+    def draw(self, rng: np.random.Generator, size: int, reps: int) -> Array:
+        """size x reps."""
+        if self.function is not None:
+            drawn = [np.asarray(self.function(rng, size), np.float64) for _ in range(reps)]
+            if any(errors.shape != (size,) for errors in drawn):
+                raise BetahatError(
+                    f"errors(rng, n) must return n = {size} numbers; it returned the shape {drawn[0].shape}."
+                )
+            return np.array(drawn).T
+        if self.kind == "t":
+            # With 2 df or fewer there is no variance to standardise by.
+            return rng.standard_t(self.value, (size, reps)) * (math.sqrt(1 - 2 / self.value) if self.value > 2 else 1)
+        if self.kind == "skewed":
+            shape = 4 / self.value**2
+            return (rng.standard_gamma(shape, (size, reps)) - shape) / math.sqrt(shape)
+        return rng.standard_normal((size, reps))
+
+    def spreads(self, columns: Array) -> Array:
+        """Heteroskedastic errors' sd is exp(value z), for the standardised first column that varies; their mean variance is 1."""
+        varying = np.ptp(columns, axis=-1).reshape(-1, columns.shape[-2]).all(axis=0)
+        if not varying.any():
+            raise BetahatError("Heteroskedastic errors need a term that varies. Add one, or give errors a function.")
+        column = columns[..., int(varying.argmax()), :]
+        spreads = np.exp(
+            self.value * (column - column.mean(axis=-1, keepdims=True)) / column.std(axis=-1, keepdims=True)
+        )
+        return np.asarray(spreads / np.sqrt(np.square(spreads).mean(axis=-1, keepdims=True)))
+
+    def covariance(self, design: Design, columns: Array) -> Whitening | None:
+        if self.structure is None:
+            return None if self.independent else Scaling(self.spreads(columns), {})
+        if not isinstance(self.structure, Structure):
+            return KnownMatrix(square_matrix(self.structure, design.count, "errors"))
+        given = design.columns(self.structure.columns)
+        bound = self.structure.bind(given, np.arange(design.count), given)
+        if not isinstance(bound, Whitening):
+            raise BetahatError(
+                f"To draw errors, {type(self.structure).__name__} needs its parameter, as in AR1(rho=0.5)."
+            )
+        return bound

@@ -1,0 +1,60 @@
+"""betahat's least squares as a scikit-learn estimator."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.errors import DataError, import_extra
+from betahat.formula.syntax import quote
+from betahat.models.lm import lm
+
+if not TYPE_CHECKING:
+    import_extra("sklearn", "sklearn")
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+
+class LinearModel(RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """Least squares for pipelines and cross-validation. `fit_` is the betahat fit, with all its inference.
+
+    `formula` is a right-hand side such as "x + poly(z, 2) + g", over a DataFrame's columns; by default every column is
+    a term. Unlike `fit_.predict`, `predict` gives a number for a row that is not estimable, as scikit-learn requires:
+    that of the solution with aliased coefficients at 0.
+    """
+
+    def __init__(self, formula: str | None = None, *, fit_intercept: bool = True, robust: str | None = None) -> None:
+        self.formula = formula
+        self.fit_intercept = fit_intercept
+        self.robust = robust
+
+    def _table(self, X: Any, reset: bool) -> dict[str, Any]:
+        if self.formula is not None and hasattr(X, "columns"):
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            return {
+                str(name): X[name].to_numpy() if not hasattr(X[name], "array") else X[name].array for name in X.columns
+            }
+        array = validate_data(self, X, reset=reset, dtype=np.float64)
+        names = getattr(self, "feature_names_in_", [f"x{j + 1}" for j in range(array.shape[1])])
+        return dict(zip(names, array.T.copy() if reset else array.T, strict=True))
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> LinearModel:
+        target = validate_data(self, y=y, y_numeric=True)
+        table = self._table(X, reset=True)
+        response = "y" + "_" * max((len(name) for name in table if name.rstrip("_") == "y"), default=0)
+        weights = None if sample_weight is None else np.array(sample_weight, np.float64)
+        if weights is not None and weights.ndim != 1:
+            raise DataError("sample_weight must hold one weight for each row.")
+        terms = "." if self.formula is None else self.formula.rpartition("~")[2]
+        data = {**table, response: np.array(column_or_1d(target), np.float64)}
+        fit = lm(f"{quote(response)} ~ {terms}", data, weights=weights, intercept=self.fit_intercept)
+        self.fit_ = fit.robust(self.robust) if self.robust else fit
+        coef, first = np.nan_to_num(fit.coef.to_numpy()), int(fit._design.plan.intercept)
+        self.intercept_, self.coef_ = float(coef[0]) if first else 0.0, coef[first:]
+        return self
+
+    def predict(self, X: Any) -> Array:
+        check_is_fitted(self)
+        return np.asarray(self.fit_._with_aliased_at_zero().predict(self._table(X, reset=False)))
