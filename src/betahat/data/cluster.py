@@ -72,7 +72,8 @@ class DaskSource(Attaching):
 
     def __init__(self, frame: Any) -> None:
         self._labels = {str(name): name for name in frame.columns}
-        self._frame, self.names, self._attached = frame, list(self._labels), {}
+        super().__init__(list(self._labels))
+        self._frame = frame
         self._starts: list[int] | None = None
         self._partitions: dict[tuple[str, ...], list[Any]] = {}
         # Categories that Dask has not unified come in whatever order each partition met them.

@@ -3,39 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import polars as pl
 
 from betahat.data.columns import Chunk
-from betahat.data.files.file import Work
-from betahat.data.files.typed import batch_rows, frame_batch
+from betahat.data.convert import from_polars
+from betahat.data.files.file import SAMPLE_ROWS, Batch, Work, batch_rows
 from betahat.data.streamed import Streamed
 from betahat.errors import DataError
 
 
-class LazySource(Streamed):
-    def __init__(self, frame: Any) -> None:
-        self._frame, self.names, self._attached = frame, frame.collect_schema().names(), {}
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (pl.exceptions.PolarsError, OSError) as error:
+        raise DataError(f"The LazyFrame's query failed: {error}") from error
 
-    def _selected(self, names: Sequence[str]) -> Any:
-        return self._frame.select(pl.selectors.by_name(names or self.names[:1]))
+
+def _batch(frame: pl.DataFrame, names: Sequence[str]) -> Batch:
+    return {name: from_polars(frame[name], name) for name in names}, frame.height
+
+
+class LazySource(Streamed):
+    def __init__(self, frame: pl.LazyFrame) -> None:
+        self._frame = frame
+        with _explained():
+            super().__init__(frame.collect_schema().names())
+
+    def _selected(self, names: Sequence[str]) -> pl.LazyFrame:
+        # By place, since a name such as ^a$ would be taken for a pattern.
+        return self._frame.select(pl.nth([self.names.index(name) for name in names] or 0))
 
     def sample(self, names: Sequence[str]) -> Chunk:
         own = self._own(names)
-        return Chunk(*frame_batch(next(self._frames(self._selected(own).head(500), 500)), own))
-
-    def _frames(self, query: Any, rows: int) -> Iterator[Any]:
-        try:
-            batches = iter(query.collect_batches(chunk_size=rows))
-            yield next(batches, pl.DataFrame(schema=query.collect_schema()))
-            yield from batches
-        except pl.exceptions.PolarsError as error:
-            raise DataError(f"The LazyFrame's query failed: {error}") from error
+        with _explained():
+            return Chunk(*_batch(self._selected(own).head(SAMPLE_ROWS).collect(engine="streaming"), own))
 
     def _batches(self, names: Sequence[str]) -> Iterator[Work]:
-        return (
-            (partial(frame_batch, frame, names), None)
-            for frame in self._frames(self._selected(names), batch_rows(names) // 4)
-        )
+        with _explained():
+            query = self._selected(names)
+            frames = iter(query.collect_batches(chunk_size=batch_rows(names) // 4))
+            yield partial(_batch, next(frames, pl.DataFrame(schema=query.collect_schema())), names), None
+            for frame in frames:
+                yield partial(_batch, frame, names), None

@@ -27,7 +27,9 @@ _WORKING_COPIES = 4
 class Attaching(Source):
     """A source whose rows are elsewhere, with per-row options given as arrays beside it."""
 
-    _attached: dict[str, Column]
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self._attached: dict[str, Column] = {}
 
     def attach(self, name: str, values: Any) -> Source:
         source = copy.copy(self)
@@ -69,11 +71,14 @@ class Streamed(Attaching):
         with progress(self.description) as report:
             for (columns, size), share in _ahead(self._batches(self._own(names))):
                 given = {name: self._attached[name][start : start + size] for name in names if name in self._attached}
-                if all(len(column) == size for column in given.values()):
+                # An array that is too short is reported at the end, when the number of rows is known.
+                if size and all(len(column) == size for column in given.values()):
                     yield Chunk(columns | given, size, start), share
                 start += size
                 report(share, f"{start:,} rows")
         self._check_lengths(start)
+        if not start:
+            yield Chunk(columns | given, 0), share
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         return (chunk for chunk, _ in self._read(names))
@@ -125,9 +130,8 @@ def _ahead(work: Iterable[Work]) -> Iterator[tuple[Batch, float | None]]:
 def join_columns(parts: list[Column]) -> Column:
     if len(parts) == 1:
         return parts[0]
-    if any(isinstance(part, Categories) for part in parts):
-        return concatenate([as_categories(part) for part in parts])
-    return np.concatenate(parts)  # type: ignore[arg-type]
+    numbers = [part for part in parts if not isinstance(part, Categories)]
+    return np.concatenate(numbers) if len(numbers) == len(parts) else concatenate(list(map(as_categories, parts)))
 
 
 def physical_memory() -> float:
@@ -138,15 +142,20 @@ def check_fits_in_memory(rows: float, columns: int) -> None:
     needed, available = 8 * rows * columns * _WORKING_COPIES, physical_memory()
     if needed > available:
         raise DataError(
-            f"This needs all rows at once: about {rows:,.0f} rows of {columns} columns, which take {needed / 1e9:.3g} GB to work on, "
-            f"and this machine has {available / 1e9:.3g} GB. Use a sample of the rows, or a model that streams: lm() or glm()."
+            f"This needs all rows at once: about {rows:,.0f} rows of {columns} columns, which take "
+            f"{needed / 1e9:.3g} GB to work on, and this machine has {available / 1e9:.3g} GB. "
+            "Use a sample of the rows, or a model that streams: lm() or glm()."
         )
 
 
 class LoadedTable(Table):
-    """The columns of another source, each fetched when it is first needed and then kept."""
+    """The columns of another source, each fetched when it is first needed and then kept.
 
-    def __init__(self, origin: Attaching) -> None:
+    Those that are `wanted` come along with the first, to spare a pass.
+    """
+
+    def __init__(self, origin: Attaching, wanted: Sequence[str] = ()) -> None:
+        self._wanted = [name for name in wanted if origin.holds(name)]
         self.names, self.origin, self.index, self._columns = origin.names, origin, None, {}
         self._size: int | None = None
 
@@ -170,11 +179,12 @@ class LoadedTable(Table):
     def chunk(self, names: Sequence[str]) -> Chunk:
         self.origin.check_unchanged()
         if (new := [name for name in names if name not in self._columns]) or self._size is None:
-            found = self.origin.gather(new)
+            found = self.origin.gather(list(dict.fromkeys([*new, *self._wanted])) if new else [])
             if self._size not in (None, found.size):
                 raise DataError("The data have changed since they were first read. Fit the model again.")
             self._columns.update(found.columns)
             self._size, self.index = found.size, found.index
+            self._wanted = [name for name in self._wanted if name not in self._columns]
         return Chunk({name: self._columns[name] for name in names}, self._size, 0, self.index)
 
     def sample(self, names: Sequence[str]) -> Chunk:

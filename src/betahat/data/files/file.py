@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from betahat.data.columns import Column
-from betahat.data.files.cells import Meaning, infer
+from betahat.data.files.cells import Meaning, decimal_mark, infer
 from betahat.data.files.header import Header
 from betahat.data.files.options import FileOptions
-from betahat.errors import DataError
 
+SAMPLE_ROWS = 500
+_BATCH_VALUES = 2**21
+_LEAST_BATCH_ROWS = 4096
 Batch = tuple[dict[str, Column], int]
 """Some columns, and their number of rows."""
 Work = tuple[Callable[[], Batch], float | None]
 """What makes a batch, perhaps in another thread, and the share of the input that is then done."""
+
+
+def batch_rows(names: Sequence[str]) -> int:
+    """How many rows of these columns to read at a time."""
+    return max(_LEAST_BATCH_ROWS, _BATCH_VALUES // max(len(names), 1))
 
 
 @dataclass
@@ -24,45 +31,43 @@ class Expectations:
     """What the model says of the columns, and what has been decided of them. The files of one source share it."""
 
     options: FileOptions
+    wanted: Sequence[str]
+    """Columns that the header should hold."""
     strict: set[str] = field(default_factory=set)
     """Columns whose kind decides the model, so that a stray word must not turn them into factors."""
     meanings: dict[str, Meaning] = field(default_factory=dict)
 
-    def meaning(
-        self, name: str, cells: Callable[[], Sequence[str]], others: Callable[[], Iterable[str]], separator: str
-    ) -> Meaning:
-        if name not in self.meanings:
-            self.meanings[name] = infer(name, cells(), others, separator, self.options, name not in self.strict)
-        return self.meanings[name]
-
 
 class File(ABC):
     header: Header
+    separator = ""
 
     def __init__(self, path: str, expectations: Expectations) -> None:
-        self.path, self.expectations, self.options = os.path.abspath(path), expectations, expectations.options
-        self.label = os.path.basename(path)
-        self.stamp = self._stamp()
-        self.size = self.stamp[0]
-        """About how many bytes its table takes."""
-
-    def _stamp(self) -> tuple[int, int]:
-        status = os.stat(self.path)
-        return status.st_size, status.st_mtime_ns
-
-    def check_unchanged(self, needed: bool = True) -> None:
-        """A file that is gone matters only if it is `needed`."""
-        try:
-            changed = self._stamp() != self.stamp
-        except OSError:
-            changed = needed
-        if changed:
-            raise DataError(
-                f"{self.label} has changed or gone since it was first read. Fit the model again, on a file that stays as it is."
-            )
+        self.path, self.label = path, os.path.basename(path)
+        self.expectations, self.options = expectations, expectations.options
+        self.expansion = 1.0
+        """About how many bytes of table a byte of the file holds."""
 
     @abstractmethod
-    def batches(self, names: Sequence[str]) -> Iterator[Work]: ...
+    def batches(self, names: Sequence[str]) -> Iterator[Work]:
+        """At least one, even where there are no rows."""
 
     def sample(self, names: Sequence[str]) -> Batch:
-        return next(self.batches(names))[0]()
+        make, _ = next(self.batches(names))
+        return make()
+
+    def meaning(self, name: str, cells: Sequence[str], marks_elsewhere: Callable[[], set[str]]) -> Meaning:
+        """The first file with rows decides a column's kind. Each has its own decimal mark."""
+        decided = self.expectations.meanings
+        meaning = decided.get(name) or infer(name, cells, self.options, name in self.expectations.strict)
+        if cells:
+            decided[name] = meaning
+        return self.with_decimal_mark(meaning, cells, marks_elsewhere)
+
+    def with_decimal_mark(
+        self, meaning: Meaning, cells: Sequence[str], marks_elsewhere: Callable[[], set[str]] = set
+    ) -> Meaning:
+        if meaning.kind != "number" or meaning.form:
+            return meaning
+        mark = self.options.decimal or decimal_mark(meaning.name, cells, marks_elsewhere, self.separator)
+        return replace(meaning, form=mark)

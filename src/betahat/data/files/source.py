@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
 import glob
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from betahat.data.columns import Chunk
 from betahat.data.files.cells import Meaning
@@ -21,6 +22,7 @@ from betahat.errors import BetahatError, DataError, check_choice, check_count, s
 
 SMALL_BYTES = 2**25
 """Files up to this size are parsed once and kept."""
+_SPREADSHEET_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Files:
 
     def open(self, wanted: Sequence[str]) -> Source:
         source = FileSource(self, wanted)
-        return LoadedTable(source) if sum(file.size for file in source.files) <= SMALL_BYTES else source
+        return LoadedTable(source, wanted) if source.is_small else source
 
 
 def read(
@@ -50,7 +52,8 @@ def read(
 ) -> Files:
     """A path, glob or list of them, with options for what the files do not settle themselves. Give it as `data`.
 
-    Lines and sheets count from 1. `missing` lists further spellings of a missing value, and `text` columns to read as factors.
+    Lines and sheets count from 1. `missing` lists further spellings of a missing value, and `text` the columns to
+    read as factors.
     """
     check_choice("decimal", decimal, (".", ",", None))
     separator = "\t" if separator in ("\\t", "tab") else separator
@@ -58,11 +61,20 @@ def read(
         raise BetahatError(f"separator={separator!r} must be one character, such as ';'.")
     check_count("header_line", 1 if header_line is None else header_line, 1)
     check_count("skip_footer", skip_footer or 0, 0)
-    words, columns = ((given,) if isinstance(given, str) else tuple(map(str, given)) for given in (missing, text))
-    paths = tuple(found for each in (path if isinstance(path, (list, tuple)) else [path]) for found in _matching(each))
-    return Files(
-        paths, FileOptions(separator, decimal, encoding, header_line, skip_footer, sheet, date_format, words, columns)
-    )
+    try:
+        codecs.lookup(encoding or "utf-8")
+    except LookupError:
+        raise BetahatError(f"encoding={encoding!r} is not known. Use a name such as 'utf-8' or 'cp1252'.") from None
+    paths = tuple(found for each in _several(path) for found in _matching(each))
+    if not paths:
+        raise DataError("The list of paths is empty. Name at least one file.")
+    words, columns = tuple(map(str, _several(missing))), tuple(map(str, _several(text)))
+    options = FileOptions(separator, decimal, encoding, header_line, skip_footer, sheet, date_format, words, columns)
+    return Files(paths, options)
+
+
+def _several(given: Any) -> Iterable[Any]:
+    return given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _matching(given: Any) -> list[str]:
@@ -75,30 +87,33 @@ def _matching(given: Any) -> list[str]:
         return found
     if os.path.exists(path):
         raise DataError(
-            f"{path!r} is not a regular file, and may have to be read twice. Save it to a file; the command also takes '-'."
+            f"{path!r} is not a regular file, and may have to be read twice. "
+            "Save it to a file; the command also takes '-'."
         )
     folder = os.path.dirname(path) or "."
     hint = suggestion(os.path.basename(path), os.listdir(folder)) if os.path.isdir(folder) else ""
     raise DataError(f"There is no file {path!r}. {hint if hint.startswith('Did') else 'Check the path.'}")
 
 
-def _reader_of(path: str) -> Any:
-    with open(path, "rb") as file:
-        start = file.read(4)
-    suffix = os.path.splitext(path)[1].lower()
-    if start == b"PAR1" or suffix in (".parquet", ".pq"):
-        from betahat.data.files.typed import ParquetFile
+def _open(path: str, expectations: Expectations) -> File:
+    """By the file's first bytes where they tell, since many an .xls is really text."""
+    with _explained(path):
+        with open(path, "rb") as file:
+            start = file.read(4)
+        suffix = os.path.splitext(path)[1].lower()
+        if start == b"PAR1" or suffix in (".parquet", ".pq"):
+            from betahat.data.files.parquet import ParquetFile
 
-        return ParquetFile
-    if suffix in (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"):
-        from betahat.data.files.typed import Spreadsheet
+            return ParquetFile(path, expectations)
+        if start in _SPREADSHEET_STARTS:
+            from betahat.data.files.spreadsheet import Spreadsheet
 
-        return Spreadsheet
-    if suffix in (".dta", ".sav", ".zsav", ".sas7bdat", ".xpt"):
-        from betahat.data.files.typed import StatisticalFile
+            return Spreadsheet(path, expectations)
+        if suffix in (".dta", ".sav", ".zsav", ".sas7bdat", ".xpt"):
+            from betahat.data.files.statistical import StatisticalFile
 
-        return StatisticalFile
-    return DelimitedFile
+            return StatisticalFile(path, expectations)
+        return DelimitedFile(path, expectations)
 
 
 @contextmanager
@@ -116,61 +131,88 @@ def _explained(path: str) -> Iterator[None]:
     except Exception as error:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise DataError(
-            f"Cannot read {path!r}: {reason}. Check that it is whole, and of the format that its name says."
+            f"Cannot read {os.path.basename(path)}: {reason}. "
+            "Check that it is whole, and of the format that its name says."
         ) from error
 
 
-def _made(path: str, make: Any) -> Batch:
+def _made(path: str, make: Callable[[], Batch]) -> Batch:
     with _explained(path):
-        batch: Batch = make()
-    return batch
+        return make()
+
+
+class _Stamp(NamedTuple):
+    size: int
+    changed: int
+
+    @staticmethod
+    def of(path: str) -> _Stamp | None:
+        try:
+            status = os.stat(path)
+        except OSError:
+            return None
+        return _Stamp(status.st_size, status.st_mtime_ns)
 
 
 class FileSource(Streamed):
+    """Only the first file stays open, so that memory does not grow with their number."""
+
     def __init__(self, given: Files, wanted: Sequence[str]) -> None:
-        self._expectations, self._attached = Expectations(given.options), {}
-        self.files: list[File] = []
-        for path in given.paths:
-            with _explained(path):
-                self.files.append(_reader_of(path)(path, self._expectations, wanted))
-        self.names = self.files[0].header.names(wanted)
-        self.description = f"Reading {self.files[0].label if len(self.files) == 1 else f'{len(self.files)} files'}"
+        self._paths = [os.path.abspath(path) for path in given.paths]
+        self._stamps = {path: _Stamp.of(path) or _Stamp(0, 0) for path in self._paths}
+        self._bytes = sum(self._stamps[path].size for path in self._paths)
+        self._expectations = Expectations(given.options, wanted)
+        self._first = _open(self._paths[0], self._expectations)
+        super().__init__(self._first.header.names(wanted))
+        self.description = f"Reading {self._first.label if len(self._paths) == 1 else f'{len(self._paths)} files'}"
+
+    @property
+    def is_small(self) -> bool:
+        return self._bytes * self._first.expansion <= SMALL_BYTES
 
     @property
     def paths(self) -> Sequence[str]:
-        return [file.path for file in self.files]
+        return self._paths
 
     def holds(self, name: str) -> bool:
-        return name in self._attached or self.files[0].header.holds(name)
+        return name in self._attached or self._first.header.holds(name)
 
     def expect(self, strict: Iterable[str] = (), text: Iterable[str] = ()) -> None:
         self._expectations.strict.update(strict)
-        self._expectations.meanings.update(
-            dict.fromkeys(text, Meaning("text", missing=self._expectations.options.missing))
-        )
+        missing = self._expectations.options.missing
+        self._expectations.meanings.update({name: Meaning(name, "text", missing=missing) for name in text})
+
+    def _check(self, path: str, needed: bool = True) -> None:
+        """A file that is gone matters only if it is `needed`."""
+        stamp = _Stamp.of(path)
+        if stamp != self._stamps[path] and (stamp or needed):
+            raise DataError(
+                f"{os.path.basename(path)} has changed or gone since it was first read. "
+                "Fit the model again, on a file that stays as it is."
+            )
 
     def check_unchanged(self) -> None:
-        for file in self.files:
-            file.check_unchanged(needed=False)
+        for path in self._paths:
+            self._check(path, needed=False)
+
+    def _files(self) -> Iterator[File]:
+        for path in self._paths:
+            self._check(path)
+            yield self._first if path == self._first.path else _open(path, self._expectations)
+            self._check(path)
 
     def sample(self, names: Sequence[str]) -> Chunk:
-        for file in self.files:
+        for file in self._files():
             columns, size = _made(file.path, partial(file.sample, self._own(names)))
             if size:
                 break
         return Chunk(columns, size)
 
     def _batches(self, names: Sequence[str]) -> Iterator[Work]:
-        total, done = sum(file.stamp[0] for file in self.files) or 1, 0
-        if len(self.files) > 1:
-            self.sample(names)  # so that a first file without rows does not decide the columns' kinds
-        for file in self.files:
-            file.check_unchanged()
+        done = 0
+        for file in self._files():
+            size = self._stamps[file.path].size
             with _explained(file.path):
                 for make, share in file.batches(names):
-                    yield (
-                        partial(_made, file.path, make),
-                        None if share is None else (done + share * file.stamp[0]) / total,
-                    )
-            file.check_unchanged()
-            done += file.stamp[0]
+                    yield partial(_made, file.path, make), share and (done + share * size) / self._bytes
+            done += size
