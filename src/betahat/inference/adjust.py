@@ -41,10 +41,10 @@ def adjusted(
     Holm's and the false discovery rate's methods have no intervals of their own, and get Bonferroni's.
     """
     method, counted = family.method, ~np.isnan(extremity)
-    count = int(counted.sum())
-    plain = sides * t_tail(extremity, df)
     if sides == 1 and method in ("tukey", "scheffe"):
         raise BetahatError(f'adjust="{method}" is two-sided. For one side use "dunnett", "holm" or "bonferroni".')
+    count = int(counted.sum())
+    plain = sides * t_tail(extremity, df)
     if count <= 1:
         return plain, t_critical(alpha / sides, df)
     if method == "sidak":
@@ -53,23 +53,29 @@ def adjusted(
     if method == "scheffe":
         rank = int(np.linalg.matrix_rank(unit_rows(loadings[counted], row_norms(loadings[counted])), 1e-9))
         return f_tail(extremity**2 / rank, rank, df), np.sqrt(rank * f_critical(alpha, rank, df))
-    if method in ("tukey", "dunnett"):
-        if method == "tukey":
-            maximum = studentised_range((1 + math.sqrt(1 + 8 * count)) / 2)
-        else:
-            spread = (
-                covariance.matrix(loadings[counted] / covariance.se(loadings[counted])[:, None])
-                if covariance.scale
-                else np.eye(count)
-            )
-            maximum = largest_t(spread, sides)
-        return np.clip(maximum.tail(extremity, df), plain, np.minimum(count * plain, 1)), maximum.critical(
-            alpha, df, count
-        )
+    if method == "tukey":
+        # The number of means that has this many pairs, so that those that are not estimable do not count.
+        maximum = studentised_range((1 + math.sqrt(1 + 8 * count)) / 2)
+    elif method == "dunnett":
+        maximum = largest_t(_correlation(loadings[counted], covariance), sides)
+    else:
+        return _from_bonferroni(method, plain, count), t_critical(alpha / (sides * count), df)
+    p_value = np.clip(maximum.tail(extremity, df), plain, np.minimum(count * plain, 1))
+    return p_value, maximum.critical(alpha, df, count)
+
+
+def _correlation(loadings: Array, covariance: Covariance) -> Array:
+    if not covariance.scale:
+        return np.eye(len(loadings))
+    return covariance.matrix(loadings / covariance.se(loadings)[:, None])
+
+
+def _from_bonferroni(method: str, plain: Array, count: int) -> Array:
+    """Bonferroni's p-values, or Holm's step down or Benjamini and Hochberg's step up from them."""
     p_value = count * plain
     order = np.argsort(plain)[:count]
     if method == "holm":
         p_value[order] = np.maximum.accumulate(plain[order] * np.arange(count, 0, -1))
     elif method == "fdr":
         p_value[order] = np.minimum.accumulate((p_value[order] / np.arange(1, count + 1))[::-1])[::-1]
-    return np.minimum(p_value, 1), t_critical(alpha / (sides * count), df)
+    return np.asarray(np.minimum(p_value, 1))

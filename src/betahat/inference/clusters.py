@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from betahat.linalg.rows import Block, Rows
 
 CLUSTER_KINDS = ("CR1", "CR2", "CR3")
 QUARTIC_RANK = 20
+"""The rank up to which CR2's degrees of freedom are kept as totals of rank⁴ numbers."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,10 @@ class Clustering:
     def factor(self, block: Block, way: int = 0) -> Categories:
         factor = as_categories(block.extra[self.names[way]])
         if factor.codes.min(initial=0) < 0:
+            name, row = self.names[way].strip("<>"), block.row_name(int(factor.codes.argmin()))
             raise DataError(
-                f"The cluster {self.names[way].strip('<>')!r} is missing in {block.row_name(int(factor.codes.argmin()))}, "
-                "which was fitted. Fill it in, or drop such rows and fit again."
+                f"The cluster {name!r} is missing in {row}, which was fitted. "
+                "Fill it in, or drop such rows and fit again."
             )
         return Categories(factor.codes.astype(np.intp, copy=False), factor.levels)
 
@@ -98,27 +101,23 @@ def cluster_covariance(scores: Scores, kind: str, cluster: Any) -> Covariance:
 
 def _plain_meat(scores: Scores, clustering: Clustering) -> tuple[Array, int]:
     """V₁, or V₁ + V₂ - V₁₂, and the smaller number of clusters."""
-    two_way = len(clustering.names) == 2
+    ways = len(clustering.names)
 
     def sums(block: Block) -> tuple[Any, ...]:
+        """For each way its clusters' scores, then for each which clusters occur, then the cells of two ways."""
         x, multipliers, _ = scores.parts(block)
-        factors = [clustering.factor(block, way) for way in range(len(clustering.names))]
-        found: list[Any] = []
-        for factor in factors:
-            levels = Levels(factor.levels)
-            found += [
-                ByLevel(levels, x.grouped(multipliers, factor.codes, len(factor.levels))),
-                ByLevel(levels, 1.0 * factor.seen()),
-            ]
-        if two_way:
-            found.append(_Cells.of(factors, x.dense() * multipliers))
-        return tuple(found)
+        factors = [clustering.factor(block, way) for way in range(ways)]
+        levels = [Levels(factor.levels) for factor in factors]
+        grouped = [x.grouped(multipliers, factor.codes, len(factor.levels)) for factor in factors]
+        seen = [1.0 * factor.seen() for factor in factors]
+        cells = [_Cells.of(factors, x.dense() * multipliers)] if ways == 2 else []
+        return *map(ByLevel, levels, grouped), *map(ByLevel, levels, seen), *cells
 
     totals = clustering.rows.reduce(sums, extra=clustering.names, least=4 * clustering.known_count)
-    gram = sum(cross_product(part.sums) for part in totals[0:4:2])
-    if two_way:
-        gram = gram - cross_product(totals[4].settled().sums[0])
-    return scores.meat(np.asarray(gram)), _enough(min(np.count_nonzero(part.sums) for part in totals[1:4:2]))
+    gram = np.asarray(sum(cross_product(part.sums) for part in totals[:ways]))
+    if ways == 2:
+        gram -= cross_product(totals[-1].settled().sums[0])
+    return scores.meat(gram), _enough(min(int(np.count_nonzero(part.sums)) for part in totals[ways : 2 * ways]))
 
 
 @dataclass(frozen=True)
@@ -208,49 +207,66 @@ class Quartic:
         return np.concatenate(dfs)
 
 
+class _Eigenpairs(NamedTuple):
+    """Those of Q'Q in a batch of clusters, with Q'e in each."""
+
+    clusters: Array
+    values: Array
+    vectors: Array
+    """Clusters x pairs x rank."""
+    scores: Array
+
+
 def _spectra(scores: Scores, clustering: Clustering) -> tuple[Spectra, Array]:
     """The clusters' eigenpairs, and each cluster's score along its eigenvectors."""
-    rank = scores.rank
+    streams = not clustering.known_count and scores.rank <= QUARTIC_RANK
+    batches = list((_pairs_from_grams if streams else _pairs_from_rows)(scores, clustering))
+    spectra = Spectra(
+        np.concatenate([batch.vectors.reshape(batch.values.size, scores.rank) for batch in batches]),
+        np.clip(np.concatenate([batch.values.ravel() for batch in batches]), 0, 1),
+        np.concatenate([np.repeat(batch.clusters, batch.values.shape[1]) for batch in batches]),
+        sum(len(batch.clusters) for batch in batches),
+    )
+    return spectra, np.concatenate([(batch.vectors @ batch.scores[..., None]).ravel() for batch in batches])
 
-    def whitened(block: Block) -> Array:
-        """Orthonormal rows, with the residuals that go with them as a last column."""
-        x, multipliers, weights = scores.parts(block)
-        rows = np.vstack([x.times(scores.outer), multipliers])
-        if weights is not None:
-            root = np.sqrt(weights)
-            rows[:-1] *= root
-            rows[-1] = np.where(root > 0, rows[-1] / root, 0)
-        return rows
+
+def _whitened(scores: Scores, block: Block) -> Array:
+    """Orthonormal columns, and last the residuals that go with them."""
+    x, multipliers, weights = scores.parts(block)
+    rows = np.vstack([x.times(scores.outer), multipliers])
+    if weights is not None:
+        root = np.sqrt(weights)
+        rows[:-1] *= root
+        rows[-1] = np.where(root > 0, rows[-1] / root, 0)
+    return rows
+
+
+def _pairs_from_grams(scores: Scores, clustering: Clustering) -> Iterator[_Eigenpairs]:
+    """In one pass that keeps no rows."""
 
     def grams(block: Block) -> ByLevel:
         factor = clustering.factor(block)
-        rows = np.vstack([whitened(block), np.ones(block.size)])
+        rows = np.vstack([_whitened(scores, block), np.ones(block.size)])
         return ByLevel(Levels(factor.levels), grouped_grams(factor.codes, len(factor.levels), rows))
 
-    found = []
-    if not clustering.known_count and rank <= QUARTIC_RANK:
-        totals = np.moveaxis(clustering.rows.reduce(grams, extra=clustering.names).sums, -1, 0)
-        totals = totals[totals[:, -1, -1] > 0]
-        count = _enough(len(totals))
-        values, vectors = np.linalg.eigh(totals[:, :rank, :rank])
-        found.append((np.arange(count), values, vectors.mT, totals[:, :rank, rank]))
-    else:
-        codes, count = clustering.codes()
-        by_row = np.concatenate(scores.rows.reduce(lambda block: [whitened(block).T]))
-        for clusters, rows in equal_sized_groups(codes, count, rank + 1):
-            stacked = by_row[rows]
-            x = stacked[..., :-1]
-            if rows.shape[1] < rank:
-                _, singular, vectors = np.linalg.svd(x, full_matrices=False)
-                values = singular**2
-            else:
-                values, vectors = np.linalg.eigh(x.mT @ x)
-                vectors = vectors.mT
-            found.append((clusters, values, vectors, (x.mT @ stacked[..., -1:])[..., 0]))
-    spectra = Spectra(
-        np.concatenate([vectors.reshape(-1, rank) for _, _, vectors, _ in found]),
-        np.clip(np.concatenate([values.ravel() for _, values, _, _ in found]), 0, 1),
-        np.concatenate([np.repeat(clusters, values.shape[1]) for clusters, values, _, _ in found]),
-        count,
-    )
-    return spectra, np.concatenate([(vectors @ sums[..., None]).ravel() for _, _, vectors, sums in found])
+    rank = scores.rank
+    totals = np.moveaxis(clustering.rows.reduce(grams, extra=clustering.names).sums, -1, 0)
+    totals = totals[totals[:, -1, -1] > 0]
+    values, vectors = np.linalg.eigh(totals[:, :rank, :rank])
+    yield _Eigenpairs(np.arange(_enough(len(totals))), values, vectors.mT, totals[:, :rank, rank])
+
+
+def _pairs_from_rows(scores: Scores, clustering: Clustering) -> Iterator[_Eigenpairs]:
+    """A cluster with fewer rows than the rank has only that many pairs."""
+    codes, count = clustering.codes()
+    by_row = np.concatenate(scores.rows.reduce(lambda block: [_whitened(scores, block).T]))
+    for clusters, rows in equal_sized_groups(codes, count, scores.rank + 1):
+        stacked = by_row[rows]
+        x, residuals = stacked[..., :-1], stacked[..., -1:]
+        if rows.shape[1] < scores.rank:
+            _, singular, vectors = np.linalg.svd(x, full_matrices=False)
+            values = singular**2
+        else:
+            values, vectors = np.linalg.eigh(x.mT @ x)
+            vectors = vectors.mT
+        yield _Eigenpairs(clusters, values, vectors, (x.mT @ residuals)[..., 0])

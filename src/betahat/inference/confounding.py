@@ -69,9 +69,8 @@ def separated_levels(design: Design, sides: Callable[[Block], Array]) -> list[tu
     found = {}
     for cross, (rows, total) in zip(crosses, design.reduce(counts), strict=True):
         for cell in np.flatnonzero((np.abs(total) == rows) & (rows > 0)):
-            found[_cell_name(design, cross, np.unravel_index(cell, [layout.sizes[f] for f in cross]))] = int(
-                np.sign(total[cell])
-            )
+            codes = np.unravel_index(cell, [layout.sizes[factor] for factor in cross])
+            found[_cell_name(design, cross, codes)] = int(np.sign(total[cell]))
     return list(found.items())
 
 
@@ -96,10 +95,8 @@ def describe_confounding(estimates: Estimates, design: Design | None, identified
             causes.append(f"{names[column]} = {combination(others, names)}" + ("" if others.any() else " in every row"))
     if design and design.count < len(names):
         cells.insert(0, f"there are only {design.count:,} rows for {len(names):,} columns")
-    count = len(aliased)
-    lines = [
-        f"{count:,} of {len(names):,} columns {'is' if count == 1 else 'are'} aliased ({listing((names[j] for j in aliased), 4)}):"
-    ]
+    verb, which = "is" if len(aliased) == 1 else "are", listing((names[j] for j in aliased), 4)
+    lines = [f"{len(aliased):,} of {len(names):,} columns {verb} aliased ({which}):"]
     lines += _indented(cells) + ([] if identified else _indented(causes))
     affected = np.setdiff1d(np.flatnonzero(~estimates.estimable), aliased)
     if len(affected):

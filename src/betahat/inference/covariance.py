@@ -59,7 +59,7 @@ class Covariance:
             product: Array = scaled @ self.meat @ scaled.T
         undefined = np.isnan(self.se(loadings))
         product[undefined] = product[:, undefined] = np.nan
-        return (product + product.T) / 2
+        return np.asarray((product + product.T) / 2)
 
     def dfs(self, loadings: Array) -> float | Array:
         if self.satterthwaite is None:

@@ -39,6 +39,19 @@ class Space:
         """The length of each coefficient's loadings."""
         return row_norms(self.root)
 
+    @cached_property
+    def general_solution(self) -> Array:
+        """A solution near `coef` with nothing special about it.
+
+        A non-linear function is judged here, since one such as x² looks determined where an aliased x is set to 0.
+        """
+        if not self.null.shape[1]:
+            return self.coef
+        sizes = np.abs(self.coef)
+        pulls = (np.abs(self.null) / np.where(sizes > 0, sizes, np.inf)[:, None]).max(axis=0)
+        steps = unrelated_weights(len(pulls)) / (4 * len(pulls) * np.where(pulls > 0, pulls, 1))
+        return np.asarray(self.coef + self.null @ steps)
+
     def defects(self, functions: Array) -> tuple[Array, Array]:
         """How each function moves along the null space, and how much of that may be rounding."""
         return functions @ self.null, np.abs(functions) @ self.slack
@@ -124,6 +137,11 @@ class Estimates:
         functions[np.arange(len(kept)), kept] = 1
         functions[:, self.aliased] = 0.0 - self.user.null[kept]
         return functions, kept
+
+
+def unrelated_weights(count: int) -> Array:
+    """Fixed numbers between 1 and 2 that stand in no simple relation to each other."""
+    return np.asarray(1 + np.sqrt(np.arange(2, count + 2) * np.pi) % 1)
 
 
 def aliased_at_zero(coef: Array, root: Array, null: Array, noise: Array, fixed_below: Array | None = None) -> Space:

@@ -78,9 +78,8 @@ def estimate_columns(
     """The estimate table of functions with these values and loadings, each tested against its entry of `nulls`."""
     norms = row_norms(loadings) if norms is None else norms
     se = covariance.se(loadings, norms)
-    if covariance.meat is not None and np.isnan(se[np.isfinite(values)]).any():
-        warn(UNDEFINED_VARIANCE)
-    adjust = family and partial(adjusted, family, loadings=loadings, covariance=covariance)
+    warn_of_undefined(covariance, values, se)
+    adjust = None if family is None else partial(adjusted, family, loadings=loadings, covariance=covariance)
     return tested_columns(
         values, se, covariance.dfs(loadings), covariance.noise * norms, estimable, level, alternative, nulls, adjust
     )
@@ -126,6 +125,11 @@ def tested_columns(
         "upper": margin + np.inf if alternative == "greater" else values + margin,
         "estimable": estimable,
     }
+
+
+def warn_of_undefined(covariance: Covariance, values: Array, se: Array) -> None:
+    if covariance.meat is not None and np.isnan(se[np.isfinite(values)]).any():
+        warn(UNDEFINED_VARIANCE)
 
 
 UNDEFINED_VARIANCE = (

@@ -53,39 +53,46 @@ def margins_of(design: Design) -> Margins:
 def _find_margins(design: Design) -> Margins:
     plan, sizes = design.plan, design.schema.layout.sizes
     names = [name for name in covariate_names(plan) if name in design.source.names]
-    parents = _nested_by_formula(plan)
-    own = {term.factors for term in plan.terms if term.factors}
-    pairs = [pair for pair in permutations(range(len(sizes)), 2) if sizes[pair[0]] > sizes[pair[1]]]
-    crosses = sorted(own | {tuple(sorted(pair)) for pair in pairs})
+    in_terms = {term.factors for term in plan.terms if term.factors}
+    nestable = [(inner, outer) for inner, outer in permutations(range(len(sizes)), 2) if sizes[inner] > sizes[outer]]
+    shapes = {cross: [sizes[f] for f in cross] for cross in sorted(in_terms | {tuple(sorted(p)) for p in nestable})}
 
     def totals(block: Block) -> tuple[Any, ...]:
         tables = [
-            np.bincount(cell_codes(cross, block.codes, sizes), block.weights, math.prod(sizes[f] for f in cross))
-            for cross in crosses
+            np.bincount(cell_codes(cross, block.codes, sizes), block.weights, math.prod(shape)).reshape(shape)
+            for cross, shape in shapes.items()
         ]
-        moments = np.full((len(names), 2), np.nan)
-        for i, name in enumerate(names):
-            column = block.extra[name]
-            if block.size and (not isinstance(column, Categories) or column.is_boolean):
-                values = as_numbers(column, name)
-                mean = np.average(values, weights=block.freq)
-                moments[i] = mean, np.abs(values - mean).mean()
-        return [(block.size if block.freq is None else block.freq.sum(), moments)] if block.size else [], *tables
+        return [_block_moments(block, names)] if block.size else [], *tables
 
-    parts, *tables = design.reduce(totals, extra=names)
-    shares, moments = np.array([count for count, _ in parts]) / design.counts.nobs, np.array([m for _, m in parts])
-    means = moments[0, :, 0] + shares @ (moments[:, :, 0] - moments[0, :, 0])
-    spreads = shares @ (moments[:, :, 1] + np.abs(moments[:, :, 0] - means))
-    covariates = {name: (float(m), float(s)) for name, m, s in zip(names, means, spreads, strict=True) if m == m}
-    cells = {
-        cross: 1.0 * table.reshape([sizes[f] for f in cross]) for cross, table in zip(crosses, tables, strict=True)
-    }
-    for inner, outer in sorted(pairs, key=lambda pair: -sizes[pair[1]]):
-        occupied = cells[min(inner, outer), max(inner, outer)] > 0
-        if inner not in parents and inner not in parents.get(outer, ()) and occupied.sum() == sizes[inner]:
+    moments, *tables = design.reduce(totals, extra=names)
+    cells = {cross: 1.0 * table for cross, table in zip(shapes, tables, strict=True)}
+    parents = _nested_by_formula(plan)
+    for inner, outer in sorted(nestable, key=lambda pair: -sizes[pair[1]]):
+        occupied = np.count_nonzero(cells[min(inner, outer), max(inner, outer)])
+        if inner not in parents and inner not in parents.get(outer, ()) and occupied == sizes[inner]:
             parents[inner] = (outer,)
-    needed = own | {tuple(sorted([inner, *outer])) for inner, outer in parents.items()}
-    return Margins(covariates, {cross: table for cross, table in cells.items() if cross in needed}, parents)
+    needed = in_terms | {tuple(sorted([inner, *outer])) for inner, outer in parents.items()}
+    return Margins(_pooled(moments, names), {cross: cells[cross] for cross in cells if cross in needed}, parents)
+
+
+def _block_moments(block: Block, names: Sequence[str]) -> tuple[float, Array, Array]:
+    """The block's count, and each column's mean and mean absolute deviation: NaN for text."""
+    means, spreads = np.full((2, len(names)), np.nan)
+    for i, name in enumerate(names):
+        column = block.extra[name]
+        if not isinstance(column, Categories) or column.is_boolean:
+            values = as_numbers(column, name)
+            means[i] = np.average(values, weights=block.freq)
+            spreads[i] = np.abs(values - means[i]).mean()
+    return block.size if block.freq is None else block.freq.sum(), means, spreads
+
+
+def _pooled(moments: list[tuple[float, Array, Array]], names: Sequence[str]) -> dict[str, tuple[float, float]]:
+    counts, means, spreads = map(np.array, zip(*moments, strict=True))
+    shares = counts / counts.sum()
+    mean = means[0] + shares @ (means - means[0])
+    spread = shares @ (spreads + np.abs(means - mean))
+    return {name: (float(mean[i]), float(spread[i])) for i, name in enumerate(names) if not np.isnan(mean[i])}
 
 
 def _nested_by_formula(plan: Plan) -> dict[int, tuple[int, ...]]:
@@ -119,7 +126,7 @@ class Averaging:
         self.count = math.prod(layout.sizes[factor] for factor in focus)
 
     def _weights(self, factors: Sequence[int]) -> tuple[Array, list[int]]:
-        """The weight of each cell of the other `factors`, with an axis for each focus factor and then for each of them."""
+        """The weight of each cell of `factors`, and the factor along each axis: the focus first, then the others."""
         axes = [*self.focus, *(factor for factor in factors if factor not in self.focus)]
         shown = len(axes)
         for factor in axes:

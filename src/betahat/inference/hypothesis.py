@@ -103,17 +103,23 @@ def sort_equations(space: Space, matrix: Array, sides: Array, statements: Statem
     reduced = echelon(np.hstack([defects, equations]), noise, nullity + width)
     count = len(reduced.pivots)
     if statements is not None and reduced.rows[count:, -1].any():
-        traced = echelon(np.hstack([equations, np.eye(len(matrix))]), columns=width)
-        rest = traced.rows[len(traced.pivots) :]
-        culprits = (
-            np.flatnonzero(rest[np.abs(rest[:, width]).argmax(), width + 1 :]) if len(rest) else range(len(matrix))
-        )
-        raise BetahatError(f"These contradict each other: {statements.named(culprits)}. Correct or remove one.")
+        raise _contradiction(equations, statements)
     identified = [pivot for pivot in reduced.pivots if pivot < nullity]
     first = len(identified)
     return Sorted(
         reduced.rows[first:count, nullity:], reduced.rows[:first, nullity:], identified, reduced.rows[:first, :nullity]
     )
+
+
+def _contradiction(equations: Array, statements: Statements) -> BetahatError:
+    """Names the rows of which some combination reads 0 = 1."""
+    width = equations.shape[1] - 1
+    traced = echelon(np.hstack([equations, np.eye(len(equations))]), columns=width)
+    rest = traced.rows[len(traced.pivots) :]
+    culprits = np.flatnonzero(rest[np.abs(rest[:, width]).argmax(), width + 1 :]) if len(rest) else None
+    if culprits is not None and len(culprits) == 1:
+        return BetahatError(f"{statements.named(culprits)} cannot hold, whatever the coefficients. Correct it.")
+    return BetahatError(f"These contradict each other: {statements.named(culprits)}. Correct or remove one.")
 
 
 def estimable_hypothesis(estimates: Estimates, equations: Array) -> Hypothesis:
@@ -143,11 +149,9 @@ def read_hypothesis(estimates: Estimates, statements: Statements, contradictions
     """A user's hypothesis, every row of which has to be estimable."""
     require_estimable(estimates, statements)
     space = Space.determined(estimates.user.coef, estimates.user.root)
-    equations = sort_equations(
-        space, statements.matrix, statements.sides, statements if contradictions else None
-    ).estimable
-    hypothesis = estimable_hypothesis(estimates, equations)
-    every = statements.named(range(len(statements.labels)))
+    equations = sort_equations(space, statements.matrix, statements.sides, statements if contradictions else None)
+    hypothesis = estimable_hypothesis(estimates, equations.estimable)
+    every = statements.named()
     if contradictions and not hypothesis.consistent:
         raise BetahatError(
             f"The hypothesis {every} contradicts the fit's restrictions. Test it on the unrestricted fit."

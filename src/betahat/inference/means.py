@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,8 @@ from betahat.data.columns import level_label
 from betahat.errors import BetahatError, listing, suggestion
 from betahat.inference.adjust import Family
 from betahat.inference.functions import Columns, LinearFunctions
+from betahat.inference.scales import Scale as Scale  # TEMP
+from betahat.inference.statements import finite_numbers
 from betahat.present.summary import Summarised, Summary, estimate_grid
 
 if TYPE_CHECKING:
@@ -22,27 +23,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_CONTRAST_VALUES = 2**27
-
-
-@dataclass(frozen=True)
-class Scale:
-    """The way back from a model's linear scale to that of the response."""
-
-    inverse: Callable[[Array], Array]
-    slope: Callable[[Array], Array]
-
-    def applied(self, columns: Columns) -> Columns:
-        """Estimates and limits are transformed, standard errors follow the delta method, and tests stay."""
-        with np.errstate(all="ignore"):
-            slope = self.slope(columns["estimate"])
-            lower, upper = self.inverse(columns["lower"]), self.inverse(columns["upper"])
-            return {
-                **columns,
-                "estimate": self.inverse(columns["estimate"]),
-                "se": np.abs(slope) * columns["se"],
-                "lower": np.where(slope < 0, upper, lower),
-                "upper": np.where(slope < 0, lower, upper),
-            }
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -140,16 +120,16 @@ class Means(Summarised):
         parts = []
         for rows in self._groups().values():
             functions = self._functions.take(rows)
-            parts.append(
-                (functions.combined(weights(rows)) if weights else functions).columns(level, alternative, family=family)
-            )
+            if weights is not None:
+                functions = functions.combined(weights(rows))
+            parts.append(functions.columns(level, alternative, family=family))
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _contrasts(
         self, make: Callable[[list[str]], tuple[list[str], Any]], level: float, alternative: str, family: Family | None
     ) -> pd.DataFrame:
         if not self.factors:
-            raise BetahatError("There is one value here, and nothing to compare. Name a factor.")
+            raise BetahatError("Contrasts compare the levels of the first argument of means(), and it names none.")
         cells: list[tuple[Any, ...]] = []
 
         def weights(rows: list[int]) -> Any:
@@ -165,17 +145,18 @@ def _label(cell: Sequence[Any]) -> str:
     return ", ".join(map(level_label, cell))
 
 
-def _weights(name: str, given: Any, labels: list[str]) -> list[float]:
+def _weights(name: str, given: Any, labels: list[str]) -> Array:
     if hasattr(given, "items"):
         by_label = {_label(key if isinstance(key, tuple) else (key,)): weight for key, weight in given.items()}
         if unknown := [label for label in by_label if label not in labels]:
             raise BetahatError(f"The contrast {name!r} names no level {unknown[0]!r}. {suggestion(unknown[0], labels)}")
         given = [by_label.get(label, 0.0) for label in labels]
-    if np.shape(given) != (len(labels),) or not all(map(math.isfinite, given)):
+    weights = finite_numbers(given, f"The contrast {name!r}")
+    if weights.shape != (len(labels),):
         raise BetahatError(
             f"The contrast {name!r} needs a weight for each of the {len(labels)} levels: {listing(labels)}."
         )
-    return [float(weight) for weight in given]
+    return weights
 
 
 def _index(cells: list[tuple[Any, ...]], names: list[str]) -> Any:

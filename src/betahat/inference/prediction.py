@@ -17,43 +17,16 @@ from betahat.data.source import Source
 from betahat.data.table import Table
 from betahat.design.schema import Schema
 from betahat.errors import DataError, listing, suggestion
-from betahat.formula.arguments import bind, constant
 from betahat.formula.evaluate import CONSTANTS
-from betahat.formula.syntax import Node
 from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import t_critical
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import LinearFunctions
-from betahat.inference.means import Scale
+from betahat.inference.scales import Scale
 from betahat.linalg.matrices import QuadraticForm
 from betahat.linalg.rows import Block, as_array
 
 COLUMNS = ("estimate", "se", "lower", "upper")
-
-_LN2, _LN10 = np.log(2), np.log(10)
-_INVERSES = {
-    "log": Scale(np.exp, np.exp),
-    "log1p": Scale(np.expm1, np.exp),
-    "log2": Scale(np.exp2, lambda v: _LN2 * np.exp2(v)),
-    "log10": Scale(lambda v: 10.0**v, lambda v: _LN10 * 10.0**v),
-    "sqrt": Scale(lambda v: np.square(np.maximum(v, 0)), lambda v: 2 * np.maximum(v, 0)),
-}
-
-
-def response_scale(response: Node) -> Scale | None:
-    """The way back from a transformed response such as log(y); None where it is a plain column."""
-    while response.calls("I"):
-        response = response.args[0]
-    if response.kind == "name":
-        return None
-    if response.calls(*_INVERSES) and len(response.args) == 1 and not response.keywords:
-        return _INVERSES[response.value]
-    if response.calls("boxcox"):
-        power = constant(bind(response, ("lmbda",))["lmbda"])
-        # Past the end of the transform's range, the response is 0 or infinite.
-        inverse = lambda v: np.exp(np.log1p(np.maximum(power * v, -1)) / power if power else v)  # noqa: E731
-        return Scale(inverse, lambda v: inverse(v) ** (1 - power))
-    raise response.error(f'scale="response" undoes {listing(_INVERSES)} and boxcox(y, lmbda), and not this.')
 
 
 @dataclass(frozen=True)
@@ -84,10 +57,11 @@ class Predictor:
 
     @property
     def needs_dense(self) -> bool:
+        """Whether each row has to be a linear function of its own: to check it, or for its standard error."""
         space = self.estimates.working
-        if space.null.shape[1] or self.level is None:
-            return bool(space.null.shape[1])
-        return self.estimates.covariance.meat is not None or space.fixed_below is not None
+        if space.null.shape[1]:
+            return True
+        return self.level is not None and (self.estimates.covariance.meat is not None or space.fixed_below is not None)
 
     def of_block(self, block: Block) -> Array:
         space = self.estimates.working
@@ -114,14 +88,8 @@ class Predictor:
                     f"The new rows have no column {name!r}, which the fit needs. {suggestion(name, source.names)}"
                 )
         factors = zip(self.schema.plan.factors, self.schema.levels, strict=False)
-        source.expect(
-            self.schema.plan.predictor_names,
-            [
-                spec.values.value
-                for spec, levels in factors
-                if spec.values.kind == "name" and isinstance(levels[0], str)
-            ],
-        )
+        text = [f.values.value for f, levels in factors if f.values.kind == "name" and isinstance(levels[0], str)]
+        source.expect(self.schema.plan.predictor_names, text)
         return list(dict.fromkeys(names))
 
     def of_chunk(self, chunk: Chunk) -> Array:
@@ -151,6 +119,8 @@ def new_rows(new: Any, needed: Sequence[str], plain: bool) -> Source:
     names = [name for name in needed if name not in CONSTANTS]
     if is_instance(new, "pandas", "Series") and set(names) <= set(new.index):
         new = new.to_dict()
+    if isinstance(new, (list, tuple)) and new and all(isinstance(row, Mapping) for row in new):
+        new = {name: [row.get(name) for row in new] for name in dict.fromkeys(key for row in new for key in row)}
     if isinstance(new, Mapping):
         size = max((len(values) for values in new.values() if np.ndim(values)), default=1)
         new = {name: values if np.ndim(values) else [values] * size for name, values in new.items()}

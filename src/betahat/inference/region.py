@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from betahat.errors import BetahatError, check_probability
 from betahat.inference.distributions import f_critical
 from betahat.inference.estimates import Estimates
 from betahat.inference.hypothesis import Hypothesis, read_hypothesis, require_estimable
-from betahat.inference.statements import Statements
+from betahat.inference.statements import Statements, finite_numbers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,9 +34,11 @@ class ConfidenceRegion:
 
     def contains(self, point: Any) -> bool:
         """Whether the F test that the functions equal `point` does not reject."""
-        values = np.ravel(
-            np.array([point[label] for label in self.labels] if hasattr(point, "keys") else point, np.float64)
-        )
+        if hasattr(point, "keys") and all(label in point for label in self.labels):
+            point = [point[label] for label in self.labels]
+        elif hasattr(point, "keys") and any(isinstance(key, str) for key in dict(point)):
+            raise BetahatError(f"The point needs an entry for each of: {', '.join(self.labels)}.")
+        values = np.ravel(finite_numbers(point, "The point"))
         if values.shape != self.center.shape:
             raise BetahatError(f"The point needs {len(self.center)} coordinates: {', '.join(self.labels)}.")
         hypothesis = Hypothesis.of(self._loadings, self.center - values, np.abs(self.center) + np.abs(values))
@@ -66,11 +68,13 @@ class ConfidenceRegion:
 def confidence_region(estimates: Estimates, statements: Statements, level: float) -> ConfidenceRegion:
     check_probability("level", level)
     functions = require_estimable(estimates, statements)
-    at_centre = Statements(
-        statements.labels, statements.matrix, statements.constants, functions.values, statements.relations
-    )
-    hypothesis = read_hypothesis(estimates, at_centre, contradictions=False)
-    _, df = estimates.covariance.wald(hypothesis.directions, hypothesis.distances)
+    hypothesis = read_hypothesis(estimates, replace(statements, targets=functions.values), contradictions=False)
+    statistic, df = estimates.covariance.wald(hypothesis.directions, hypothesis.distances)
+    if math.isnan(statistic) and estimates.covariance.scale != 0:
+        raise BetahatError(
+            f"The fit has no covariance for {statements.named()} together, so there is no region. "
+            "Check their standard errors with estimate(), and ask for fewer functions."
+        )
     radius = math.sqrt(hypothesis.df * f_critical(1 - level, hypothesis.df, df))
     covariance = estimates.covariance.matrix(functions.loadings)
     return ConfidenceRegion(

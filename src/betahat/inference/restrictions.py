@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array, row_norms
-from betahat.errors import BetahatError, FormulaError
+from betahat.errors import BetahatError, FormulaError, NotEstimableError
 from betahat.inference.estimates import ESTIMABILITY_TOLERANCE, Estimates, Space, aliased_at_zero
 from betahat.inference.functions import LinearFunctions
-from betahat.inference.hypothesis import Hypothesis, Sorted, estimable_hypothesis, require_estimable, sort_equations
+from betahat.inference.hypothesis import Hypothesis, Sorted, estimable_hypothesis, sort_equations
 from betahat.inference.statements import Statements, read_statements
 from betahat.linalg.triangular import orthonormal_basis
 
@@ -46,16 +46,14 @@ def restrict(estimates: Estimates, restrictions: Any) -> tuple[Estimates, Restri
         estimates = _identified(estimates, equations)
     active: list[int] = []
     if bounds.labels:
-        require_estimable(estimates, bounds)
         active, further = _binding(estimates, bounds, equalities)
         estimates, step = _moved(estimates, further, None), step + free @ further
     binding = np.column_stack([bounds.matrix[active], bounds.sides[active]])
     estimates = _snapped(estimates, np.vstack([equations.estimable, equations.identifying, binding]))
     labels = tuple(label if isinstance(label, str) else f"row {label} of the matrix" for label in statements.labels)
     given = np.column_stack([equalities.matrix, equalities.sides])
-    return estimates, Restriction(
-        labels, tuple(bounds.labels[i] for i in active), step, free, given, bool(bounds.labels)
-    )
+    active_labels = tuple(bounds.labels[i] for i in active)
+    return estimates, Restriction(labels, active_labels, step, free, given, bool(bounds.labels))
 
 
 def _moved(estimates: Estimates, step: Array, free: Array | None) -> Estimates:
@@ -104,6 +102,11 @@ def _binding(estimates: Estimates, bounds: Statements, equalities: Statements) -
     signs = np.where(np.array(bounds.relations) == ">=", 1.0, -1.0)
     matrix, sides = bounds.matrix * signs[:, None], bounds.sides * signs
     functions = LinearFunctions(matrix, estimates.user, estimates.covariance, -sides)
+    if not functions.estimable.all():
+        raise NotEstimableError(
+            f"The data cannot determine the left side of {bounds.named(np.flatnonzero(~functions.estimable))}, so "
+            "it cannot be bounded. Remove the aliased columns, or add equalities that identify the coefficients."
+        )
     sizes = np.abs(matrix) @ np.abs(estimates.user.coef) + np.abs(sides)
     loadings, shortfalls = functions.loadings, -functions.values
     violated = shortfalls > 1e-14 * sizes
@@ -126,7 +129,7 @@ def _binding(estimates: Estimates, bounds: Statements, equalities: Statements) -
 
 
 def _contradiction(bounds: Statements, rows: Array, equalities: Statements) -> BetahatError:
-    together = f", given {equalities.named(range(len(equalities.labels)))}" if equalities.labels else ""
+    together = f", given {equalities.named()}" if equalities.labels else ""
     return BetahatError(f"These restrictions cannot all hold: {bounds.named(rows)}{together}. Correct or remove one.")
 
 

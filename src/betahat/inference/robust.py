@@ -29,7 +29,9 @@ def robust_covariance(scores: Callable[[], Scores], kind: str | None, cluster: A
     check_choice("kind", kind, (*HC_KINDS, *CLUSTER_KINDS, "HAC"))
     if (cluster is not None) != (kind in CLUSTER_KINDS):
         raise BetahatError(
-            f'cluster= goes with the kinds "CR1", "CR2" and "CR3", and they need it; the kind is "{kind}".'
+            f'"{kind}" needs cluster=, a column that names each row\'s cluster.'
+            if cluster is None
+            else f'cluster= goes with the kinds "CR1", "CR2" and "CR3", not "{kind}".'
         )
     if lags is not None and kind != "HAC":
         raise BetahatError(f'lags= goes with the kind "HAC", not "{kind}".')
@@ -53,13 +55,13 @@ def leverage_divisor(kind: str, leverage: Array, rows_per_column: float) -> Arra
     rest = 1 - leverage
     if rest.min(initial=1) <= LEVERAGE_ONE:
         rest[rest <= LEVERAGE_ONE] = np.inf
-    return np.asarray(
-        rest if kind == "HC2" else rest * rest if kind == "HC3" else rest ** np.minimum(4, rows_per_column * leverage)
-    )
+    if kind == "HC4":
+        return np.asarray(rest ** np.minimum(4, rows_per_column * leverage))
+    return rest if kind == "HC2" else rest * rest
 
 
 def default_lags(nobs: int) -> int:
-    return math.floor(4 * (nobs / 100) ** (2 / 9))
+    return math.floor(4 * math.pow(nobs / 100, 2 / 9))
 
 
 def _heteroskedastic(scores: Scores, kind: str) -> Covariance:
@@ -85,9 +87,7 @@ def _heteroskedastic(scores: Scores, kind: str) -> Covariance:
     meat = scores.meat(np.asarray(gram))
     if kind == "HC1":
         meat *= nobs / max(nobs - rank, 1)
-    return Covariance(
-        scores.scale, scores.classical.df, kind, meat, unknown if unknown is not None and unknown.any() else None
-    )
+    return Covariance(scores.scale, scores.classical.df, kind, meat, unknown if np.any(unknown) else None)
 
 
 @dataclass(frozen=True)
@@ -110,18 +110,18 @@ class _Run:
 
     @staticmethod
     def of(rows: Array, lags: int) -> _Run:
-        return _Run(
-            _Run.products_of(rows, lags), rows[:, :lags].copy(), rows[:, max(rows.shape[1] - lags, 0) :].copy(), lags
-        )
+        return _Run(_Run.products_of(rows, lags), rows[:, :lags].copy(), _last(rows, lags).copy(), lags)
 
     def __add__(self, other: _Run) -> _Run:
         lags = self.lags
         seam = np.hstack([self.tail, other.head])
         across = self.products_of(seam, lags) - self.products_of(self.tail, lags) - self.products_of(other.head, lags)
         head, tail = np.hstack([self.head, other.head]), np.hstack([self.tail, other.tail])
-        return _Run(
-            self.products + other.products + across, head[:, :lags], tail[:, max(tail.shape[1] - lags, 0) :], lags
-        )
+        return _Run(self.products + other.products + across, head[:, :lags], _last(tail, lags), lags)
+
+
+def _last(rows: Array, count: int) -> Array:
+    return rows[:, max(rows.shape[1] - count, 0) :]
 
 
 def _newey_west(scores: Scores, lags: int | None) -> Covariance:

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import re
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,13 +11,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.data.convert import is_instance
 from betahat.errors import FormulaError, listing, suggestion
-from betahat.formula.evaluate import CONSTANTS, Evaluator
-from betahat.formula.functions import FUNCTIONS, Dual
-from betahat.formula.syntax import NAME_CHARACTER, Node, Parser, Token, pointed_error, read_token
-
-_NAME_CHARACTER = re.compile(NAME_CHARACTER)
-_LOOSE_NOISE = re.compile(r"[\s`]")
-_NAME_LIKE = re.compile(rf"(?:{NAME_CHARACTER}|:|\[[^\]]*\]|\([^)]*\))+")
+from betahat.inference.relations import read_relations
 
 
 @dataclass(frozen=True)
@@ -57,10 +47,10 @@ class Statements:
             labels, self.matrix[chosen], self.constants[chosen], self.targets[chosen], relations, self.linear
         )
 
-    def named(self, rows: Any) -> str:
-        return listing(
-            repr(label) if isinstance(label, str) else f"row {label}" for label in (self.labels[i] for i in rows)
-        )
+    def named(self, rows: Any = None) -> str:
+        """Some rows, or all, for a message."""
+        labels = self.labels if rows is None else [self.labels[i] for i in rows]
+        return listing(repr(label) if isinstance(label, str) else f"row {label}" for label in labels)
 
 
 def read_statements(what: Any, names: tuple[str, ...], coef: Array) -> Statements:
@@ -75,13 +65,15 @@ def read_statements(what: Any, names: tuple[str, ...], coef: Array) -> Statement
             raise FormulaError("Each entry of the dict must hold exactly one function.")
         joined.labels[:] = list(what)
         return joined
-    if (
-        isinstance(what, tuple)
-        and len(what) == 2
-        and (np.ndim(what[0]) == 2 or np.size(what[1]) == 1 < np.size(what[0]))
-    ):
+    if isinstance(what, tuple) and len(what) == 2 and _is_equation(*what):
         return _from_matrix(what[0], what[1], names)
     return _from_matrix(what, 0.0, names)
+
+
+def _is_equation(left: Any, right: Any) -> bool:
+    """Whether a pair is `(T, t0)`, rather than two rows of a matrix or the two numbers of one row."""
+    left, right = np.asarray(left, object), np.asarray(right, object)
+    return bool(left.ndim == 2 or (left.ndim == 1 and left.size != right.size))
 
 
 def _joined(parts: list[Statements]) -> Statements:
@@ -99,7 +91,7 @@ def by_name(values: Any, names: Sequence[str], what: str) -> Array:
     """Numbers for the coefficients: in their order, or by name with 0 for those left out."""
     if isinstance(values, Mapping) or (is_instance(values, "pandas", "Series", "DataFrame") and _has_names(values)):
         places = {name: j for j, name in enumerate(names)}
-        columns = {name: np.asarray(column, np.float64) for name, column in values.items()}
+        columns = {name: finite_numbers(column, what) for name, column in values.items()}
         array = np.zeros((*next(iter(columns.values()), np.zeros(())).shape, len(names)))
         for name, column in columns.items():
             if name not in places:
@@ -118,140 +110,40 @@ def by_name(values: Any, names: Sequence[str], what: str) -> Array:
     return array
 
 
+def finite_numbers(values: Any, what: str) -> Array:
+    try:
+        array = np.asarray(values, np.float64)
+    except (TypeError, ValueError):
+        array = np.array(np.nan)
+    if not np.isfinite(array).all():
+        raise FormulaError(f"{what} must be finite numbers. Check it for text and missing values.")
+    return array
+
+
 def _has_names(values: Any) -> bool:
     return any(isinstance(name, str) for name in values.keys())  # noqa: SIM118 (a Series iterates over values)
 
 
 def _from_matrix(rows: Any, targets: Any, names: tuple[str, ...]) -> Statements:
     matrix = np.atleast_2d(by_name(rows, names, "Each row of the matrix"))
-    sides = np.ravel(np.asarray(targets, np.float64))
-    if len(sides) not in (1, len(matrix)) or not np.isfinite(sides).all():
-        raise FormulaError(f"The right-hand side needs a finite number for each of the {len(matrix)} rows.")
+    if not len(matrix):
+        raise FormulaError("The matrix has no rows. Give it one for each function.")
+    sides = np.ravel(finite_numbers(targets, "The right-hand side"))
+    if len(sides) not in (1, len(matrix)):
+        raise FormulaError(f"The right-hand side has {len(sides)} numbers for {len(matrix)} rows. Give one for each.")
     labels = list(rows.index) if is_instance(rows, "pandas", "DataFrame") else list(range(len(matrix)))
     return Statements(labels, matrix, np.zeros(len(matrix)), np.resize(sides, len(matrix)), ["="] * len(matrix))
 
 
-@lru_cache(maxsize=32)
-def _spellings(names: tuple[str, ...]) -> tuple[dict[str, str], dict[str, str], list[int], list[int]]:
-    exact = {name: name for name in names if not re.fullmatch(r"[\d.eE+-]*\d\.?|\s*", name) or name[:1] in "eE"}
-    if "Intercept" in names:
-        exact.setdefault("(Intercept)", "Intercept")
-    loose = {_loosely(name): name for name in names if "(" in name or ":" in name}
-    return exact, loose, sorted(set(map(len, exact)) - {0}, reverse=True), sorted(set(map(len, loose)), reverse=True)
-
-
-def _loosely(text: str) -> str:
-    return _LOOSE_NOISE.sub("", text).replace("**", "^").replace("'", '"')
-
-
-class _CoefficientParser(Parser):
-    """Reads a coefficient's name as one word, whatever operators and brackets it holds."""
-
-    def __init__(self, source: str, names: tuple[str, ...]) -> None:
-        self._names = names
-        self._exact, self._loose, self._lengths, self._loose_lengths = _spellings(names)
-        self._text = _loosely(source)
-        kept = re.finditer(r"\*\*|[^\s`]", source)
-        self._ends = [match.end() for match in kept] if self._loose else []
-        super().__init__(source)
-
-    def _read(self, position: int) -> Token:
-        source = self.source
-        while source[position : position + 1].isspace():
-            position += 1
-        found = [(position + n, self._exact.get(source[position : position + n])) for n in self._lengths]
-        if self._loose:
-            first = bisect_right(self._ends, position)
-            lengths = (n for n in self._loose_lengths if first + n <= len(self._ends))
-            found += [(self._ends[first + n - 1], self._loose.get(self._text[first : first + n])) for n in lengths]
-        for end, name in sorted(
-            (pair for pair in found if pair[1] and pair[0] <= len(source)), key=lambda pair: -pair[0]
-        ):
-            end += source.count("`", position, end) % 2
-            if name and not (_NAME_CHARACTER.match(source, end) or source[end : end + 1] in ("(", "[", ":")):
-                return Token("quoted", name, position, end)
-        token = read_token(source, position)
-        word = re.sub(r"^(np|numpy)\.", "", token.text)
-        if token.kind == "name" and word not in FUNCTIONS and token.text not in CONSTANTS:
-            whole = _NAME_LIKE.match(source, position)
-            assert whole is not None
-            message = f"There is no coefficient {whole[0]!r}. {suggestion(whole[0], self._names)}"
-            raise pointed_error(message, source, position, whole.end())
-        return token
-
-
-class _Parameters(Mapping[str, Dual]):
-    def __init__(self, names: tuple[str, ...], values: Array) -> None:
-        self._places = {name: j for j, name in enumerate(names)}
-        self._values = values
-
-    def __getitem__(self, name: str) -> Dual:
-        place = self._places[name]
-        return Dual(self._values[place], {place: 1.0})
-
-    def __iter__(self) -> Any:
-        return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-
 def _from_text(text: str, names: tuple[str, ...], coef: Array) -> Statements:
-    parser = _CoefficientParser(text, names)
-    at_zero, at_coef = Evaluator(_Parameters(names, np.zeros(len(names)))), Evaluator(_Parameters(names, coef))
-
-    def evaluated(node: Node) -> Any:
-        """A linear function at 0, which gives its constant exactly; any other as its tangent at the estimates."""
-        value = at_zero.number(node)
-        if not isinstance(value, Dual) or value.linear:
-            return value
-        value = at_coef.number(node)
-        return Dual(value.value - sum(slope * coef[j] for j, slope in value.slopes.items()), value.slopes, False)
-
-    rows = []
-    while True:
-        sides, relations = [_side(parser)], []
-        while parser.at("=", "==", "<=", ">=", "<", ">"):
-            relations.append({"==": "=", "<": "<=", ">": ">="}.get(parser.token.text, parser.token.text))
-            parser.advance()
-            sides.append(_side(parser))
-        with np.errstate(all="ignore"):
-            values = [(label, evaluated(node)) for label, node in sides]
-        if not relations:
-            rows.append(_row(*values[0], "=", 0.0))
-        for ((left_label, left), (right_label, right)), relation in zip(pairwise(values), relations, strict=False):
-            label = f"{left_label} {relation} {right_label}"
-            if not isinstance(left, Dual):
-                rows.append(_row(label, right, {"<=": ">=", ">=": "<="}.get(relation, relation), left))
-            elif isinstance(right, Dual):
-                rows.append(_row(label, left - right, relation, 0.0))
-            else:
-                rows.append(_row(label, left, relation, right))
-        if not parser.accept(","):
-            break
-    parser.finish()
-    matrix = np.zeros((len(rows), len(names)))
-    for i, (_, function, _, _) in enumerate(rows):
-        matrix[i, list(function.slopes)] = list(function.slopes.values())
+    labels, functions, relations, targets = zip(*read_relations(text, names, coef), strict=True)
+    matrix = np.zeros((len(functions), len(names)))
+    for row, function in zip(matrix, functions, strict=True):
+        row[list(function.slopes)] = list(function.slopes.values())
     # A function that is undefined at the estimates keeps the coefficients it involves, and gets the value NaN.
     undefined = ~np.isfinite(matrix)
     matrix[undefined] = 1
-    labels, functions, all_relations, targets = zip(*rows, strict=True)
     constants = np.array([function.value for function in functions], np.float64)
     constants[undefined.any(axis=1) | np.isinf(constants)] = np.nan
     linear = all(function.linear for function in functions)
-    return Statements(list(labels), matrix, constants, np.array(targets, np.float64), list(all_relations), linear)
-
-
-def _side(parser: Parser) -> tuple[str, Node]:
-    start = parser.token.start
-    node = parser.arithmetic()
-    return parser.source[start : parser.token.start].strip(), node
-
-
-def _row(label: str, function: Any, relation: str, target: Any) -> tuple[str, Dual, str, float]:
-    if not isinstance(function, Dual):
-        raise FormulaError(f"{label!r} involves no coefficient. Name one, as in 'x = 0'.")
-    if not np.isfinite([target, *([function.value, *function.slopes.values()] if function.linear else [])]).all():
-        raise FormulaError(f"{label!r} holds a number that is not finite. Check for a division by zero.")
-    return label, function, relation, float(target)
+    return Statements(list(labels), matrix, constants, np.array(targets, np.float64), list(relations), linear)

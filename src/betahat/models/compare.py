@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.arrays import Array, row_norms
 from betahat.design.design import Design
 from betahat.errors import BetahatError
 from betahat.inference.distributions import Test
+from betahat.inference.estimates import unrelated_weights
 from betahat.inference.hypothesis import Hypothesis
 from betahat.linalg.least_squares import length
 from betahat.linalg.triangular import orthonormal_basis
@@ -18,60 +17,55 @@ from betahat.models.glm_fit import GlmFit
 from betahat.models.gls import GlsFit
 from betahat.models.linear_fit import LinearFit
 
+Comparable = LinearFit | GlmFit
+_OUTSIDE = 1e-6  # the share of a vector's length beyond a model's span that rounding cannot explain
+
 
 def compare(fit_a: Fit, fit_b: Fit) -> Test:
     """Test nested fits, given in either order: by F, or for generalised linear models by the likelihood ratio.
 
-    Where the larger fit has a robust covariance, the test is Wald's under that covariance.
+    The test uses the larger fit's covariance, where that is robust or was estimated by `gls`.
     """
-    small, large = sorted((fit_a, fit_b), key=lambda fit: fit.rank)
-    if (
-        type(small) is not type(large)
-        or not isinstance(small, (LinearFit, GlmFit))
-        or not isinstance(large, (LinearFit, GlmFit))
-    ):
+    if type(fit_a) is not type(fit_b) or not isinstance(fit_a, Comparable) or not isinstance(fit_b, Comparable):
         raise BetahatError(
             "compare() takes two fits of one kind: lm, gls or glm. For other models, use test() on the larger."
         )
-    designs = small._design.loaded(), large._design.loaded()
-    _check_same_rows(*designs)
-    if isinstance(small, GlsFit) and isinstance(large, GlsFit):
-        probe = np.cos(np.arange(small._design.count))[None]
-        if not np.allclose(small._precision_times(probe), large._precision_times(probe), rtol=1e-9):
-            raise BetahatError(
-                "The fits have different error covariances, so their sums of squares cannot be compared. "
-                "Use test() on the larger fit, or give both the same parameters."
-            )
-    if (
-        isinstance(small, GlmFit)
-        and isinstance(large, GlmFit)
-        and (small.family, small.link) != (large.family, large.link)
-    ):
-        raise BetahatError("The fits differ in family or link, so neither contains the other. Compare their aic.")
-    _check_nested(small, large, *designs)
+    small, large = (fit_a, fit_b) if fit_a.rank <= fit_b.rank else (fit_b, fit_a)
+    inner, outer = small._design.loaded(), large._design.loaded()
+    _check_same_rows(inner, outer)
+    _check_same_errors(small, large)
+    _check_nested(small, large, inner, outer)
     covariance = large._estimates.covariance
     if isinstance(large, GlmFit) and isinstance(small, GlmFit) and covariance.meat is None:
         return large._likelihood_ratio(small)
-    if isinstance(large, LinearFit) and isinstance(small, LinearFit):
-        small._refuse_at_boundary("An F test")
-        large._refuse_at_boundary("An F test")
-    # In the larger fit's coordinates: the step to the smaller fit, and the directions that this one leaves free.
-    root = large._estimates.working.root
-    difference = _linear(large, designs[1]) - _linear(small, designs[0])
-    step = root.T @ designs[1].cross(large._precision_times(difference))[:, 0]
-    if covariance.meat is None:
+
+    def coordinates(vectors: Array) -> Array:
+        """In the larger fit's orthonormal basis."""
+        return np.asarray(large._estimates.working.root.T @ outer.cross(large._precision_times(vectors)))
+
+    step = coordinates(_linear(large, outer) - _linear(small, inner))[:, 0]
+    if covariance.meat is None and not isinstance(large, GlsFit):
         statistic, df = covariance.wald(np.empty(0), step)
         return Test.wald(statistic, large.rank - small.rank, df)
-    inner = root.T @ designs[1].cross(large._precision_times(designs[0].times(small._estimates.working.root)))
-    directions = orthonormal_basis(inner)[1]
+    # The smaller fit is not the nearest under this covariance, so the directions it leaves free are taken out.
+    directions = orthonormal_basis(coordinates(inner.times(small._estimates.working.root)))[1]
     return Hypothesis(directions, directions.T @ step).test(covariance)
 
 
-def _linear(fit: LinearFit | GlmFit, design: Design) -> Array:
+def _linear(fit: Comparable, design: Design) -> Array:
+    """The linear predictor, up to a vector that both fits share."""
     if isinstance(fit, LinearFit):
         # Residuals keep the digits that a large mean takes from fitted values.
         return -design.collect(fit._block_residuals)[None]
     return design.collect(fit._block_linear)[None]
+
+
+def _weights(design: Design) -> Array:
+    return design.collect(lambda block: block.weighted(np.ones(block.size)))
+
+
+def _offsets(design: Design) -> Array:
+    return design.collect(lambda block: block.with_offset(np.zeros(block.size)))
 
 
 def _check_same_rows(first: Design, second: Design) -> None:
@@ -80,15 +74,34 @@ def _check_same_rows(first: Design, second: Design) -> None:
             f"The fits use different rows: {first.count:,} and {second.count:,}. "
             "Drop the rows with a missing value in any column of the larger model, and fit both again."
         )
-    a, b = (
-        d.collect(lambda block: np.vstack([block.response, block.weighted(np.ones(block.size))]))
-        for d in (first, second)
-    )
-    if a.shape != b.shape or not np.allclose(a, b, rtol=1e-14, atol=0):
+    a, b = (np.vstack([design.collect(lambda block: block.response), _weights(design)]) for design in (first, second))
+    if first.counts.nobs != second.counts.nobs or a.shape != b.shape or not np.allclose(a, b, rtol=1e-14, atol=0):
         raise BetahatError("The fits differ in their rows, response or weights. Fit both to the same data.")
 
 
-def _span(fit: LinearFit | GlmFit) -> Array:
+def _check_same_errors(small: Comparable, large: Comparable) -> None:
+    if isinstance(small, GlmFit) and isinstance(large, GlmFit):
+        if (small.family, small.link) != (large.family, large.link):
+            raise BetahatError("The fits differ in family or link, so neither contains the other. Compare their aic.")
+    elif isinstance(small, LinearFit) and isinstance(large, LinearFit):
+        small._refuse_at_boundary("An F test")
+        large._refuse_at_boundary("An F test")
+    if isinstance(small, GlsFit) and isinstance(large, GlsFit) and (small.cov is None or small.cov != large.cov):
+        probe = unrelated_weights(small._design.count)[None]
+        first, second = small._precision_times(probe)[0], large._precision_times(probe)[0]
+        if length(first / length(first) - second / length(second)) > 1e-8:
+            raise BetahatError(
+                "The fits have different error covariances, so their sums of squares cannot be compared. "
+                "Give both the same cov=, or compare their aic."
+            )
+    if small.covariance_kind not in ("classical", large.covariance_kind):
+        raise BetahatError(
+            f"The test uses the larger fit's covariance ({large.covariance_kind}), and the smaller fit has another "
+            f"({small.covariance_kind}). Call robust() on the larger."
+        )
+
+
+def _span(fit: Comparable) -> Array:
     """A root whose image is orthonormal under the prior weights, and spans what the fit is free in."""
     if isinstance(fit, LinearFit) and not isinstance(fit, GlsFit):
         return fit._solved.root
@@ -98,23 +111,19 @@ def _span(fit: LinearFit | GlmFit) -> Array:
     return factor.root
 
 
-def _check_nested(small: LinearFit | GlmFit, large: LinearFit | GlmFit, inner: Design, outer: Design) -> None:
+def _check_nested(small: Comparable, large: Comparable, inner: Design, outer: Design) -> None:
     """A vector in general position in the smaller model, and the gap between the fits, must lie in the larger."""
     own, root = _span(small), _span(large)
-    general = inner.times(own @ (1 + np.sqrt(np.arange(2, own.shape[1] + 2) * math.pi) % 1)[:, None])
+    general = inner.times(own @ unrelated_weights(own.shape[1])[:, None])
     if isinstance(small, LinearFit):
-        gap, floor = _linear(large, outer) - _linear(small, inner), 1e-3 * small._solved.total_norm
+        gap, unit = _linear(large, outer) - _linear(small, inner), small._solved.total_norm
     else:
-        gap, floor = (
-            outer.collect(lambda b: b.with_offset(np.zeros(b.size)))
-            - inner.collect(lambda b: b.with_offset(np.zeros(b.size))),
-            1e-3,
-        )
-    vectors = np.vstack([general, gap])
-    weights = outer.collect(lambda block: block.weighted(np.ones(block.size)))
-    left = vectors - outer.times(root @ (root.T @ outer.cross(vectors * weights)))
-    sizes = [length(vectors[0] * np.sqrt(weights)), length(vectors[1] * np.sqrt(weights)) + floor]
-    if any(length(row * np.sqrt(weights)) > 1e-6 * size for row, size in zip(left, sizes, strict=True)):
+        gap, unit = _offsets(outer) - _offsets(inner), 1.0
+    vectors, weights = np.vstack([general, gap]), _weights(outer)
+    outside = vectors - outer.times(root @ (root.T @ outer.cross(vectors * weights)))
+    # A gap can be mere rounding, so it is also measured against the response's own size.
+    sizes = row_norms(vectors * np.sqrt(weights)) + np.array([0, 1e-3 * unit])
+    if (row_norms(outside * np.sqrt(weights)) > _OUTSIDE * sizes).any():
         raise BetahatError("The fits are not nested: neither is a special case of the other. Compare their aic or bic.")
     if small.rank == large.rank:
         raise BetahatError("The fits are the same model, so there is nothing to test. Add or remove a term in one.")

@@ -14,7 +14,7 @@ from betahat.inference.adjust import Family
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates
-from betahat.inference.functions import Columns, LinearFunctions, estimate_columns
+from betahat.inference.functions import Columns, LinearFunctions, estimate_columns, warn_of_undefined
 from betahat.inference.hypothesis import read_hypothesis
 from betahat.inference.region import ConfidenceRegion, confidence_region
 from betahat.inference.robust import robust_covariance
@@ -103,9 +103,7 @@ class Fit(Summarised):
         """The changes of the coefficients that leave the fit as it is: one for each aliased column."""
         import pandas as pd
 
-        return pd.DataFrame(
-            self._estimates.user.null + 0.0, self._names, [self._estimates.names[j] for j in self._estimates.aliased]
-        )
+        return pd.DataFrame(self._estimates.user.null + 0.0, self._names, self.aliased)
 
     def estimable_functions(self) -> pd.DataFrame:
         """A basis of the linear functions that the data determine, in reduced row echelon form."""
@@ -115,7 +113,7 @@ class Fit(Summarised):
         return pd.DataFrame(functions, self._names[leading], self._names)
 
     def _statements(self, what: Any) -> Statements:
-        return read_statements(what, self._estimates.names, self._estimates.user.coef)
+        return read_statements(what, self._estimates.names, self._estimates.user.general_solution)
 
     def _functions(self, statements: Statements) -> LinearFunctions:
         return LinearFunctions(
@@ -158,6 +156,8 @@ class Fit(Summarised):
     def robust(self, kind: str | None = None, cluster: Any = None, lags: int | None = None) -> Self:
         """The same fit with a sandwich covariance: "HC0" to "HC4", "CR1" to "CR3" with `cluster`, or "HAC"."""
         covariance = robust_covariance(self._scores, kind, cluster, lags)
+        user = self._estimates.user
+        warn_of_undefined(covariance, self._coefficients(), covariance.se(user.root, user.spreads))
         return replace(self, _estimates=self._estimates.with_covariance(covariance))
 
     def _resampler(self) -> Resampler:
@@ -213,7 +213,6 @@ class Fit(Summarised):
         facts = self._facts()
         if self.covariance_kind != "classical":
             facts.append(f"Standard errors: {self.covariance_kind}")
-        grid = (
-            estimate_grid("term", self._estimates.names, self._columns(level), level) if self._estimates.names else None
-        )
+        names = self._estimates.names
+        grid = estimate_grid("term", names, self._columns(level), level) if names else None
         return Summary(self._title(), facts, grid, self._statistic_lines(), [*self._remarks(), *self._notes])

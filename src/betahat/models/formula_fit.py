@@ -19,10 +19,12 @@ from betahat.inference.anova import wald_table
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates, Space
+from betahat.inference.functions import warn_of_undefined
 from betahat.inference.grid import Margins, margins_of
 from betahat.inference.marginal import ReferenceGrid, as_names
-from betahat.inference.means import Means, Scale
-from betahat.inference.prediction import COLUMNS, NewError, Predictor, new_rows, response_scale
+from betahat.inference.means import Means
+from betahat.inference.prediction import COLUMNS, NewError, Predictor, new_rows
+from betahat.inference.scales import Scale, response_scale
 from betahat.linalg.factor import Factor
 from betahat.linalg.rows import Block, Rows
 from betahat.models.fit import Fit
@@ -140,11 +142,10 @@ class FormulaFit(Fit):
         else:
             rows = predictor.of_source(source)
             index = source.labels(np.ones(rows.shape[1], bool))
-        return (
-            series(rows[0], index, "estimate", copy=False)
-            if len(rows) == 1
-            else table(dict(zip(COLUMNS, rows, strict=True)), index)
-        )
+        if interval is None:
+            return series(rows[0], index, "estimate", copy=False)
+        warn_of_undefined(self._estimates.covariance, rows[0], rows[1])
+        return table(dict(zip(COLUMNS, rows, strict=True)), index)
 
     def _predict_in_batches(
         self, new: Any, interval: str | None, level: float, weights: str | None, scale: str | None, keep: Sequence[str]
@@ -156,9 +157,8 @@ class FormulaFit(Fit):
         source.expect(text=[source.with_option("keep", name)[1] for name in keep if name not in names])
         for chunk in source.chunks(list(dict.fromkeys([*names, *keep]))):
             rows = np.hstack(reduce_chunk(chunk, lambda part: [predictor.of_chunk(part)], add, predictor.chunk_rows))
-            yield {name + "_" * (name in COLUMNS): chunk.columns[name] for name in keep} | dict(
-                zip(COLUMNS, rows, strict=False)
-            )
+            kept = {f"{name}_" if name in COLUMNS else name: chunk.columns[name] for name in keep}
+            yield kept | dict(zip(COLUMNS, rows, strict=False))
 
     def _refit(self, rows: Rows, plain: Factor) -> Estimates:
         """The same model on other rows, whose factor under their prior weights is `plain`."""

@@ -9,31 +9,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, as_categories, as_numbers, level_label
+from betahat.data.columns import as_categories, as_numbers, level_label
 from betahat.data.source import Source
 from betahat.design.build import build_design
 from betahat.design.design import Design
-from betahat.errors import BetahatError, ConvergenceError, DataError, check_choice, listing, suggestion
+from betahat.errors import BetahatError, DataError, check_choice, listing, suggestion
+from betahat.inference.estimates import Estimates
+from betahat.inference.linear import LeastSquares
 from betahat.inference.prediction import NewError
-from betahat.linalg.grouping import grouped_grams
 from betahat.linalg.least_squares import Moments
-from betahat.linalg.products import cross_product
+from betahat.linalg.products import combine, cross_product
 from betahat.linalg.rows import Block, HeldRows
-from betahat.linalg.search import minimise_scalar
-from betahat.linalg.triangular import orthonormal_basis
-from betahat.models.covariances import (
-    Curve,
-    GroupVariances,
-    KnownMatrix,
-    PowerVariance,
-    Scaling,
-    Structure,
-    Whitening,
-    cholesky_of,
-    square_matrix,
-)
+from betahat.linalg.triangular import orthonormal_basis, triangle_of
+from betahat.models.covariance_search import best_group_variances, best_on_curve
+from betahat.models.covariances import Curve, GroupVariances, PowerVariance, Structure
 from betahat.models.linear_fit import LinearFit
 from betahat.models.lm import least_squares
+from betahat.models.whitening import KnownMatrix, Scaling, Whitening, cholesky_of, square_matrix
 from betahat.present.numbers import number
 
 if TYPE_CHECKING:
@@ -70,10 +62,8 @@ class GlsFit(LinearFit):
     @property
     def bic(self) -> float:
         """As in nlme, REML counts n - r observations."""
-        return (
-            -2 * self.loglik
-            + math.log(max(self.df_resid, 1) if self.method == "reml" else self.nobs) * self._parameter_count()
-        )
+        count = max(self.df_resid, 1) if self.method == "reml" else self.nobs
+        return -2 * self.loglik + math.log(count) * self._parameter_count()
 
     def _transform(self) -> Whitening:
         self._design.source  # noqa: B018 (raises for a saved fit)
@@ -101,33 +91,19 @@ class GlsFit(LinearFit):
         return resampler
 
     def _common_sigma(self) -> float | None:
-        return (
-            self.sigma if self._unit_variances and not isinstance(self.cov, (PowerVariance, GroupVariances)) else None
-        )
+        is_common = self._unit_variances and not isinstance(self.cov, (PowerVariance, GroupVariances))
+        return self.sigma if is_common else None
 
     def _new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
         """A new row's error is taken to be independent of the fitted rows'."""
         cov, sigma, params = self.cov, self.sigma, self._params
-        if weights is None and isinstance(cov, PowerVariance):
-            name = cov.column
-            return NewError(
-                lambda block: sigma * np.abs(as_numbers(block.extra[name], name)) ** params["power"], [name]
-            ), source
-        if weights is None and isinstance(cov, GroupVariances):
-
-            def spreads(block: Block) -> Array:
-                groups = as_categories(block.extra[cov.column]).compact()
-                labels = [level_label(level) for level in groups.levels]
-                if unseen := [label for label in labels if label not in params]:
-                    raise DataError(
-                        f"The fit has no variance for {cov.column} = {unseen[0]!r}. {suggestion(unseen[0], params)}"
-                    )
-                return np.array([*(sigma * params[label] for label in labels), np.nan])[groups.codes]
-
-            return NewError(spreads, [cov.column]), source
+        if weights is None and isinstance(cov, (PowerVariance, GroupVariances)):
+            spreads = _power_spreads if isinstance(cov, PowerVariance) else _group_spreads
+            return NewError(lambda block: sigma * spreads(block, cov.column, params), [cov.column]), source
         if weights is None and not self._unit_variances:
             raise DataError(
-                "A prediction interval needs the new rows' variances on the scale of cov. Give their inverses as weights=."
+                "A prediction interval needs the new rows' variances on the scale of cov. "
+                "Give their inverses as weights=."
             )
         return super()._new_error(source, weights)
 
@@ -143,6 +119,18 @@ class GlsFit(LinearFit):
             *super()._facts(),
             f"Errors: {type(self.cov).__name__}({', '.join(self.cov.columns)}), {values} ({how})",
         ]
+
+
+def _power_spreads(block: Block, column: str, params: dict[str, float]) -> Array:
+    return np.asarray(np.abs(as_numbers(block.extra[column], column)) ** params["power"])
+
+
+def _group_spreads(block: Block, column: str, params: dict[str, float]) -> Array:
+    groups = as_categories(block.extra[column]).compact()
+    labels = [level_label(level) for level in groups.levels]
+    if unseen := [label for label in labels if label not in params]:
+        raise DataError(f"The fit has no variance for {column} = {unseen[0]!r}. {suggestion(unseen[0], params)}")
+    return np.asarray(np.array([*(params[label] for label in labels), np.nan])[groups.codes])
 
 
 def gls(
@@ -161,43 +149,20 @@ def gls(
         raise BetahatError(f"{type(cov).__name__} takes the names of columns. Add the values to the data as a column.")
     design = build_design(formula, data, intercept=intercept, required=names, load=True)
     values = design.collect(lambda block: np.vstack([block.x.dense(), np.ones(block.size), block.target]))
-    positions, estimated = design.positions(), 0
+    positions = design.positions()
     whitening: Whitening
     if structure is None:
         matrix = square_matrix(cov, design.counts.given, "cov")[np.ix_(positions, positions)]
-        whitening, unit_variances = KnownMatrix(matrix), bool(np.allclose(matrix.diagonal(), 1, rtol=1e-12))
+        whitening, estimated = KnownMatrix(matrix), 0
+        unit_variances = bool(np.allclose(matrix.diagonal(), 1, rtol=1e-12, atol=0))
     else:
-        bound = structure.bind(design.columns(names), positions, design.source.load(names).chunk(names).columns)
+        whitening, estimated = _fit_structure(structure, design, positions, values, restrict, method == "reml")
         unit_variances = True
-        if isinstance(bound, Whitening):
-            whitening = bound
-        elif isinstance(bound, Curve):
-            whitening, estimated = _along_curve(bound, _orthonormal(design, values, restrict), method), 1
-            if isinstance(structure, PowerVariance):
-                whitening = PowerVariance(structure.column, whitening.params["power"]).bind(
-                    design.columns(names), positions, {}
-                )  # type: ignore[assignment]
-        else:
-            whitening, estimated = (
-                _group_variances(bound, _orthonormal(design, values, restrict), method),
-                len(bound.levels) - 1,
-            )
-    whitened = np.ascontiguousarray(whitening.apply(values))
-    width = len(whitened) - 2
-    rows = HeldRows.of(whitened[:width], whitened[-1], positions, design.in_table(), design.verify)
-    ones = np.zeros(design.counts.given)
-    ones[positions] = whitened[width]
-    with np.errstate(all="ignore"):
-        moments = Moments.of(cross_product(whitened), width, width, width + 1)
-    solved, estimates = least_squares(design, rows, moments, restrict, ones)
-    loglik = solved.loglik(-whitening.log_det)
+    solved, estimates = _solve_whitened(design, positions, whitening.apply(values), restrict)
     if method == "reml" and solved.residual_norm:
-        # The restricted likelihood is that of n - r rows, less half the logarithm of det(X'Σ⁻¹X).
-        root = np.delete(estimates.user.root, estimates.aliased, axis=0)
-        log_volume = np.log(np.abs(np.linalg.qr(root, mode="r").diagonal())).sum()
-        loglik = (
-            log_volume - (whitening.log_det + solved.df * (math.log(2 * math.pi) + 1 + 2 * math.log(solved.sigma))) / 2
-        )
+        loglik = _restricted_loglik(solved, estimates, whitening.log_det)
+    else:
+        loglik = solved.loglik(-whitening.log_det)
     return GlsFit(
         _estimates=estimates,
         nobs=solved.nobs,
@@ -208,10 +173,24 @@ def gls(
         cov=structure,
         _params=whitening.params,
         _estimated=estimated,
-        _loglik=float(loglik),
+        _loglik=loglik,
         _whitening=whitening,
         _unit_variances=unit_variances,
     )
+
+
+def _fit_structure(
+    structure: Structure, design: Design, positions: Array, values: Array, restrict: Any, reml: bool
+) -> tuple[Whitening, int]:
+    """The whitening, and how many of its parameters were estimated."""
+    names = structure.columns
+    bound = structure.bind(design.columns(names), positions, design.source.load(names).chunk(names).columns)
+    if isinstance(bound, Whitening):
+        return bound, 0
+    basis = _orthonormal(design, values, restrict)
+    if isinstance(bound, Curve):
+        return best_on_curve(bound, basis, reml), 1
+    return best_group_variances(bound, basis, reml), len(bound.levels) - 1
 
 
 def _orthonormal(design: Design, values: Array, restrict: Any) -> Array:
@@ -223,64 +202,28 @@ def _orthonormal(design: Design, values: Array, restrict: Any) -> Array:
         raise DataError(
             "The terms fit the rows (almost) exactly, so the covariance cannot be estimated. Give its parameters."
         )
-    x = values[:-2]
-    return np.vstack([solved.root.T @ x, (values[-1] - solved.coef @ x) / solved.residual_norm])
+    mixture = np.zeros((len(values), solved.rank + 1))
+    mixture[:-2, :-1] = solved.root
+    mixture[:, -1] = np.append(-solved.coef, [0, 1]) / solved.residual_norm
+    return combine(mixture, values)
 
 
-def _along_curve(curve: Curve, basis: Array, method: str) -> Whitening:
-    count = basis.shape[1] - (len(basis) - 1 if method == "reml" else 0)
-
-    def deviance(x: float) -> float:
-        whitening = curve.at(x)
-        try:
-            logs = 2 * np.log(np.linalg.cholesky(cross_product(whitening.apply(basis))).diagonal())
-        except np.linalg.LinAlgError:
-            return math.inf
-        return float(count * logs[-1] + whitening.log_det + (logs[:-1].sum() if method == "reml" else 0))
-
-    low, high = curve.ends
-    if abs(deviance(0.5) - deviance(0)) + abs(deviance(1.5) - deviance(0)) < 1e-10 * count**0.5:
-        raise ConvergenceError(
-            f"The likelihood does not depend on {curve.name}, as when the groups are also a term of the model. "
-            f"Remove that term, or give {curve.name}."
-        )
-    best = minimise_scalar(deviance, [x for x in (-1.5, -0.5, 0, 0.5, 1.5) if x >= low], low, high)
-    if (
-        min(high - best, best - low if low else 1) < 1e-3
-        or deviance(high if best > 0 else low or high) <= deviance(best) + 1e-9
-    ):
-        raise ConvergenceError(
-            f"The likelihood keeps rising as {curve.name} nears {curve.at(best).params[curve.name]:.6g}, the end of its "
-            f"range. Give {curve.name}, or change the terms: add a trend, or take differences."
-        )
-    whitening: Whitening = curve.at(best)
-    return whitening
+def _solve_whitened(design: Design, positions: Array, whitened: Array, restrict: Any) -> tuple[LeastSquares, Estimates]:
+    """`whitened` holds the design's columns, the constant and the target."""
+    whitened, width = np.ascontiguousarray(whitened), len(whitened) - 2
+    rows = HeldRows.of(whitened[:width], whitened[-1], positions, design.in_table(), design.verify)
+    ones = np.zeros(design.counts.given)
+    ones[positions] = whitened[width]
+    with np.errstate(all="ignore"):
+        moments = Moments.of(cross_product(whitened), width, width, width + 1)
+    return least_squares(design, rows, moments, restrict, ones)
 
 
-def _group_variances(groups: Categories, basis: Array, method: str) -> Scaling:
-    """Each variance is its group's residual sum of squares over its share of the degrees of freedom."""
-    count, rank = len(groups.levels), len(basis) - 1
-    grams, sizes = np.moveaxis(grouped_grams(groups.codes, count, basis), -1, 0), np.bincount(groups.codes)
-    variances = np.ones(count)
-    for _ in range(10_000):
-        total = np.tensordot(1 / variances, grams, 1)
-        inverse = np.linalg.inv(total[:rank, :rank])
-        residual = np.append(-inverse @ total[:rank, rank], 1)
-        shares = sizes - (np.tensordot(grams[:, :rank, :rank], inverse, 2) / variances if method == "reml" else 0)
-        new = (grams @ residual @ residual) / np.maximum(shares, 1e-12)
-        if (vanishing := (shares < 1e-9) | (new <= 1e-13 * new.max())).any():
-            raise ConvergenceError(
-                f"The variance of group {level_label(groups.levels[int(vanishing.argmax())])!r} cannot be estimated: "
-                "the model fits its rows exactly. Pool it with another group, or leave it out."
-            )
-        new /= new[0]
-        if np.abs(new / variances - 1).max() < 1e-11:
-            spreads = np.sqrt(new)
-            return Scaling(
-                spreads[groups.codes], dict(zip(map(level_label, groups.levels), spreads.tolist(), strict=True))
-            )
-        variances = new
-    raise ConvergenceError("The group variances did not converge, as when one tends to 0. Pool small groups.")
+def _restricted_loglik(solved: LeastSquares, estimates: Estimates, log_det: float) -> float:
+    """The likelihood of n - r rows, less half the logarithm of det(X'Σ⁻¹X)."""
+    root = np.delete(estimates.user.root, estimates.aliased, axis=0)
+    log_volume = float(np.log(np.abs(triangle_of(root).diagonal())).sum())
+    return log_volume - (log_det + solved.df * (math.log(2 * math.pi) + 1 + 2 * math.log(solved.sigma))) / 2
 
 
 def ols_is_blue(X: Any, Sigma: Any) -> bool:
@@ -288,11 +231,15 @@ def ols_is_blue(X: Any, Sigma: Any) -> bool:
 
     That is so exactly when the columns of Sigma X lie in the span of X's.
     """
-    columns = np.asarray(X, np.float64).reshape(len(X), -1)
+    try:
+        columns = np.asarray(X, np.float64).reshape(len(X), -1)
+    except (TypeError, ValueError) as error:
+        raise DataError("X must be a matrix of numbers, such as a fit's design_matrix().") from error
     if not np.isfinite(columns).all():
         raise DataError("X holds missing or infinite values. Leave those rows out of X and Sigma.")
     covariance = square_matrix(Sigma, len(columns), "Sigma")
+    # The theorem holds for a singular Sigma too, so only a negative eigenvalue or asymmetry is refused.
     cholesky_of(covariance + 1e-12 * np.abs(covariance).max() * np.eye(len(columns)), "Sigma")
     basis = orthonormal_basis(columns, 1e-13 * math.sqrt(len(columns)), complement=False)[0]
-    image = covariance @ basis
+    image = covariance / np.abs(covariance).max() @ basis
     return bool(np.linalg.norm(image - basis @ (basis.T @ image)) <= 1e-8 * np.linalg.norm(image))

@@ -124,7 +124,7 @@ class LinearFit(CheckedFit):
         return criteria(self._solved, self.loglik, self.aic, self.bic, self._parameter_count(), self._deletion)
 
     def anova(self, type: int = 2) -> pd.DataFrame:
-        """Sums of squares and F tests by term: sequential (1), after all that do not contain it (2), or balanced (3)."""
+        """Each term's sum of squares and F test: in order (1), after all not containing it (2), or balanced (3)."""
         solved, layout = self._solved, self._design.schema.layout
         self._refuse_at_boundary("An ANOVA table")
         residual = (solved.residual_norm, solved.df)
@@ -141,7 +141,8 @@ class LinearFit(CheckedFit):
     def _refuse_at_boundary(self, what: str) -> None:
         if self.active:
             raise BetahatError(
-                f"{what} is not valid on the boundary of {listing(self.active)}. Restate that as an equality, or drop it."
+                f"{what} is not valid on the boundary of {listing(self.active)}. "
+                "Restate that as an equality, or drop it."
             )
 
     def test(self, hypothesis: Any) -> Test:
@@ -150,7 +151,7 @@ class LinearFit(CheckedFit):
         return super().test(hypothesis)
 
     def ginv(self) -> pd.DataFrame:
-        """A symmetric, reflexive generalised inverse of X'WX, zero for aliased columns; under restrictions, its analogue."""
+        """A symmetric, reflexive generalised inverse of X'WX that is 0 for aliased columns, or its restricted form."""
         import pandas as pd
 
         root = self._estimates.user.root
@@ -226,15 +227,18 @@ class LinearFit(CheckedFit):
                 f"A prediction interval after a weighted fit needs the new rows' weights: {column}give weights=."
             )
         if weights is None or (np.ndim(weights) == 0 and not isinstance(weights, str)):
-            spread = sigma / np.sqrt(_positive(np.array([1.0 if weights is None else weights]), "weights"))
+            with np.errstate(divide="ignore"):
+                spread = sigma / np.sqrt(_positive(np.array([1.0 if weights is None else weights]), "weights"))
             return NewError(lambda block: spread), source
         if source is not None:
             source, weights = source.with_option("weights", weights)
         elif not isinstance(weights, str):
             raise DataError("An array of weights belongs to new rows. Give these rows as `new`.")
-        return NewError(
-            lambda block: sigma / np.sqrt(_positive(as_numbers(block.extra[weights], weights), weights)), [weights]
-        ), source
+
+        def spreads(block: Block) -> Array:
+            return np.asarray(sigma / np.sqrt(_positive(as_numbers(block.extra[weights], weights), weights)))
+
+        return NewError(spreads, [weights]), source
 
     def _kind(self) -> str:
         return "Linear model"
