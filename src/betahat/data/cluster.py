@@ -5,30 +5,68 @@ from __future__ import annotations
 import copy
 import io
 import pickle
+import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
 import cloudpickle
 import dask
 import numpy as np
 import pandas as pd
+from dask.base import get_scheduler
+from dask.optimization import cull
+from dask.task_spec import Task, TaskRef
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, Chunk, Column
+from betahat.data.columns import Categories, Chunk, Column, is_missing
+from betahat.data.convert import to_column
 from betahat.data.source import CHUNK_ROWS, Result, Source
 from betahat.data.streamed import Attaching, check_fits_in_memory
 from betahat.data.table import PandasTable, reduce_chunk
 from betahat.data.threads import add, single_blas_thread, single_worker
 
 _BRANCHING = 8
+_SAMPLE_ROWS = 64
 _UNKNOWN = "__UNKNOWN_CATEGORIES__"
+_BLOCK_GROWTH = 4
+"""Dask's workers hand freed memory straight back to the system. Larger blocks get it back in huge pages, far faster."""
 
 
 class _WithoutSources(cloudpickle.Pickler):  # type: ignore[misc]
-    """Tasks are closures that may reach their own source. It stays behind, or the whole frame would travel with them."""
+    """Tasks are closures that may reach their own source. It stays behind, or the frame would travel with them."""
 
     def reducer_override(self, value: Any) -> Any:
         return (type(None), ()) if isinstance(value, Source) else super().reducer_override(value)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One pass, as the workers need to know it."""
+
+    names: Sequence[str]
+    unordered: Sequence[str]
+    task: Callable[[Chunk], Any]
+    merge: Callable[[Any, Any], Any]
+    rows: int
+
+    def packed(self) -> bytes:
+        buffer = io.BytesIO()
+        _WithoutSources(buffer).dump(self)
+        return buffer.getvalue()
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """A partition's row labels, by position in the whole frame."""
+
+    index: Any
+    start: int
+
+    def __getitem__(self, position: int) -> Any:
+        return self.index[position - self.start]
 
 
 def _chunk(frame: Any, names: Sequence[str], unordered: Sequence[str]) -> Chunk:
@@ -39,79 +77,114 @@ def _chunk(frame: Any, names: Sequence[str], unordered: Sequence[str]) -> Chunk:
     return chunk
 
 
-def _reduce_partition(frame: Any, job: bytes, start: int, attached: dict[str, Column]) -> Any:
-    names, unordered, task, merge, rows = pickle.loads(job)
-    chunk = _chunk(frame, names, unordered)
-    chunk = Chunk(chunk.columns | attached, chunk.size, start, _Labels(frame.index, start), start)
+def _reduce_partition(packed: bytes, start: int, attached: dict[str, Column], frame: Any) -> Any:
+    job: _Job = pickle.loads(packed)
+    columns = _chunk(frame, job.names, job.unordered).columns | attached
+    chunk = Chunk(columns, len(frame), start, _Labels(frame.index, start), origin=start)
     # Dask runs the partitions side by side already.
     with single_blas_thread(), single_worker():
-        return reduce_chunk(chunk, task, merge, rows)
+        return reduce_chunk(chunk, job.task, job.merge, job.rows)
 
 
-def _merge_all(job: bytes, total: Any, *rest: Any) -> Any:
-    merge = pickle.loads(job)[3]
-    for part in rest:
-        total = merge(total, part)
-    return total
+def _merge_all(packed: bytes, *parts: Any) -> Any:
+    return reduce(pickle.loads(packed).merge, parts)
 
 
-class _Labels:
-    def __init__(self, index: Any, start: int) -> None:
-        self.index, self.start = index, start
-
-    def __getitem__(self, position: int) -> Any:
-        return self.index[position - self.start]
+def _some_rows(frame: Any) -> Any:
+    return frame.iloc[:: max(1, len(frame) // _SAMPLE_ROWS)].copy()
 
 
-def _first_rows(frame: Any) -> Any:
-    return frame.iloc[:: max(1, len(frame) // 64)].copy()
+class _Partitions:
+    """The graph that makes some columns' partitions, built once for all passes."""
+
+    def __init__(self, chosen: Any) -> None:
+        # Optimising reads only the columns used, but may also fuse small partitions, differently for other columns.
+        with dask.config.set({"optimization.tune.active": False}):
+            parts = chosen.to_delayed()
+        if len(parts) != chosen.npartitions:
+            parts = chosen.to_delayed(optimize_graph=False)
+        self._graph, self._keys, self._frame = dict(parts[0].dask), [part.key for part in parts], chosen
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def run(self, functions: dict[int, Callable[[Any], Any]], merge: Callable[..., Any]) -> Any:
+        """Each function of its partition, merged as a tree."""
+        name, graph = f"betahat-{uuid.uuid4().hex}", dict(self._graph)
+
+        def add_task(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+            key = (name, len(graph))
+            graph[key] = Task(key, function, *map(TaskRef, inputs))
+            return key
+
+        level = [add_task(function, [self._keys[place]]) for place, function in functions.items()]
+        while len(level) > 1:
+            level = [add_task(merge, level[first : first + _BRANCHING]) for first in range(0, len(level), _BRANCHING)]
+        needed, _ = cull(graph, level)
+        return get_scheduler(collections=[self._frame])(needed, level)[0]
+
+
+def _lengths(frame: Any) -> list[int]:
+    return [len(frame)]
+
+
+def _joined(*parts: list[int]) -> list[int]:
+    return [length for part in parts for length in part]
 
 
 class DaskSource(Attaching):
     is_remote = True
 
     def __init__(self, frame: Any) -> None:
-        self._labels = {str(name): name for name in frame.columns}
+        self._frame, self._labels = frame, {str(name): name for name in frame.columns}
         super().__init__(list(self._labels))
-        self._frame = frame
+        self._types = dict(zip(map(str, frame.columns), frame.dtypes, strict=True))
         self._starts: list[int] | None = None
-        self._partitions: dict[tuple[str, ...], list[Any]] = {}
+        self._graphs: dict[tuple[str, ...], _Partitions] = {}
         # Categories that Dask has not unified come in whatever order each partition met them.
         self._unordered = [
-            str(name)
-            for name, dtype in frame.dtypes.items()
+            name
+            for name, dtype in self._types.items()
             if isinstance(dtype, pd.CategoricalDtype) and _UNKNOWN in dtype.categories
         ]
 
-    def _parts(self, names: Sequence[str]) -> list[Any]:
-        """The same columns always give the same partitions, which a later pass's checksum relies on."""
-        key = tuple(names)
-        if key not in self._partitions:
-            chosen = self._frame[[self._labels[name] for name in names or self.names[:1]]]
-            self._partitions[key] = _projected(chosen, self._frame.npartitions)
-        return self._partitions[key]
+    def _chosen(self, names: Sequence[str]) -> Any:
+        return self._frame[[self._labels[name] for name in names or self.names[:1]]]
+
+    def _partitions(self, names: Sequence[str]) -> _Partitions:
+        key = tuple(sorted(names))
+        if key not in self._graphs:
+            self._graphs[key] = _Partitions(self._chosen([name for name in self.names if name in key]))
+        return self._graphs[key]
+
+    def _count_rows(self) -> list[int]:
+        """Where each partition starts, and at last the number of rows."""
+        if self._starts is not None:
+            return self._starts
+        partitions = self._partitions(())
+        return [0, *accumulate(partitions.run(dict.fromkeys(range(len(partitions)), _lengths), _joined))]
 
     def numbered(self) -> DaskSource:
-        if self._starts is not None:
-            return self
         source = copy.copy(self)
-        source._starts = np.cumsum([0, *dask.compute(*map(dask.delayed(len), self._parts(())))]).tolist()
+        source._starts = self._count_rows()
         return source
 
     def attach(self, name: str, values: Any) -> Source:
-        source = Attaching.attach(self.numbered(), name, values)
-        assert isinstance(source, DaskSource) and source._starts is not None
-        source._check_lengths(source._starts[-1])
+        source = self.numbered()
+        source._attached = {**self._attached, name: to_column(values, name)}
+        source._check_lengths(source._count_rows()[-1])
         return source
 
     def sample(self, names: Sequence[str]) -> Chunk:
         own = self._own(names)
-        for part in self._parts(own):
-            if len(frame := dask.delayed(_first_rows)(part).compute()):
+        partitions = self._partitions(own)
+        for place in range(len(partitions)):
+            if len(frame := partitions.run({place: _some_rows}, _joined)):
                 break
         chunk = _chunk(frame, own, self._unordered)
         for name in own:
-            if self._frame.dtypes[self._labels[name]] == object and frame[self._labels[name]].isna().all():  # noqa: E721
+            # Objects that are all missing here are most likely text further on.
+            if pd.api.types.is_object_dtype(self._types[name]) and is_missing(chunk.columns[name]).all():
                 chunk.columns[name] = Categories(np.full(chunk.size, -1), [])
         return chunk
 
@@ -122,41 +195,21 @@ class DaskSource(Attaching):
         merge: Callable[[Result, Result], Result] = add,
         rows: int = CHUNK_ROWS,
     ) -> Result:
-        own, buffer = self._own(names), io.BytesIO()
-        _WithoutSources(buffer).dump((own, self._unordered, task, merge, rows))
-        job, parts, level = dask.delayed(buffer.getvalue(), traverse=False), self._parts(own), []
-        starts = self._starts or [0] * (len(parts) + 1)
-        for part, start, stop in zip(parts, starts, starts[1:], strict=False):
-            attached = {name: self._attached[name][start:stop] for name in names if name in self._attached}
-            level.append(
-                dask.delayed(_reduce_partition)(
-                    part, job, start, dask.delayed(attached, traverse=False) if attached else {}
-                )
-            )
-        while len(level) > 1:
-            level = [
-                dask.delayed(_merge_all)(job, *level[i : i + _BRANCHING]) for i in range(0, len(level), _BRANCHING)
-            ]
-        result: Result = level[0].compute(optimize_graph=False)
+        own = self._own(names)
+        partitions, job = self._partitions(own), _Job(own, self._unordered, task, merge, _BLOCK_GROWTH * rows).packed()
+        functions: dict[int, Callable[[Any], Any]] = {}
+        for place, (start, stop) in enumerate(pairwise(self._starts or [0] * (len(partitions) + 1))):
+            attached = {name: column[start:stop] for name, column in self._attached.items() if name in names}
+            functions[place] = partial(_reduce_partition, job, start, attached)
+        result: Result = partitions.run(functions, partial(_merge_all, job))
         return result
 
     def gather(self, names: Sequence[str]) -> Chunk:
-        own, starts = self._own(names), self.numbered()._starts
-        check_fits_in_memory(starts[-1] if starts else 0, len(names))
-        chunk = _chunk(self._frame[[self._labels[name] for name in own]].compute(), own, self._unordered)
-        return Chunk(
-            chunk.columns | {name: self._attached[name] for name in names if name in self._attached},
-            chunk.size,
-            0,
-            chunk.index,
-        )
+        own = self._own(names)
+        check_fits_in_memory(self._count_rows()[-1], len(names))
+        chunk = _chunk(self._chosen(own).compute(), own, self._unordered)
+        chunk.columns.update({name: column for name, column in self._attached.items() if name in names})
+        return chunk
 
     def labels(self, used: Array) -> Any:
         return self._frame.index.compute()[used]
-
-
-def _projected(chosen: Any, count: int) -> list[Any]:
-    """Optimising reads only the columns used, but may also fuse small partitions, differently for different columns."""
-    with dask.config.set({"optimization.tune.active": False}):
-        parts: list[Any] = chosen.to_delayed()
-    return parts if len(parts) == count else chosen.to_delayed(optimize_graph=False)
