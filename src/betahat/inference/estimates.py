@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from betahat.arrays import EPS, Array, row_norms
+from betahat.arrays import EPS, Array, row_norms, unrelated_weights
 from betahat.design.basis import Basis
 from betahat.inference.covariance import Covariance
 from betahat.linalg.echelon import echelon
@@ -137,11 +137,6 @@ class Estimates:
         functions[np.arange(len(kept)), kept] = 1
         functions[:, self.aliased] = 0.0 - self.user.null[kept]
         return functions, kept
-
-
-def unrelated_weights(count: int) -> Array:
-    """Fixed numbers between 1 and 2 that stand in no simple relation to each other."""
-    return np.asarray(1 + np.sqrt(np.arange(2, count + 2) * np.pi) % 1)
 
 
 def aliased_at_zero(coef: Array, root: Array, null: Array, noise: Array, fixed_below: Array | None = None) -> Space:

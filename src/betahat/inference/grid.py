@@ -147,7 +147,11 @@ class Averaging:
             share = placed(1.0 * self.allowed.get(factor, np.ones(sizes[place])), [factor])
             if self.margins and factor in self.parents:
                 nest = sorted([factor, *self.parents[factor]])
-                share = share * placed(self.margins.weights_of(nest) > 0, nest)
+                present = placed(self.margins.weights_of(nest) > 0, nest)
+                if factor in averaged:
+                    # An empty parent cell keeps its weight, as it does in the terms that lack this factor.
+                    present = present | ~present.any(axis=place, keepdims=True)
+                share = share * present
             if factor in averaged and not self.proportional:
                 share = share / np.maximum(share.sum(axis=place, keepdims=True), 1)
             weights = weights * share

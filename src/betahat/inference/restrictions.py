@@ -124,7 +124,7 @@ def _binding(estimates: Estimates, bounds: Statements, equalities: Statements) -
     solved = Hypothesis.of(loadings[active], shortfalls[active], sizes[active])
     step = solved.step
     if not solved.consistent or (shortfalls - loadings @ step > 1e-9 * (sizes + norms * solved.length)).any():
-        raise _contradiction(bounds, active, equalities)
+        raise _contradiction(bounds, movable[multipliers > 1e-9 * multipliers.max()], equalities)
     return active.tolist(), step
 
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from betahat.arrays import Array, row_norms
+from betahat.arrays import Array, row_norms, unrelated_weights
 from betahat.design.design import Design
 from betahat.errors import BetahatError
 from betahat.inference.distributions import Test
-from betahat.inference.estimates import unrelated_weights
 from betahat.inference.hypothesis import Hypothesis
 from betahat.linalg.least_squares import length
 from betahat.linalg.triangular import orthonormal_basis

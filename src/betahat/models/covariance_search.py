@@ -12,7 +12,7 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.data.columns import Categories, level_label
-from betahat.errors import ConvergenceError
+from betahat.errors import ConvergenceError, warn
 from betahat.linalg.grouping import grouped_grams
 from betahat.linalg.search import minimise_scalar
 from betahat.models.covariances import Curve
@@ -49,6 +49,11 @@ def best_on_curve(curve: Curve, basis: Array, reml: bool) -> Whitening:
         raise ConvergenceError(
             f"The likelihood keeps rising as {curve.name} nears {curve.at(end).params[curve.name]:.4g}, the end of "
             f"its range. Give {curve.name}, or change the terms: add a trend, or take differences."
+        )
+    if low == 0 and best < 1e-6:
+        warn(
+            f"{curve.name} is estimated as 0, since it cannot be negative where the gaps in time are fractional or all "
+            "even. If neighbouring rows may be negatively correlated, count time in whole steps: 1, 2, 3."
         )
     return (curve.reported or curve.at)(best)
 
