@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from betahat.arrays import Array
+from betahat.data.threads import single_blas_thread
 from betahat.design.design import Design
 from betahat.diagnostics import durbin_watson
 from betahat.diagnostics.variance_tests import VarianceTests
@@ -19,11 +19,13 @@ from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block
 from betahat.present.summary import Summary, number_grid
 
+Result = Test | tuple[float, float, float] | str
+"""A test, its row of the table, or why it does not apply."""
 SHAPIRO_ROWS = 5000
 _ORDER = 'Use fit.robust("HAC") or gls(cov=AR1()); if the rows are merely sorted, look for a missing term.'
 _SHAPE = "Intervals for single rows suffer most. Try boxcox(), rlm() or fit.bootstrap()."
 ADVICE = {
-    "breusch_pagan": 'the error variance changes with the terms. Use fit.robust("HC3"), weights= or gls(cov=PowerVariance(...)).',
+    "breusch_pagan": 'the error variance changes with the terms. Use fit.robust("HC3"), weights= or gls().',
     "white": 'the error variance changes with squares or products of the terms. Use fit.robust("HC3").',
     "durbin_watson": f"neighbouring errors are correlated. {_ORDER}",
     "breusch_godfrey": f"each error depends on the one before. {_ORDER}",
@@ -55,21 +57,27 @@ class Diagnosis(pd.DataFrame):
 
 def diagnose(solved: LeastSquares, design: Design, whitened: Callable[[Array], Array]) -> Diagnosis:
     """`whitened` takes values on the design's rows to the rows of `solved`."""
-    results: dict[str, Any]
+    results: dict[str, Result]
     if solved.df < 2 or not solved.residual_norm:
         results = dict.fromkeys(ADVICE, "the fit leaves no residual variation to test")
     else:
-        results = _Checks(solved, design, whitened).all()
-    rows = [
-        (math.nan,) * 3 if isinstance(r, str) else (r.statistic, r.df[0], r.p_value) if isinstance(r, Test) else r
-        for r in results.values()
-    ]
+        with single_blas_thread():
+            results = _Checks(solved, design, whitened).all()
+    rows = [_as_row(result) for result in results.values()]
     diagnosis = Diagnosis(rows, pd.Index(list(results), name="test"), ["statistic", "df", "p_value"], dtype=float)
     diagnosis.attrs["reasons"] = {name: result for name, result in results.items() if isinstance(result, str)}
     return diagnosis
 
 
+def _as_row(result: Result) -> tuple[float, float, float]:
+    if isinstance(result, Test):
+        return result.statistic, result.df[0], result.p_value
+    return (math.nan, math.nan, math.nan) if isinstance(result, str) else result
+
+
 class _Checks:
+    """`errors` are the whitened residuals, in units of sigma."""
+
     def __init__(self, solved: LeastSquares, design: Design, whitened: Callable[[Array], Array]) -> None:
         self.solved, self.design, self.whitened = solved, design.loaded(), whitened
         own = solved.rows is design
@@ -85,6 +93,7 @@ class _Checks:
         self.errors, self.fitted, *further = self.design.collect(per_row)
         self.freq = further.pop() if reader.freq is not None else None
         self.spreads = np.sqrt(further.pop()) if further else None
+        self.residual_size = length(self.errors) / math.sqrt(len(self.errors))
         self.errors = self._standardised(self.errors[None])[0] / solved.sigma
 
     def _standardised(self, values: Array) -> Array:
@@ -99,9 +108,9 @@ class _Checks:
         along = self.solved.root.T @ self.rows.cross(counted if self.spreads is None else counted * self.spreads)
         return np.asarray(counted @ values.T - along.T @ along)
 
-    def all(self) -> dict[str, Any]:
+    def all(self) -> dict[str, Result]:
         variance = VarianceTests(self.design, self.solved.factor if self.plain else None, self.errors**2, self.freq)
-        unordered = self.freq is not None and "rows with frequencies have no order"
+        unordered = "" if self.freq is None else "rows with frequencies have no order"
         return {
             "breusch_pagan": variance.breusch_pagan(),
             "white": variance.white(),
@@ -126,7 +135,7 @@ class _Checks:
     def reset(self) -> Test | str:
         fitted = self.fitted - self.fitted.mean() if self.solved.centred else self.fitted
         size = np.abs(fitted).max()
-        if (size * math.sqrt(self.solved.nobs) <= 1e-12 * self.solved.total_norm and self.spreads is None) or not size:
+        if size <= 1e-12 * np.abs(self.fitted).max() + 1e-12 * self.residual_size:
             return "the fitted values are constant"
         fitted = fitted / size
         squares = fitted * fitted
@@ -134,12 +143,12 @@ class _Checks:
         norms = np.sqrt(np.einsum("ij,ij->i", self._counted(powers), powers))
         values, axes = np.linalg.eigh(self._beyond_design(powers) / np.outer(norms, norms))
         real = values > 1e-11
-        count, df = int(real.sum()), self.solved.df - int(real.sum())
-        if not count or df < 1:
+        if not (count := int(real.sum())):
             return "the terms already fit any curve through the fitted values"
-        explained = float(
-            np.square(axes[:, real].T @ (self._counted(powers) @ self.errors / norms)) @ (1 / values[real])
-        )
+        if (df := self.solved.df - count) < 1:
+            return "too few rows are left to test a curve"
+        effects = axes[:, real].T @ (self._counted(powers) @ self.errors / norms)
+        explained = float(np.sum(effects * effects / values[real]))
         return Test.f(explained / count / (max(self.solved.df - explained, 1e-300) / df), count, df)
 
     def shapiro_wilk(self) -> tuple[float, float, float] | str:

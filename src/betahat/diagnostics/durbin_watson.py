@@ -14,6 +14,7 @@ from betahat.linalg.triangular import orthonormal_basis
 
 EXACT_ROWS = 600
 _MOST_DIRECTIONS = 64
+_BISECTIONS = 40
 
 
 def _orthonormal(block: Block, root: Array) -> Array:
@@ -41,10 +42,11 @@ def _positive_chance(weights: Array) -> float:
         return 0.0
     weights = weights / weights.max()
     low, high = 0.0, 0.5
-    for _ in range(40):
+    for _ in range(_BISECTIONS):
         saddle = (low + high) / 2
         low, high = (saddle, high) if np.sum(weights / (1 - 2 * saddle * weights)) < 1 / saddle else (low, saddle)
     width = 1 / math.sqrt(2 * np.square(weights / (1 - 2 * saddle * weights)).sum() + saddle**-2)
+    # The midpoint rule, after a substitution that makes the integrand die away quickly.
     step = 0.08
     u = np.arange(step / 2, 4 + 64 / len(weights), step)
     s = saddle + 1j * width * np.sinh(u)

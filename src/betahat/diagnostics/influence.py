@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,16 @@ from betahat.linalg.matrices import QuadraticForm
 from betahat.linalg.rows import Block, HeldRows, Rows
 
 COLUMNS = ("leverage", "std_residual", "student_residual", "cooks_d", "dffits")
+
+
+class _RowParts(NamedTuple):
+    weights: Array | None
+    leverage: Array
+    rest: Array
+    """1 - leverage; NaN where that is 0."""
+    residuals: Array
+    pearson: Array
+    sigma_without: Array
 
 
 @dataclass(frozen=True)
@@ -53,23 +64,18 @@ class Deletion:
         leverage = np.einsum("ij,ij->j", values[:-1], innovations[:-1])
         innovations /= np.sqrt(precisions)
         rows = HeldRows.of(innovations[:-1], innovations[-1])
-        identity = np.eye(solved.rank)
-        return Deletion(
-            rows,
-            lambda b: (None, b.target, b.target),
-            identity,
-            solved.residual_norm,
-            solved.df,
-            solved.sigma,
-            False,
-            leverage,
-        )
+
+        def of_block(block: Block) -> tuple[None, Array, Array]:
+            return None, block.target, block.target
+
+        norm, identity = solved.residual_norm, np.eye(solved.rank)
+        return Deletion(rows, of_block, identity, norm, solved.df, solved.sigma, leverage=leverage)
 
     def residuals(self) -> Array:
         return self.rows.collect(lambda block: self.of_block(block)[1])
 
-    def _parts(self, block: Block, squares: Array) -> tuple[Array | None, Array, Array, Array, Array, Array]:
-        """Weights, leverage, 1 - leverage (NaN where 0), both residuals, and sigma without the row."""
+    def _parts(self, block: Block, squares: Array) -> _RowParts:
+        """`squares` are the leverages before weighting."""
         weights, residuals, pearson = self.of_block(block)
         leverage = squares if weights is None else squares * weights
         rest = 1 - leverage
@@ -78,7 +84,7 @@ class Deletion:
         left = 1 - np.square(residuals / self.residual_norm) / rest
         left[left < 1e-14] = 0
         without = np.sqrt(left) * (self.residual_norm / math.sqrt(self.df - 1) if self.df > 1 else math.nan)
-        return weights, leverage, rest, residuals, pearson, without
+        return _RowParts(weights, leverage, rest, residuals, pearson, without)
 
     def influence(self) -> Array:
         """`COLUMNS` as rows."""
@@ -117,8 +123,8 @@ class Deletion:
         form = QuadraticForm(self.root)
 
         def of_block(block: Block) -> float:
-            _, _, rest, residuals, _, _ = self._parts(block, block.x.quadratic(form))
-            squares = np.square(residuals / rest)
+            parts = self._parts(block, block.x.quadratic(form))
+            squares = np.square(parts.residuals / parts.rest)
             return float(squares.sum() if block.freq is None else squares @ block.freq)
 
         return self.rows.reduce(of_block)

@@ -8,11 +8,15 @@ from betahat.arrays import Array
 from betahat.design.design import Design
 from betahat.inference.distributions import Test
 from betahat.linalg.factor import Factor
+from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
 from betahat.linalg.triangular import orthonormal_basis
 
 WHITE_COLUMNS = 60
-_PANEL_VALUES = 60_000
+_SINGLE_PRECISION_ROWS = 100_000  # from here on, float32's rounding averages out to about 1e-9
+_WELL_CONDITIONED = 1e-2
+_PANEL_ROWS = 400
+_PANELS_AT_ONCE = 10
 
 
 class VarianceTests:
@@ -20,79 +24,106 @@ class VarianceTests:
 
     def __init__(self, design: Design, factor: Factor | None, squares: Array, freq: Array | None) -> None:
         """`factor` is that of the design under those weights, if at hand."""
-        self.design, self.nobs, self._span = design, design.counts.nobs, design.aligned()
+        self.design, self.nobs = design, design.counts.nobs
         centred = squares - np.average(squares, weights=freq)
-        self.weighted = centred if freq is None else centred * freq
-        self.total = float(self.weighted @ centred)
+        self.target = centred if freq is None else centred * freq
+        self.total = float(self.target @ centred)
+        totals = design.moments.totals
         if factor is None:
-            gram = np.asarray(design.reduce(lambda block: block.x.gram(block.freq)))
-            factor = design.factorise(gram, lambda block: block.freq)
+            gram, totals = design.reduce(lambda b: (b.x.gram(b.freq), b.x.cross(_frequencies(b))))
+            factor = design.factorise(np.asarray(gram), lambda block: block.freq)
         self.root = factor.root
-        ones = np.ones(len(squares)) if freq is None else freq
-        self.effects, self.ones = (self.root.T @ design.cross(np.array([self.weighted, ones]))).T
+        self.ones = self.root.T @ totals
         self.outside = self.nobs - self.ones @ self.ones
         """The squared length of the part of the constant that the columns do not span."""
         self.spans_constant = self.outside <= 1e-9 * self.nobs
+        self.width = factor.rank - self.spans_constant
 
-    def _test(self, explained: float, df: int) -> Test | str:
+    def _obstacle(self, df: int) -> str | None:
         if df < 1:
             return "the model has no terms that the variance could depend on"
         if df >= self.design.count - 1:
             return "the auxiliary regression has as many columns as there are rows"
         if self.total <= 1e-20 * self.nobs:
             return "all residuals have the same size"
-        return Test.chi_square(self.nobs * explained / self.total, df)
+        return None
+
+    def _test(self, explained: float, df: int) -> Test | str:
+        return self._obstacle(df) or Test.chi_square(self.nobs * explained / self.total, df)
 
     def breusch_pagan(self) -> Test | str:
-        explained = float(self.effects @ self.effects)
-        if self.spans_constant:
-            return self._test(explained, len(self.effects) - 1)
-        return self._test(explained + float(self.ones @ self.effects) ** 2 / self.outside, len(self.effects))
+        effects = self.root.T @ self.design.cross(self.target)
+        along_constant = 0.0 if self.spans_constant else float(self.ones @ effects) ** 2 / self.outside
+        return self._test(float(effects @ effects) + along_constant, self.width)
 
     def white(self) -> Test | str:
-        varying = self.root @ orthonormal_basis(self.ones[:, None])[1] if self.spans_constant else self.root
-        if varying.shape[1] > WHITE_COLUMNS:
+        if self.width > WHITE_COLUMNS:
             return f"it squares the columns, so it takes at most {WHITE_COLUMNS}"
-        size = varying.shape[1] + 1
-        scaled, span, weighted = varying * self.nobs**0.5, self._span, self.weighted
+        if obstacle := self._obstacle(self.width):
+            return obstacle
+        # Squares of dummies, and products of exclusive ones, are exact dependencies that only float64 can see.
+        hasty = self.design.count >= _SINGLE_PRECISION_ROWS and not self.design.plan.factors
+        values, effects = self._regress_on_products(np.float32 if hasty else np.float64)
+        if hasty and values[0] < _WELL_CONDITIONED:
+            values, effects = self._regress_on_products(np.float64)
+        real = values > 1e-12 * values[-1]
+        return self._test(float(np.sum(effects[real] ** 2 / values[real])), int(real.sum()) - 1)
+
+    def _regress_on_products(self, precision: type) -> tuple[Array, Array]:
+        """The eigenvalues of the scaled Gram matrix of all products of two columns, and the target along its axes."""
+        varying = self.root @ orthonormal_basis(self.ones[:, None])[1] if self.spans_constant else self.root
+        to_unit_columns = np.column_stack([np.zeros(len(varying)), varying * self.nobs**0.5])
+        span, target = self.design.aligned(), self.target
 
         def products(block: Block) -> tuple[Array, Array]:
-            columns = np.vstack([np.ones(block.size), block.x.times(scaled)])
-            return _fourth_moments(columns, block.freq), np.dot(columns * weighted[span(block)], columns.T)
+            columns = block.x.times(to_unit_columns)
+            columns[0] = 1
+            cross = cross_product(columns, target[span(block)])
+            return _fourth_moments(columns if block.freq is None else columns * block.freq**0.25, precision), cross
 
         moments, cross = self.design.reduce(products)
-        first, second = np.triu_indices(size)
-        i, j, k, m = np.sort(np.broadcast_arrays(first[:, None], second[:, None], first, second), axis=0)
-        place = np.zeros((size, size), np.intp)
-        place[first, second] = np.arange(len(first))
-        gram = moments[j * (j + 1) // 2 + i, place[k, m]]
-        # Squares of dummies, and products of exclusive ones, are exact dependencies that the rank has to see.
+        gram = _gram_of_products(moments, len(cross))
         norms = np.sqrt(np.maximum(gram.diagonal(), 1e-6 * self.nobs))
         values, axes = np.linalg.eigh(gram / np.outer(norms, norms))
-        real = values > 1e-12 * values[-1]
-        along = axes[:, real].T @ (cross[first, second] / norms)
-        return self._test(float(along**2 @ (1 / values[real])), int(real.sum()) - 1)
+        return values, axes.T @ (cross[np.triu_indices(len(cross))] / norms)
 
 
-def _fourth_moments(columns: Array, freq: Array | None) -> Array:
+def _frequencies(block: Block) -> Array:
+    return np.ones(block.size) if block.freq is None else block.freq
+
+
+def _fourth_moments(columns: Array, precision: type) -> Array:
     """Σ z_i z_j z_k z_m for i ≤ j ≤ k ≤ m alone, which is two fifths of the work of the products' Gram matrix.
 
     The entry's row counts the pair (i, j) in order of j, and its column the pair (k, m) in order of k.
     """
-    size = len(columns)
-    pairs = size * (size + 1) // 2
-    moments = np.zeros((pairs, pairs))
-    starts = np.concatenate([[0], np.cumsum(np.arange(size, 0, -1))]).tolist()
-    width = max(64, _PANEL_VALUES // pairs // 8 * 8)
-    count = -(-columns.shape[1] // width)
-    padded = np.zeros((size, count * width))
-    padded[:, : columns.shape[1]] = columns if freq is None else columns * freq**0.25
-    panels = padded.reshape(size, count, width).transpose(1, 0, 2)
-    for first in range(0, count, 8):
-        z = np.ascontiguousarray(panels[first : first + 8])
-        later = np.empty((len(z), pairs, width))
+    size, rows = columns.shape
+    pairs, starts = size * (size + 1) // 2, np.append(0, np.cumsum(np.arange(size, 0, -1))).tolist()
+    runs = max(1, -(-rows // (_PANEL_ROWS * _PANELS_AT_ONCE)))
+    run = _PANEL_ROWS * max(1, -(-rows // (runs * _PANEL_ROWS)))
+    padded: Array = np.zeros((size, runs * run), precision)
+    padded[:, :rows] = columns
+    products: Array = np.empty((size + pairs, run), precision)
+    earlier, later = products[:size], products[size:]
+    # Short panels let BLAS use its kernels for small matrices.
+    panels = products.reshape(len(products), -1, _PANEL_ROWS).transpose(1, 0, 2)
+    sums = [np.zeros((run // _PANEL_ROWS, j + 1, pairs - starts[j]), precision) for j in range(size)]
+    for z in np.split(padded, runs, axis=1):
         for j in reversed(range(size)):
-            np.multiply(z[:, j:], z[:, j, None], out=later[:, starts[j] : starts[j + 1]])
-            earlier = z[:, : j + 1] * z[:, j, None]
-            moments[j * (j + 1) // 2 :][: j + 1, starts[j] :] += (earlier @ later[:, starts[j] :].mT).sum(axis=0)
+            np.multiply(z[j:], z[j], out=later[starts[j] : starts[j + 1]])
+            np.multiply(z[: j + 1], z[j], out=earlier[: j + 1])
+            sums[j] += panels[:, : j + 1] @ panels[:, size + starts[j] :].mT
+    moments = np.zeros((pairs, pairs))
+    for j, parts in enumerate(sums):
+        moments[j * (j + 1) // 2 :][: j + 1, starts[j] :] = parts.sum(axis=0, dtype=np.float64)
     return moments
+
+
+def _gram_of_products(moments: Array, size: int) -> Array:
+    """Spread `_fourth_moments` over all pairs of products, which are in the order of `np.triu_indices`."""
+    first, second = np.triu_indices(size)
+    i, j, k, m = np.sort(np.broadcast_arrays(first[:, None], second[:, None], first, second), axis=0)
+    place = np.zeros((size, size), np.intp)
+    place[first, second] = np.arange(len(first))
+    gram: Array = moments[j * (j + 1) // 2 + i, place[k, m]]
+    return gram

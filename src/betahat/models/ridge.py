@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -11,9 +12,11 @@ import numpy as np
 
 from betahat.arrays import Array, row_norms
 from betahat.design.build import build_design
+from betahat.design.design import Design
 from betahat.errors import BetahatError
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates, Space
+from betahat.inference.linear import LeastSquares
 from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block
 from betahat.linalg.search import minimise_scalar
@@ -55,8 +58,19 @@ class Shrinkage:
         left = self.nobs - self.df(penalty)
         return self.norm(penalty) / left * self.norm(penalty) / left if left > 0 else math.inf
 
-    def log_range(self) -> tuple[float, float]:
-        return 2 * math.log(self.singular.min()) - 12, 2 * math.log(self.singular.max()) + 12
+    def log_range(self, margin: float) -> tuple[float, float]:
+        """The logarithms of the penalties at which shrinkage begins and ends, widened by a margin."""
+        return 2 * math.log(self.singular.min()) - margin, 2 * math.log(self.singular.max()) + margin
+
+    def best_penalty(self, spent: int) -> float:
+        """That of least GCV, with `spent` further degrees of freedom counted."""
+
+        def score(log_penalty: float) -> float:
+            penalty = math.exp(log_penalty)
+            return self.norm(penalty) / (self.nobs - spent - self.df(penalty))
+
+        low, high = self.log_range(12)
+        return math.exp(minimise_scalar(score, np.linspace(low, high, 60).tolist(), low, high))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -80,12 +94,9 @@ class RidgeFit(FormulaFit):
         """A row for each penalty: df, gcv and the coefficients."""
         import pandas as pd
 
-        shrinkage, (low, high) = self._shrinkage, self._shrinkage.log_range()
-        grid = (
-            np.exp(np.linspace(low + 7, high - 7, 100))
-            if penalties is None
-            else np.array([_checked(p) for p in penalties])
-        )
+        shrinkage, (low, high) = self._shrinkage, self._shrinkage.log_range(5)
+        usual = np.exp(np.linspace(low, high, 100))
+        grid = usual if penalties is None else np.array([_checked(p) for p in np.ravel(penalties).tolist()])
         rows = [[shrinkage.df(p) + self._design.plan.intercept, shrinkage.gcv(p), *shrinkage.coef(p)] for p in grid]
         return pd.DataFrame(rows, pd.Index(grid, name="penalty"), ["df", "gcv", *self._estimates.names])
 
@@ -93,9 +104,8 @@ class RidgeFit(FormulaFit):
         """The coefficients, per standard deviation of their columns, along the path."""
         from betahat.present.plots import ridge_trace
 
-        return ridge_trace(
-            (self.path().iloc[:, 2:] * self._shrinkage.sizes).iloc[:, self._design.plan.intercept :], self.penalty, ax
-        )
+        standardised = self.path().iloc[:, 2:] * self._shrinkage.sizes
+        return ridge_trace(standardised.iloc[:, int(self._design.plan.intercept) :], self.penalty, ax)
 
     def _biased(self, *_: Any) -> NoReturn:
         raise BetahatError(
@@ -131,10 +141,28 @@ class RidgeFit(FormulaFit):
         return notes
 
 
-def _checked(penalty: float) -> float:
-    if not 0 <= penalty < math.inf:
-        raise BetahatError(f"penalty={penalty!r} must be finite and at least 0.")
+def _checked(penalty: Any) -> float:
+    if not isinstance(penalty, numbers.Real) or not 0 <= float(penalty) < math.inf:
+        raise BetahatError(f"penalty={penalty!r} must be one finite number, at least 0. For several, use fit.path().")
     return float(penalty)
+
+
+def _shrinkage_of(design: Design, solved: LeastSquares) -> tuple[Shrinkage, Array]:
+    """The path, and the loadings of the response's mean, which is not shrunk."""
+    schema, first, n = design.schema, int(design.plan.intercept), design.counts.nobs
+    raw, effects = schema.basis.raw_columns(solved.factor.triangle), solved.effects
+    if solved.ones is not None:
+        effects = effects + schema.reader.centring.targets[0] * solved.ones
+    sizes = row_norms(raw[first:].T) / math.sqrt(n)
+    varying = sizes * math.sqrt(n) > 1e-14 * row_norms(raw.T)
+    if not varying.any():
+        raise BetahatError("No column varies, so there is nothing to penalise. Add a term, or use lm().")
+    scaling = varying / np.where(varying, sizes, 1)
+    left, singular, right = np.linalg.svd(raw[first:] * scaling, full_matrices=False)
+    axes, base, mean_root = right.T * scaling[:, None], np.zeros(len(sizes)), np.zeros((len(sizes), first))
+    if first:
+        axes[0], base[0], mean_root[0] = -(raw[0] @ axes) / raw[0, 0], effects[0] / raw[0, 0], 1 / raw[0, 0]
+    return Shrinkage(singular, left.T @ effects[first:], axes, base, sizes, solved.residual_norm, n), mean_root
 
 
 def ridge(
@@ -145,35 +173,13 @@ def ridge(
     Without `penalty`, generalised cross-validation chooses it. The intercept is not penalised.
     """
     design = build_design(formula, data, weights=weights, intercept=intercept)
-    schema, first, n = design.schema, int(design.plan.intercept), design.counts.nobs
+    schema, unpenalised, n = design.schema, int(design.plan.intercept), design.counts.nobs
     solved, _ = least_squares(design, design, design.moments)
-    raw = schema.basis.raw_columns(solved.factor.triangle)
-    effects = (
-        solved.effects if solved.ones is None else solved.effects + schema.reader.centring.targets[0] * solved.ones
-    )
-    sizes = row_norms(raw[first:].T) / math.sqrt(n)
-    varying = sizes * math.sqrt(n) > 1e-14 * row_norms(raw.T)
-    if not varying.any():
-        raise BetahatError("No column varies, so there is nothing to penalise. Add a term, or use lm().")
-    scaling = varying / np.where(varying, sizes, 1)
-    left, singular, right = np.linalg.svd(raw[first:] * scaling, full_matrices=False)
-    axes, base, mean_root = right.T * scaling[:, None], np.zeros(len(sizes)), np.zeros((len(sizes), first))
-    if first:
-        axes[0], base[0], mean_root[0] = -(raw[0] @ axes) / raw[0, 0], effects[0] / raw[0, 0], 1 / raw[0, 0]
-    shrinkage = Shrinkage(singular, left.T @ effects[first:], axes, base, sizes, solved.residual_norm, n)
-    if penalty is None:
-        # With no residual df, MASS's score falls to 0 with the penalty because it does not count the intercept.
-        spent = first if solved.df == 0 else 0
-
-        def score(log_penalty: float) -> float:
-            value = math.exp(log_penalty)
-            return shrinkage.norm(value) / (n - spent - shrinkage.df(value))
-
-        low, high = shrinkage.log_range()
-        penalty = math.exp(minimise_scalar(score, np.linspace(low, high, 60).tolist(), low, high))
-    penalty = _checked(penalty)
-    coef, root = shrinkage.coef(penalty), np.hstack([mean_root, axes * shrinkage.gains(penalty)])
-    df = n - first - shrinkage.df(penalty)
+    shrinkage, mean_root = _shrinkage_of(design, solved)
+    # With no residual df, MASS's score falls to 0 with the penalty because it does not count the intercept.
+    penalty = shrinkage.best_penalty(0 if solved.df else unpenalised) if penalty is None else _checked(penalty)
+    coef, root = shrinkage.coef(penalty), np.hstack([mean_root, shrinkage.axes * shrinkage.gains(penalty)])
+    df = n - unpenalised - shrinkage.df(penalty)
     covariance = Covariance(shrinkage.norm(penalty) / math.sqrt(df) if df > 1e-9 else math.nan, math.nan)
     working = Space.determined(schema.basis.to_working(coef), schema.basis.to_working(root))
     shrunk = Estimates(schema.names, working, Space.determined(coef, root), covariance, schema.basis)

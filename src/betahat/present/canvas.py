@@ -18,7 +18,15 @@ if TYPE_CHECKING:
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999933")
 """Okabe and Ito's, which colour-blind readers can tell apart."""
 GREY = "#777777"
+GUIDE = {"color": GREY, "linewidth": 0.8, "linestyle": ":"}
+"""The style of a line of reference."""
 MOST_POINTS = 5000
+MOST_PANELS = 12
+_DENSITY_BINS = 130
+_DENSE = 3  # points in a bin
+_DENSITY_SHADES = {COLOURS[0]: ("#a9cde3", COLOURS[0], "#001c2e"), GREY: ("#e2e2e2", "#999999")}
+_TREND_BINS = 150
+_LABEL_HEIGHT = 0.055  # of the axes
 
 
 def colour(place: int) -> str:
@@ -48,6 +56,10 @@ def panels(count: int, ax: Any, height: float | None = None) -> tuple[Figure, li
         )
     for each in axes[:count]:
         each.spines[["top", "right"]].set_visible(False)
+        # Many leading zeros, as in the leverages of a large fit, would run the labels into each other.
+        for axis in (each.xaxis, each.yaxis):
+            if hasattr(formatter := axis.get_major_formatter(), "set_powerlimits"):
+                formatter.set_powerlimits((-3, 6))
     return axes[0].figure, axes[:count]
 
 
@@ -58,40 +70,51 @@ def points(ax: Any, x: Array, y: Array, shade: str = COLOURS[0]) -> None:
     if len(x) <= MOST_POINTS:
         ax.scatter(x, y, s=16 if len(x) < 500 else 7, color=shade, alpha=0.65 if len(x) < 500 else 0.35, linewidths=0)
         return
+    _density(ax, x, y, shade)
+
+
+def _density(ax: Any, x: Array, y: Array, shade: str) -> None:
     from matplotlib.colors import LinearSegmentedColormap, LogNorm
 
-    bins, edges, cells = 130, [], np.zeros(len(x), np.intp)
+    bins, edges, cells = _DENSITY_BINS, [], np.zeros(len(x), np.intp)
     for values in (y, x):
         low, high = values.min(), values.max()
-        low, high = (low, high) if low < high else (low - 0.5, high + 0.5)
+        if high - low <= 1e-12 * abs(high):
+            low, high = low - 0.05 * (abs(low) or 1), high + 0.05 * (abs(high) or 1)
         edges.append(np.linspace(low, high, bins + 1))
         cells = cells * bins + np.minimum(((values - low) * (bins / (high - low))).astype(np.intp), bins - 1)
     counts = np.bincount(cells, minlength=bins * bins)
-    shades = LinearSegmentedColormap.from_list("density", ["#cfe3ef", shade, "#001c2e"])
-    density = np.ma.masked_less(counts.reshape(bins, bins), 3)
-    ax.pcolormesh(edges[1], edges[0], density, cmap=shades, norm=LogNorm(3, max(counts.max(), 4)), rasterized=True)
-    sparse = counts[cells] < 3
-    ax.scatter(x[sparse], y[sparse], s=4, color=shade, alpha=0.5, linewidths=0, rasterized=True)
+    shades = LinearSegmentedColormap.from_list("density", _DENSITY_SHADES[shade])
+    density, scale = np.ma.masked_less(counts.reshape(bins, bins), _DENSE), LogNorm(1, max(counts.max(), _DENSE))
+    ax.pcolormesh(edges[1], edges[0], density, cmap=shades, norm=scale, rasterized=True)
+    sparse = counts[cells] < _DENSE
+    ax.scatter(x[sparse], y[sparse], s=4, color=shade, alpha=0.35, linewidths=0, rasterized=True)
     ax.use_sticky_edges = False
 
 
 def trend(ax: Any, x: Array, y: Array) -> None:
-    """A local mean of y, over x's ranks so that it follows the data wherever they are dense."""
-    step = 1 + len(x) // 100_000
-    x, y = x[::step], y[::step]
+    """A local linear smooth, of the means in narrow bins so that its cost does not grow with the rows."""
     shown = np.isfinite(x) & np.isfinite(y)
-    if shown.sum() < 12 or np.ptp(x[shown]) <= 1e-12 * np.abs(x[shown]).max():
+    x, y = x[shown], y[shown]
+    if len(x) < 12 or np.ptp(x) <= 1e-12 * np.abs(x).max():
         return
-    order = np.argsort(x[shown])
-    starts = np.unique(np.linspace(0, len(order), 201)[:-1].astype(np.intp))
-    counts = np.diff(starts, append=len(order))
-    centres, means = (np.add.reduceat(values[shown][order], starts) / counts for values in (x, y))
-    rising, tie = np.maximum.accumulate(centres), 1e-9 * np.ptp(centres)
-    ranks = (rising.searchsorted(rising - tie) + rising.searchsorted(rising + tie)) / (2 * len(centres))
-    weights = counts * np.exp(-0.5 * np.square((ranks[:, None] - ranks) / max(0.04, 0.4 * len(order) ** -0.25)))
-    ax.plot(
-        weights @ centres / weights.sum(axis=1), weights @ means / weights.sum(axis=1), color=COLOURS[1], linewidth=1.5
-    )
+    low, width = x.min(), np.ptp(x)
+    x = (x - low) / width
+    even = np.linspace(0, 1, _TREND_BINS)
+    bins = np.union1d(even, np.quantile(x[:: 1 + len(x) // 20_000], even)).searchsorted(x)
+    counts = np.bincount(bins)
+    centres, means = (np.bincount(bins, values)[counts > 0] / counts[counts > 0] for values in (x, y))
+    counts, gaps = counts[counts > 0], centres - centres[:, None]
+    # Each point's window reaches as far as its nearest neighbours, and at least a tenth of the way across.
+    order, neighbours = np.argsort(np.abs(gaps), axis=1), min(0.75 * len(x), 12 * math.sqrt(len(x)))
+    last = (counts[order].cumsum(axis=1) >= neighbours).argmax(axis=1)
+    reach = np.maximum(1.001 * np.abs(centres[order[np.arange(len(last)), last]] - centres), 0.1)
+    weights = counts * np.maximum(1 - np.abs(gaps / reach[:, None]) ** 3, 0) ** 3
+    weights /= weights.sum(axis=1, keepdims=True)
+    middle = (weights * gaps).sum(axis=1)
+    gaps -= middle[:, None]
+    slopes = (weights * gaps) @ means / ((weights * gaps * gaps).sum(axis=1) + 1e-9)
+    ax.plot(low + width * centres, weights @ means - slopes * middle, color=COLOURS[1], linewidth=1.5)
 
 
 def most_unusual(scores: Array, count: int = 3) -> Array:
@@ -100,22 +123,28 @@ def most_unusual(scores: Array, count: int = 3) -> Array:
 
 
 def label_rows(ax: Any, x: Array, y: Array, labels: Sequence[object]) -> None:
-    """Name some points, each towards the middle of the plot and apart from the others."""
-    middle = np.mean(ax.get_xlim())
-    for place, row in enumerate(np.argsort(y)):
-        if np.isfinite([x[row], y[row]]).all():
-            side, crowded = -1 if x[row] > middle else 1, np.ptp(y) < 0.1 * np.ptp(ax.get_ylim())
-            offset = (5 * side, 9 * (place - 1) if crowded else 0)
-            align = "left" if side > 0 else "right"
-            ax.annotate(
-                text(labels[row], 20),
-                (x[row], y[row]),
-                offset,
-                textcoords="offset points",
-                ha=align,
-                va="center",
-                fontsize=8,
-            )
+    """Name some points. A name that would cover another moves towards the middle of the plot."""
+    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
+    across, up = (x - left) / (right - left), (y - bottom) / (top - bottom)
+    taken: list[tuple[float, float]] = []
+    for row in np.argsort(-np.abs(up - 0.5)):
+        if not np.isfinite(across[row] + up[row]):
+            continue
+        side, height = -1 if across[row] > 0.5 else 1, up[row]
+        while any(abs(across[row] - a) < 0.3 and abs(height - b) < _LABEL_HEIGHT for a, b in taken):
+            height -= math.copysign(_LABEL_HEIGHT / 4, up[row] - 0.5)
+        taken.append((across[row], height))
+        moved = height != up[row]
+        ax.annotate(
+            text(labels[row], 20),
+            (x[row], y[row]),
+            (across[row] + side * (0.05 if moved else 0.015), height),
+            textcoords="axes fraction",
+            ha="left" if side > 0 else "right",
+            va="center",
+            fontsize=8,
+            arrowprops={"arrowstyle": "-", "color": GREY, "linewidth": 0.5, "shrinkA": 0} if moved else None,
+        )
 
 
 def name_axes(ax: Any, x: object = "", y: object = "", title: object = "") -> None:
@@ -128,14 +157,8 @@ def name_axes(ax: Any, x: object = "", y: object = "", title: object = "") -> No
 def legend(ax: Any, entries: Sequence[tuple[Any, object]], title: object = "") -> None:
     if entries:
         handles, labels = zip(*entries[:12], strict=True)
-        ax.legend(
-            handles,
-            [text(label, 40) for label in labels],
-            title=text(title) or None,
-            frameon=False,
-            fontsize=8,
-            title_fontsize=9,
-        )
+        names = [text(label, 40) for label in labels]
+        ax.legend(handles, names, title=text(title) or None, edgecolor="none", fontsize=8, title_fontsize=9)
 
 
 def category_ticks(ax: Any, labels: Sequence[object]) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.present.canvas import COLOURS, GREY, category_ticks, colour, legend, name_axes, panels, text
+from betahat.present.canvas import COLOURS, GUIDE, MOST_PANELS, category_ticks, colour, legend, name_axes, panels, text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,26 +20,23 @@ def _finite(table: Any) -> tuple[Array, ...]:
     return tuple(np.where(np.isfinite(table[name]), table[name], np.nan) for name in ("estimate", "lower", "upper"))
 
 
+def _estimate_label(level: float) -> str:
+    return f"estimate, with {level * 100:g}% interval"
+
+
 def intervals(table: Any, level: float, ax: Any) -> Figure:
     """A row for each estimate. One that is not estimable on its own is hollow."""
     figure, (axes,) = panels(1, ax, min(1.5 + 0.28 * len(table), 14))
     (estimate, lower, upper), rows, step = _finite(table), np.arange(len(table)), 1 + len(table) // _MOST_LABELS
-    axes.axvline(0, color=GREY, linewidth=0.8, linestyle=":")
+    axes.axvline(0, **GUIDE)
     axes.hlines(rows, lower, upper, color=COLOURS[0], linewidth=1.5 / step**0.5)
-    axes.scatter(
-        estimate,
-        rows,
-        s=28 / step,
-        zorder=3,
-        edgecolors=COLOURS[0],
-        c=np.where(table["estimable"], COLOURS[0], "white"),
-    )
-    labels = [
-        text(name) + " (no estimate)" * bool(np.isnan(value)) for name, value in zip(table.index, estimate, strict=True)
-    ]
+    fills = np.where(table["estimable"], COLOURS[0], "white")
+    axes.scatter(estimate, rows, s=28 / step, zorder=3, edgecolors=COLOURS[0], c=fills)
+    remarks = np.where(np.isnan(estimate), " (no estimate)", "")
+    labels = [text(name) + remark for name, remark in zip(table.index, remarks, strict=True)]
     axes.set_yticks(rows[::step], labels[::step])
     axes.set_ylim(len(rows) - 0.4, -0.6)
-    name_axes(axes, f"estimate, with {level * 100:g}% interval")
+    name_axes(axes, _estimate_label(level))
     return figure
 
 
@@ -57,21 +54,19 @@ def means_plot(table: Any, title: str, level: float, ax: Any) -> Figure:
     places, entries = {value: place for place, value in enumerate(along)}, []
     for place, line in enumerate(lines):
         rows = [row for row, key in enumerate(keys) if key[:-1] == line]
-        positions = np.array([places[keys[row][-1]] for row in rows]) + 0.25 * (place - (len(lines) - 1) / 2) / len(
-            lines
-        )
-        entries.append(
-            (_series(axes, positions, table.iloc[rows], colour(place), len(lines) > 1), ", ".join(map(str, line)))
-        )
+        dodge = 0.25 * (place - (len(lines) - 1) / 2) / len(lines)
+        positions = np.array([places[keys[row][-1]] for row in rows]) + dodge
+        drawn = _series(axes, positions, table.iloc[rows], colour(place), len(lines) > 1)
+        entries.append((drawn, ", ".join(map(str, line))))
     category_ticks(axes, along)
     legend(axes, entries if lines[0] else [], ", ".join(table.index.names[:-1]))
-    name_axes(axes, table.index.names[-1] or "", f"estimate, with {level * 100:g}% interval", title)
+    name_axes(axes, table.index.names[-1] or "", _estimate_label(level), title)
     return figure
 
 
 def coefficient_paths(table: Any, level: float, ax: Any) -> Figure:
     """A panel for each term of a table indexed by key and term."""
-    terms = list(table.index.unique("term"))[:12]
+    terms = list(table.index.unique("term"))[:MOST_PANELS]
     figure, axes = panels(len(terms), ax)
     for each, term in zip(axes, terms, strict=True):
         rows = table.xs(term, level="term")
@@ -83,9 +78,7 @@ def coefficient_paths(table: Any, level: float, ax: Any) -> Figure:
         else:
             _series(each, np.arange(len(rows)), rows, COLOURS[0], False)
             category_ticks(each, list(rows.index))
-        name_axes(
-            each, ", ".join(rows.index.names).replace("tau", "τ"), f"estimate, with {level * 100:g}% interval", term
-        )
+        name_axes(each, ", ".join(rows.index.names).replace("tau", "τ"), _estimate_label(level), term)
     return figure
 
 
@@ -102,10 +95,8 @@ def profile_plot(
 ) -> Figure:
     figure, (axes,) = panels(1, ax)
     axes.plot(points, values, color=COLOURS[0])
-    axes.axhline(cut, color=GREY, linewidth=0.8, linestyle=":")
-    span = axes.axvspan(
-        max(limits[0], points[0]), min(limits[1], points[-1]), color=COLOURS[0], alpha=0.12, linewidth=0
-    )
+    axes.axhline(cut, **GUIDE)
+    span = axes.axvspan(*np.clip(limits, points[0], points[-1]), color=COLOURS[0], alpha=0.12, linewidth=0)
     mark = axes.axvline(best, color=COLOURS[1], linewidth=1)
     legend(axes, [(mark, f"λ = {best:.4g}"), (span, f"{level * 100:g}%: {limits[0]:.4g} to {limits[1]:.4g}")])
     name_axes(axes, "λ", "log-likelihood, less its maximum", "Box-Cox profile")
@@ -116,9 +107,7 @@ def selection_path(scores: Any, actions: Any, chosen: int, ax: Any) -> Figure:
     figure, (axes,) = panels(1, ax)
     values = scores.where(np.isfinite(scores))
     axes.plot(values.index, values, marker="o", markersize=4, color=COLOURS[0])
-    (mark,) = axes.plot(
-        chosen, values[chosen], marker="o", markersize=11, fillstyle="none", color=COLOURS[1], linewidth=0
-    )
+    (mark,) = axes.plot(chosen, values[chosen], "o", markersize=11, fillstyle="none", color=COLOURS[1])
     if actions is None:
         axes.xaxis.get_major_locator().set_params(integer=True)
     else:
@@ -138,7 +127,7 @@ def ridge_trace(path: Any, penalty: float, ax: Any) -> Figure:
         for j, shade in zip(largest, COLOURS, strict=False)
     ]
     if penalty:
-        entries.append((axes.axvline(penalty, color=GREY, linestyle=":"), f"penalty {penalty:.3g}"))
+        entries.append((axes.axvline(penalty, **GUIDE), f"penalty {penalty:.3g}"))
     legend(axes, entries)
     name_axes(axes, "penalty", "coefficient × its column's sd", "Ridge trace")
     return figure

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from betahat.arrays import Array
 from betahat.present.canvas import (
     COLOURS,
     GREY,
+    GUIDE,
     MOST_POINTS,
     colour,
     label_rows,
@@ -33,7 +35,7 @@ def _scatter(ax: Any, x: Array, y: Array, index: Any, unusual: Array) -> None:
 
 
 def _against_fitted(ax: Any, fitted: Array, residuals: Array, index: Any, unusual: Array) -> None:
-    ax.axhline(0, color=GREY, linewidth=0.8, linestyle=":")
+    ax.axhline(0, **GUIDE)
     _scatter(ax, fitted, residuals, index, unusual)
     trend(ax, fitted, residuals)
     name_axes(ax, "fitted value", "residual", "Residuals: is the mean right?")
@@ -46,43 +48,53 @@ def residual_scatter(fitted: Any, residuals: Any, ax: Any) -> Figure:
 
 
 def residual_panels(fitted: Array, residuals: Array, influence: Any, rank: int, ax: Any) -> Figure:
-    figure, (first, normal, spread, pull) = panels(4, ax)
-    standard, leverage, index = influence["std_residual"].to_numpy(), influence["leverage"].to_numpy(), influence.index
+    figure, (mean, normal, spread, pull) = panels(4, ax)
+    standard, index = influence["std_residual"].to_numpy(), influence.index
     unusual = most_unusual(standard)
-    _against_fitted(first, fitted, residuals, index, unusual)
+    _against_fitted(mean, fitted, residuals, index, unusual)
+    _against_normal(normal, standard, index, unusual)
+    _spread(spread, fitted, np.sqrt(np.abs(standard)), index, unusual)
+    _against_leverage(pull, influence, rank)
+    return figure
 
+
+def _against_normal(ax: Any, standard: Array, index: Any, unusual: Array) -> None:
     ordered = np.sort(standard[np.isfinite(standard)])
     size = len(ordered)
     ranks = np.arange(size)
     if size > MOST_POINTS:
         # Ranks that are evenly spaced in the picture, which keeps every point in the tails.
         ranks = np.unique((special.ndtr(np.linspace(-7, 7, 3000)) * size).astype(np.intp).clip(0, size - 1))
-    normal.axline((0, 0), slope=1, color=GREY, linewidth=0.8, linestyle=":")
-    points(normal, special.ndtri((ranks + 0.5) / max(size, 1)), ordered[ranks])
-    label_rows(
-        normal,
-        special.ndtri((ordered.searchsorted(standard[unusual]) + 0.5) / max(size, 1)),
-        standard[unusual],
-        index[unusual],
-    )
-    name_axes(normal, "normal quantile", "standardised residual", "Q-Q: are the errors normal?")
 
-    sizes = np.sqrt(np.abs(standard))
-    _scatter(spread, fitted, sizes, index, unusual)
-    trend(spread, fitted, sizes)
-    name_axes(spread, "fitted value", "√|standardised residual|", "Spread: is the variance constant?")
+    def quantiles(ranks: Array) -> Array:
+        return np.asarray(special.ndtri((ranks + 0.5) / max(size, 1)))
 
-    pull.axhline(0, color=GREY, linewidth=0.8, linestyle=":")
-    _scatter(pull, leverage, standard, index, most_unusual(influence["cooks_d"].to_numpy()))
-    limits = {"xlim": pull.get_xlim(), "ylim": pull.get_ylim()}
+    ax.axline((0, 0), slope=1, **GUIDE)
+    points(ax, quantiles(ranks), ordered[ranks])
+    label_rows(ax, quantiles(ordered.searchsorted(standard[unusual])), standard[unusual], index[unusual])
+    name_axes(ax, "normal quantile", "standardised residual", "Q-Q: are the errors normal?")
+
+
+def _spread(ax: Any, fitted: Array, sizes: Array, index: Any, unusual: Array) -> None:
+    _scatter(ax, fitted, sizes, index, unusual)
+    trend(ax, fitted, sizes)
+    name_axes(ax, "fitted value", "√|standardised residual|", "Spread: is the variance constant?")
+
+
+def _against_leverage(ax: Any, influence: Any, rank: int) -> None:
+    leverage, standard, cooks = (influence[name].to_numpy() for name in ("leverage", "std_residual", "cooks_d"))
+    ax.axhline(0, **GUIDE)
+    # In a balanced design the leverages differ only by rounding, which is not worth an axis.
+    _scatter(ax, leverage.astype(np.float32).astype(np.float64), standard, influence.index, most_unusual(cooks))
+    limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
     grid = np.linspace(1e-3, 1, 200) * min(limits["xlim"][1], 1)
     contour = np.sqrt(0.5 * rank * (1 - grid) / grid)
     if contour.min() < np.abs(limits["ylim"]).max():
-        lines = pull.plot(grid, np.array([contour, -contour]).T, color=COLOURS[1], linewidth=1, linestyle="--")
-        legend(pull, [(lines[0], "Cook's distance 0.5")])
-    pull.set(**limits)
-    name_axes(pull, "leverage", "standardised residual", "Influence: does one row decide?")
-    return figure
+        lines = ax.plot(grid, np.array([contour, -contour]).T, color=COLOURS[1], linewidth=1, linestyle="--")
+        legend(ax, [(lines[0], "Cook's distance 0.5")])
+    ax.set(**limits)
+    ax.locator_params(axis="x", nbins=6)
+    name_axes(ax, "leverage", "standardised residual", "Influence: does one row decide?")
 
 
 def added_variables(columns: Mapping[str, tuple[Array, Array, float]], response: str, index: Any, ax: Any) -> Figure:
@@ -96,39 +108,37 @@ def added_variables(columns: Mapping[str, tuple[Array, Array, float]], response:
     return figure
 
 
+@dataclass(frozen=True)
+class Curve:
+    """A fitted curve, with the lower and upper limits of its bands."""
+
+    label: str
+    grid: Array
+    estimate: Any
+    confidence: Any
+    prediction: Any = None
+
+
 def curves(
-    x: Array,
-    y: Array,
-    groups: Array | None,
-    lines: list[tuple[Any, Array, Mapping[str, Any]]],
-    names: tuple[str, str, str],
-    level: float,
-    ax: Any,
+    x: Array, y: Array, groups: Array | None, lines: Sequence[Curve], names: Sequence[str], level: float, ax: Any
 ) -> Figure:
-    """`lines` has each group's label, its grid, and its estimates and bands; `names` are those of x, y and the groups."""
+    """`groups` tells each row's curve; `names` are those of x, y and the groups."""
     figure, (axes,) = panels(1, ax)
-    entries = []
-    if groups is None or len(x) > MOST_POINTS:
+    crowded, entries, bands = len(x) > MOST_POINTS, [], {}
+    if groups is None or crowded:
         points(axes, x, y, GREY)
-    for place, (label, grid, columns) in enumerate(lines):
-        if groups is not None and len(x) <= MOST_POINTS:
-            points(axes, x[groups == place], y[groups == place], colour(place))
-        shade = COLOURS[1] if len(lines) == 1 and len(x) > MOST_POINTS else colour(place)
-        (line,) = axes.plot(grid, columns["estimate"], color=shade, linewidth=1.8)
-        bands = [
-            (
-                axes.fill_between(grid, *columns["confidence"], color=shade, alpha=0.25, linewidth=0),
-                f"{level * 100:g}% confidence",
-            )
-        ]
-        if "prediction" in columns:
-            bands.append(
-                (
-                    axes.plot(grid, np.transpose(columns["prediction"]), color=shade, linewidth=0.9, linestyle="--")[0],
-                    f"{level * 100:g}% prediction",
-                )
-            )
-        entries += [(line, label)] if groups is not None else []
-    legend(axes, [*entries[:10], *bands], names[2])
+    for place, curve in enumerate(lines):
+        shade = colour(place)
+        (line,) = axes.plot(curve.grid, curve.estimate, color=shade, linewidth=1.8)
+        if np.isfinite(curve.confidence).any():
+            bands["confidence"] = axes.fill_between(curve.grid, *curve.confidence, color=shade, alpha=0.25, linewidth=0)
+        if curve.prediction is not None:
+            limits = np.transpose(curve.prediction)
+            bands["prediction"] = axes.plot(curve.grid, limits, color=shade, linewidth=0.9, linestyle="--")[0]
+        if groups is not None:
+            entries.append((line, curve.label))
+            if not crowded:
+                points(axes, x[groups == place], y[groups == place], shade)
+    legend(axes, [*entries[:10], *((band, f"{level * 100:g}% {name}") for name, band in bands.items())], names[2])
     name_axes(axes, names[0], names[1])
     return figure

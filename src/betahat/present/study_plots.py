@@ -3,74 +3,93 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.present.canvas import GREY, category_ticks, colour, legend, name_axes, panels
+from betahat.present.canvas import GUIDE, category_ticks, colour, legend, name_axes, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_DENSITIES = {"norm": "normal", "t": "t", "chi2": "scaled χ²", "ncf": "noncentral F", "f": "F"}
+_DENSITIES = {"norm": "normal", "t": "t", "chi2": "scaled χ²", "ncx2": "noncentral χ²", "ncf": "noncentral F", "f": "F"}
 _STATISTICS = {"estimate": "estimate", "t": "(estimate − truth) / se", "F": "(estimate / se)²"}
+_NOMINAL = {"coverage": 0.95, "rejection": 0.05}
 
 
-def distributions(samples: Mapping[str, Sequence[tuple[str, Array, float | None, Any]]], kind: str, ax: Any) -> Figure:
+@dataclass(frozen=True)
+class Sample:
+    label: str
+    values: Array
+    truth: float | None
+    theory: Any
+    """A frozen SciPy distribution, or None."""
+
+
+def distributions(samples: Mapping[str, Sequence[Sample]], kind: str, ax: Any) -> Figure:
     """A panel for each parameter, with each estimator's draws and, where there is one, the theory's density."""
     figure, axes = panels(len(samples), ax)
-    for each, (name, arms) in zip(axes, samples.items(), strict=True):
-        ends = np.array([np.quantile(values, [0.002, 0.998]) for _, values, _, _ in arms])
-        low, high = ends.min(), ends.max()
-        edges = np.linspace(
-            *((low, high) if low < high else (low - 1, high + 1)), min(70, 8 + int(len(arms[0][1]) ** 0.4))
-        )
-        grid, entries, theories, top = np.linspace(edges[0], edges[-1], 300), [], {}, 0.0
-        for place, (label, values, truth, theory) in enumerate(arms):
-            density = np.histogram(values, edges)[0] / (len(values) * np.diff(edges))
-            entries.append(
-                (
-                    each.stairs(
-                        density, edges, fill=len(arms) == 1, color=colour(place), alpha=0.45 if len(arms) == 1 else 1
-                    ),
-                    label,
-                )
-            )
-            top = max(top, density.max())
-            if theory is not None:
-                (line,) = each.plot(grid, theory.pdf(grid), color="black", linewidth=1, linestyle="--")
-                theories[f"theory: {_DENSITIES[theory.dist.name]}"] = line
-            if truth is not None:
-                each.axvline(truth, color=GREY, linewidth=0.8, linestyle=":")
-        each.set_ylim(0, 1.3 * top)
-        legend(each, [*entries[:10], *((line, label) for label, line in theories.items())])
+    for each, (name, own) in zip(axes, samples.items(), strict=True):
+        _histograms(each, _distinct(own))
         name_axes(each, _STATISTICS[kind], "density", name)
     return figure
+
+
+def _distinct(samples: Sequence[Sample]) -> list[Sample]:
+    """Estimators that differ only in their standard errors would hide each other, so they share an entry."""
+    merged: dict[bytes, Sample] = {}
+    for sample in samples:
+        first = merged.get(key := sample.values.tobytes())
+        merged[key] = sample if first is None else replace(first, label=f"{first.label} = {sample.label}")
+    return list(merged.values())
+
+
+def _histograms(ax: Any, samples: Sequence[Sample]) -> None:
+    ends = np.array([np.quantile(sample.values, [0.002, 0.998]) for sample in samples])
+    low, high = (ends.min(), ends.max()) if np.ptp(ends) else (ends.min() - 1, ends.max() + 1)
+    edges = np.linspace(low, high, min(70, 8 + int(len(samples[0].values) ** 0.4)))
+    grid, alone = np.linspace(low, high, 300), len(samples) == 1
+    entries, theories, top = [], {}, 0.0
+    for place, sample in enumerate(samples):
+        density = np.histogram(sample.values, edges)[0] / (len(sample.values) * np.diff(edges))
+        top = max(top, density.max())
+        steps = ax.stairs(density, edges, fill=alone, color=colour(place), alpha=0.45 if alone else 1)
+        entries.append((steps, sample.label))
+        if sample.theory is not None:
+            (line,) = ax.plot(grid, sample.theory.pdf(grid), color="black", linewidth=1, linestyle="--")
+            theories[f"theory: {_DENSITIES[sample.theory.dist.name]}"] = line
+    for truth in {sample.truth for sample in samples} - {None}:
+        ax.axvline(truth, **GUIDE)
+    ax.set_ylim(0, 1.35 * top)
+    legend(ax, [*entries[:10], *((line, label) for label, line in theories.items())])
 
 
 def over_grid(table: Any, grid: list[str], measure: str, ax: Any) -> Figure:
     """A measure along the grid's first entry, with twice its Monte Carlo error either way."""
     names = list(dict.fromkeys(table["parameter"]))
     figure, axes = panels(len(names), ax)
-    along, others = (grid[0], [*grid[1:], "estimator"]) if grid else ("estimator", [])
+    along = grid[0] if grid else "estimator"
+    table = table.assign(_line=table["estimator"] if grid else "")
+    for name in reversed(grid[1:]):
+        table["_line"] = [f"{name}={value}, {line}" for value, line in zip(table[name], table["_line"], strict=True)]
     for each, name in zip(axes, names, strict=True):
-        rows = table[table["parameter"] == name]
-        numeric, values = rows[along].dtype.kind in "if", list(dict.fromkeys(map(str, rows[along])))
-        labels = [
-            ", ".join(str(row[key]) if key == "estimator" else f"{key}={row[key]}" for key in others)
-            for _, row in rows.iterrows()
-        ]
-        entries = []
-        for place, label in enumerate(dict.fromkeys(labels)):
-            part = rows[[own == label for own in labels]]
-            part = part.sort_values(along) if numeric else part
-            x = part[along] if numeric else [values.index(str(value)) for value in part[along]]
-            style = {"marker": "o", "markersize": 4, "color": colour(place), "linestyle": "-" if grid else ""}
-            entries.append((each.errorbar(x, part[measure], 2 * part[f"{measure}_mcse"], **style), label))
-        if not numeric:
-            category_ticks(each, values)
-        each.axhline({"coverage": 0.95, "rejection": 0.05}.get(measure, 0), color=GREY, linewidth=0.8, linestyle=":")
-        legend(each, entries if others else [])
+        _error_bars(each, table[table["parameter"] == name], along, measure, joined=bool(grid))
+        each.axhline(_NOMINAL.get(measure, 0), **GUIDE)
         name_axes(each, along, f"{measure} ± 2 Monte Carlo se", name)
     return figure
+
+
+def _error_bars(ax: Any, rows: Any, along: str, measure: str, joined: bool) -> None:
+    if rows[along].dtype.kind in "if":
+        rows = rows.assign(_x=rows[along]).sort_values("_x", kind="stable")
+    else:
+        codes, labels = rows[along].map(str).factorize()
+        rows = rows.assign(_x=codes)
+        category_ticks(ax, list(labels))
+    entries = []
+    for place, (label, part) in enumerate(rows.groupby("_line", sort=False)):
+        style = {"marker": "o", "markersize": 4, "color": colour(place), "linestyle": "-" if joined else ""}
+        entries.append((ax.errorbar(part["_x"], part[measure], 2 * part[f"{measure}_mcse"], **style), label))
+    legend(ax, entries if joined else [])

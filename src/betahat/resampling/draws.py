@@ -18,7 +18,7 @@ MOST_COPIES = 20_000_000
 
 
 class Resampler:
-    """Resamples come in batches, a row for each, and give a row of coefficients: NaN where a fit fails or cannot tell."""
+    """Takes a row for each resample, and gives a row of coefficients: NaN where a fit fails or cannot tell."""
 
     batched = False
     dependent_rows = False
@@ -75,11 +75,7 @@ def one_by_one(block: Block) -> tuple[Block, Array | None]:
 
 def usable_coefficients(estimates: Estimates, rank: int) -> Array:
     """A resample that has lost some of the fit's `rank` keeps only what it can still estimate."""
-    return (
-        estimates.user.coef
-        if estimates.user.root.shape[1] == rank
-        else np.where(estimates.estimable, estimates.user.coef, np.nan)
-    )
+    return np.where(estimates.estimable | (estimates.user.root.shape[1] == rank), estimates.user.coef, np.nan)
 
 
 class RefitResampler(Resampler):
@@ -99,9 +95,8 @@ class RefitResampler(Resampler):
 
         def fitted_on(block: Block) -> Array:
             rows = HeldRows([block])
-            return usable_coefficients(
-                refit(rows, design.factorise(np.asarray(block.x.gram(block.weights)), rows=rows)), rank
-            )
+            factor = design.factorise(np.asarray(block.x.gram(block.weights)), rows=rows)
+            return usable_coefficients(refit(rows, factor), rank)
 
         def on_errors(errors: Array) -> Array:
             return fitted_on(replace(whole, target=whole.target - residuals + errors / roots))

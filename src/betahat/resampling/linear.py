@@ -19,6 +19,8 @@ from betahat.linalg.triangular import solve_definite
 from betahat.resampling.draws import Resampler, one_by_one
 
 _PRODUCT_VALUES = 2**25
+_FEW_COLUMNS = 40
+_DOUBTFUL_PIVOT = 1e-4
 _LOST = 1e-9
 
 
@@ -26,6 +28,7 @@ class LinearResampler(Resampler):
     """Works in the fit's orthonormal coordinates, where a resample's Gram matrix is near the identity."""
 
     batched = True
+    residuals: Array
 
     def __init__(self, solved: LeastSquares, estimates: Estimates) -> None:
         self.rows, self.width, self._space = solved.rows, len(estimates.names), estimates.user
@@ -34,9 +37,8 @@ class LinearResampler(Resampler):
         self.residuals = solved.residuals(block) * self._roots
         self._x: Matrix = block.x
         self._root, self._unit = solved.root, solved.sigma or 1.0
-        self._few_columns = (
-            block.size * (solved.rank + 1) * (solved.rank + 2) / 2 <= _PRODUCT_VALUES and solved.rank <= 40
-        )
+        products = block.size * (solved.rank + 1) * (solved.rank + 2) / 2
+        self._few_columns = products <= _PRODUCT_VALUES and solved.rank <= _FEW_COLUMNS
         if self._few_columns or solved.factor.growth > MILD_GROWTH:
             self._x, self._root = DenseMatrix(block.x.times(solved.root)), np.eye(solved.rank)
 
@@ -55,16 +57,16 @@ class LinearResampler(Resampler):
         rank = len(self._root.T)
         if self._few_columns:
             grams = symmetric(np.dot(self._products, counts.T), rank + 1)
-            triangle, kept = cholesky_batch(grams, np.append(np.full(rank, 1e-4), 0)[:, None])
+            triangle, kept = cholesky_batch(grams, np.append(np.full(rank, _DOUBTFUL_PIVOT), 0)[:, None])
             steps = np.einsum("ijb,jb->bi", invert_upper_batch(triangle[:rank, :rank]), triangle[:rank, rank])
             found = self._space.coef + self._unit * steps @ self._space.root.T
-            for place in np.flatnonzero(~kept[:rank].all(axis=0)):
+            for place in np.flatnonzero(~kept[:rank].all(axis=0)).tolist():
                 found[place] = self._deficient(grams[:rank, :rank, place], self._unit * grams[:rank, rank, place])
             return np.asarray(found)
         found = np.empty((len(counts), self.width))
         for place, cross in enumerate(self._coordinates(counts * self.residuals).T):
             gram = self._root.T @ np.asarray(self._x.gram(counts[place] * self._roots**2)) @ self._root
-            step, definite = solve_definite(gram, cross, 1e-4)
+            step, definite = solve_definite(gram, cross, _DOUBTFUL_PIVOT)
             sound = definite and gram.diagonal().min(initial=1) > 1e-6
             found[place] = self._space.coef + self._space.root @ step if sound else self._deficient(gram, cross)
         return found
@@ -82,7 +84,6 @@ class NullImposed:
 
     def __init__(self, resampler: LinearResampler, hypothesis: Hypothesis, codes: Array, count: int) -> None:
         x, root, roots = resampler._x, resampler._root, resampler._roots
-        assert resampler.residuals is not None
         self._resampler, self._codes, self._directions = resampler, codes, hypothesis.directions
         self._errors = (resampler.residuals + x.times(root @ hypothesis.step) * roots) / resampler._unit
         along = x.times(root @ hypothesis.directions) * roots

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+import numbers
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _TERMS = 16
 _REACH = 0.75  # of λ log(y / geometric mean) about a centre, where `_TERMS` terms give float64 accuracy
 _MOST_CELLS = 40
+_SAFE_LOG_POWERS = (-14, 300)  # below, y^λ - 1 loses half its digits; above, its square overflows
 
 
 class Profile:
@@ -42,16 +44,16 @@ class Profile:
     def __init__(self, design: Design) -> None:
         self._design, self._factor = design, design.factorise()
         self.nobs = design.counts.nobs
-        label = design.plan.response_label
+        self.label = label = design.plan.response_label
 
-        def logarithms(block: Block) -> list[tuple[float, float, float]]:
+        def logarithms(block: Block) -> list[tuple[Any, ...]]:
             if not block.size:
                 return []
             if block.response.min() <= 0:
                 row = int((block.response <= 0).argmax())
                 raise DataError(
-                    f"Box-Cox needs a positive response, and {label} is {block.response[row]:g} in {block.row_name(row)}. "
-                    f"Add a constant, as in I({label} + 1), or use glm()."
+                    f"Box-Cox needs a positive response, and {label} is {block.response[row]:g} in "
+                    f"{block.row_name(row)}. Add a constant, as in I({label} + 1), or use glm()."
                 )
             logs = np.log(block.response)
             return [(logs.sum() if block.freq is None else logs @ block.freq, logs.min(), logs.max())]
@@ -108,9 +110,8 @@ class Profile:
         visited, cell = set(), 0
         while abs(cell) <= _MOST_CELLS:
             centre, inside = 2 * self.radius * cell, self.radius * (1 - 1e-9)
-            best = minimise_scalar(
-                self, (centre + inside * np.linspace(-0.75, 0.75, 7)).tolist(), centre - inside, centre + inside
-            )
+            grid = centre + inside * np.linspace(-0.75, 0.75, 7)
+            best = minimise_scalar(self, grid.tolist(), centre - inside, centre + inside)
             visited.add(cell)
             cell += 1 if best > centre else -1
             if abs(best - centre) < inside * (1 - 1e-5) or cell in visited:
@@ -122,9 +123,8 @@ class Profile:
     def limit(self, best: float, side: int, drop: float) -> float:
         floor = self(best) + drop
         end = side * (2 * _MOST_CELLS + 1) * self.radius
-        found = root_beyond(
-            lambda x: min(self(x) - floor, 1e300), best, side * self.radius / self.nobs**0.5, end, 1e-12 * self.radius
-        )
+        step = side * self.radius / math.sqrt(self.nobs)
+        found = root_beyond(lambda x: min(self(x) - floor, 1e300), best, step, end, 1e-12 * self.radius)
         return side * math.inf if found is None else found
 
 
@@ -135,7 +135,8 @@ class BoxCox(Summarised):
     """The regression of (y^λ - 1) / λ, or of log y at λ = 0. Its inference takes λ as known."""
     _best: float
     _profile: Profile
-    _unit: float = field(default=1.0)
+    _unit: float
+    """What the response was divided by."""
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         """The profile-likelihood interval of λ."""
@@ -145,6 +146,7 @@ class BoxCox(Summarised):
 
     def test(self, value: float) -> Test:
         """The likelihood-ratio test of λ = value: 0 is the logarithm, and 1 no transform."""
+        _check_power("value", value)
         return Test.chi_square(max(self._profile(value) - self._profile(self._best), 0), 1)
 
     def predict(self, new: Any = None, interval: str | None = None, level: float = 0.95, weights: Any = None) -> Any:
@@ -156,7 +158,7 @@ class BoxCox(Summarised):
         facts = [f"lambda = {number(self._best)}, 95% interval {number(low)} to {number(high)}"]
         facts += [f"Against the logarithm (0): {self.test(0)}", f"Against no transform (1): {self.test(1)}"]
         notes = [f"Fitted: {self.fit.formula}", "predict() gives medians on the original scale, not means."]
-        return Summary(f"Box-Cox transformation of {self._profile._design.plan.response_label}", facts, notes=notes)
+        return Summary(f"Box-Cox transformation of {self._profile.label}", facts, notes=notes)
 
     def plot(self, level: float = 0.95, ax: Axes | None = None) -> Figure:
         """The profile log-likelihood, with the interval."""
@@ -167,6 +169,11 @@ class BoxCox(Summarised):
         points = np.linspace(self._best - reach, self._best + reach, 201)
         values = np.array([self._profile(self._best) - self._profile(point) for point in points]) / 2
         return profile_plot(points, values, self._best, limits, -special.chdtri(1, 1 - level) / 2, level, ax)
+
+
+def _check_power(option: str, value: Any) -> None:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise BetahatError(f"{option}={value!r} must be a finite number: the power of the response, or 0 for its log.")
 
 
 def boxcox(
@@ -183,13 +190,13 @@ def boxcox(
     plan = design.plan
     if plan.offsets:
         raise BetahatError("An offset has no meaning before the response's scale is chosen. Make it an ordinary term.")
-    if lmbda is not None and not math.isfinite(lmbda):
-        raise BetahatError(f"lmbda={lmbda!r} must be a finite number.")
+    if lmbda is not None:
+        _check_power("lmbda", lmbda)
     profile = Profile(design)
     best = profile.minimum()
     power, response, unit = best if lmbda is None else float(lmbda), plan.response_text, 1.0
     notes = ["λ was estimated; these standard errors take it as known."] if lmbda is None else []
-    if profile.spans_constant and not -14 < power * profile.log_mean < 300:
+    if profile.spans_constant and not _SAFE_LOG_POWERS[0] < power * profile.log_mean < _SAFE_LOG_POWERS[1]:
         unit = float(f"{math.exp(profile.log_mean):.1g}")
         response = f"({response}) / {unit:g}"
         notes.append(f"The response is divided by {unit:g} first: in its own units, its power would lose its digits.")

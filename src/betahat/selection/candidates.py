@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from betahat.arrays import Array, row_norms
+from betahat.design.layout import Layout
 from betahat.design.schema import Schema
 from betahat.inference.covariance import unit_rows
 from betahat.inference.linear import LeastSquares
@@ -26,26 +28,44 @@ class Model:
     rank: int
 
 
+def _hierarchy(terms: list[frozenset[object]]) -> tuple[list[frozenset[int]], list[frozenset[int]]]:
+    """For each term, given as its variables: the terms that contain it, and its margins."""
+    interactions = [i for i, variables in enumerate(terms) if len(variables) > 1]
+    above = [frozenset(i for i in interactions if own < terms[i]) for own in terms]
+    margins = [j for j, containing in enumerate(above) if containing]
+    return above, [frozenset(j for j in margins if i in above[j]) for i in range(len(terms))]
+
+
+def _cell_columns(layout: Layout, raw: Array, term: int) -> Array:
+    """The term with a column for every cell of its factors, from the `raw` columns of the whole model."""
+    parts = []
+    for piece in (piece for piece in layout.plan.pieces if piece.term == term):
+        rows, columns, weights = layout.express(dict.fromkeys(piece.factors, "full"), piece.monomial)
+        coding = np.zeros((layout.width, math.prod(layout.sizes[factor] for factor in piece.factors)))
+        np.add.at(coding, (rows, columns), weights)
+        cells = raw @ coding
+        cells[:, row_norms(cells.T) <= 1e-12 * (row_norms(raw.T) @ np.abs(coding))] = 0
+        parts.append(cells)
+    return np.hstack(parts)
+
+
 class Candidates:
-    """Terms are numbered without the intercept, which every model keeps."""
+    """Terms are numbered without the intercept, which every model keeps.
+
+    `matrix` has the terms' unit columns and then the response, in orthonormal coordinates and without the intercept.
+    """
 
     def __init__(self, schema: Schema, solved: LeastSquares, shift: float) -> None:
         plan = schema.plan
         self.base_rank = int(plan.intercept)
         self.terms = plan.terms[self.base_rank :]
         self.nobs = solved.nobs
-        variables = [frozenset(term.variables) for term in self.terms]
-        higher = [i for i, own in enumerate(variables) if len(own) > 1]
-        self.above = [frozenset(i for i in higher if own < variables[i]) for own in variables]
-        self.below = [
-            frozenset(j for j, other in enumerate(variables) if other < own) if len(own) > 1 else frozenset()
-            for own in variables
-        ]
+        self.above, self.below = _hierarchy([frozenset(term.variables) for term in self.terms])
         parts = [self._columns(schema, solved, place) for place in range(len(self.terms))]
         ends = np.cumsum([0, *(part.shape[1] for part in parts)]).tolist()
-        self.spans = [list(range(start, stop)) for start, stop in zip(ends, ends[1:], strict=False)]
+        self.spans = [list(range(start, stop)) for start, stop in pairwise(ends)]
         # The response was fitted less a constant, which only the intercept absorbs in every subset.
-        effects = solved.effects if plan.intercept or not shift else solved.effects + shift * solved.ones
+        effects = solved.effects if plan.intercept or solved.ones is None else solved.effects + shift * solved.ones
         response = np.append(effects[self.base_rank :], solved.residual_norm)
         self.unit = length(response) or 1.0
         self.floor = max((solved.noise / self.unit) ** 2, 1e-28)
@@ -53,6 +73,7 @@ class Candidates:
         self.matrix = np.zeros((len(response), len(columns) + 1), order="F")
         self.matrix[:-1, :-1], self.matrix[:, -1] = unit_rows(columns, row_norms(columns)).T, response / self.unit
         self.independent = len(columns) + self.base_rank == solved.factor.rank
+        self._tolerance = 0 if self.independent else _DEPENDENT
 
     def _columns(self, schema: Schema, solved: LeastSquares, place: int) -> Array:
         """Columns that span what the term adds to any model that holds its margins, however that model codes it."""
@@ -67,14 +88,7 @@ class Candidates:
         if all(frozenset(term.variables) - {variable} in lower for variable in contrasts):
             found = (triangle if centred else schema.basis.raw_columns(triangle))[:, own]
         else:
-            raw, cells = schema.basis.raw_columns(triangle), []
-            for piece in (piece for piece in layout.plan.pieces if piece.term == place + first):
-                rows, columns, weights = layout.express(dict.fromkeys(piece.factors, "full"), piece.monomial)
-                coding = np.zeros((layout.width, math.prod(layout.sizes[f] for f in piece.factors)))
-                np.add.at(coding, (rows, columns), weights)
-                cells.append(raw @ coding)
-                cells[-1][:, row_norms(cells[-1].T) <= 1e-12 * (row_norms(raw.T) @ np.abs(coding))] = 0
-            found = np.hstack(cells)
+            found = _cell_columns(layout, schema.basis.raw_columns(triangle), place + first)
         return np.where(row_norms(found[first:].T) <= 1e-13 * row_norms(found.T), 0, found)
 
     def columns(self, terms: Iterable[int]) -> list[int]:
@@ -93,7 +107,7 @@ class Candidates:
 
     def residualised(self, terms: Iterable[int]) -> tuple[Array, int]:
         """Every column and the response, less their projection on the terms, and the rank of that model."""
-        inside, outside = orthonormal_basis(self.matrix[:, self.columns(terms)], 0 if self.independent else _DEPENDENT)
+        inside, outside = orthonormal_basis(self.matrix[:, self.columns(terms)], self._tolerance)
         return outside.T @ self.matrix, self.base_rank + inside.shape[1]
 
     def fit(self, terms: Collection[int]) -> Model:
@@ -101,7 +115,7 @@ class Candidates:
         if triangle is not None:
             return self._model(terms, triangle[-1, -1] ** 2, self.base_rank + len(triangle) - 1)
         rest, rank = self.residualised(terms)
-        return self._model(terms, rest[:, -1] @ rest[:, -1], rank)
+        return self._model(terms, length(rest[:, -1]) ** 2, rank)
 
     def drops(self, model: Model, terms: Iterable[int]) -> list[Model]:
         """The model without each of `terms`."""
@@ -117,9 +131,8 @@ class Candidates:
             start, width = starts[term], len(self.spans[term])
             cost = single[start]
             if width > 1:
-                cost = (
-                    length(triangle_of(np.column_stack([inverse[start : start + width].T, effects]))[:width, -1]) ** 2
-                )
+                along = triangle_of(np.column_stack([inverse[start : start + width].T, effects]))[:width, -1]
+                cost = length(along) ** 2
             found.append(self._model(model.terms - {term}, triangle[-1, -1] ** 2 + cost, model.rank - width))
         return found
 
@@ -127,7 +140,7 @@ class Candidates:
         """The model with each of `terms`."""
         rest, rank = self.residualised(model.terms)
         response, norms = rest[:, -1], row_norms(rest.T)
-        real = norms > (0 if self.independent else _DEPENDENT)
+        real = norms > (self._tolerance)
         unit = rest * (real / np.where(real, norms, 1))
         left = response[:, None] - unit * (response @ unit)
         single, found = np.einsum("ij,ij->j", left, left).tolist(), []
@@ -136,9 +149,7 @@ class Candidates:
             if len(span) == 1:
                 found.append(self._model(model.terms | {term}, single[span[0]], rank + int(real[span[0]])))
             else:
-                basis = orthonormal_basis(unit[:, span], 0 if self.independent else 100 * _DEPENDENT, complement=False)[
-                    0
-                ]
+                basis, _ = orthonormal_basis(unit[:, span], 100 * self._tolerance, complement=False)
                 rss = length(response - basis @ (basis.T @ response)) ** 2
                 found.append(self._model(model.terms | {term}, rss, rank + basis.shape[1]))
         return found

@@ -11,6 +11,8 @@ import numpy as np
 from betahat.selection.candidates import Model
 
 CRITERIA = ("aic", "aicc", "bic", "adj_r2", "cp", "p_value")
+TIE = 1e-7
+"""Scores that differ by less are equal."""
 
 
 @dataclass(frozen=True)

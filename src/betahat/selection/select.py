@@ -12,13 +12,13 @@ import numpy as np
 
 from betahat.data.threads import blas_threads_for
 from betahat.design.build import build_design, rebuild_design
-from betahat.errors import BetahatError, FormulaError, check_choice, check_probability, suggestion
+from betahat.errors import BetahatError, FormulaError, check_choice, check_probability, listing, suggestion
 from betahat.formula.terms import expand, parse_formula
 from betahat.models.linear_fit import LinearFit
 from betahat.models.lm import fit_design
 from betahat.present.summary import Summarised, Summary, number_grid
 from betahat.selection.candidates import Candidates, Model
-from betahat.selection.criterion import CRITERIA, Criterion
+from betahat.selection.criterion import CRITERIA, TIE, Criterion
 from betahat.selection.exhaustive import best_of_each_size
 from betahat.selection.stepwise import step_p_value, walk
 
@@ -93,13 +93,13 @@ def select(
         )
     with blas_threads_for(len(design.schema.names)):
         candidates = Candidates(design.schema, full._solved, design.schema.reader.centring.targets[0])
-        kept = _kept_terms(candidates, [keep] if isinstance(keep, str) else keep)
+        kept = _kept_terms(candidates, [keep] if isinstance(keep, str) else () if keep is None else keep)
         everything = candidates.fit(range(len(candidates.terms)))
         judge = Criterion(criterion, full.nobs, everything.rss / full.df_resid if full.df_resid else math.nan)
         if method == "exhaustive":
             models = sorted(best_of_each_size(candidates, judge, kept), key=lambda model: len(model.terms))
             scores = judge.of(models)
-            chosen = int((scores <= scores.min() + 1e-7).argmax())
+            chosen = int((scores <= scores.min() + TIE).argmax())
         else:
             models = walk(candidates, judge, method, kept, alpha)
             chosen = len(models) - 1
@@ -115,6 +115,8 @@ def _kept_terms(candidates: Candidates, keep: Sequence[str]) -> frozenset[int]:
     by_key = {frozenset(v.node.key for v in term.variables): place for place, term in enumerate(candidates.terms)}
     kept = set()
     for text in keep:
+        if not isinstance(text, str):
+            raise FormulaError(f"keep takes the names of terms, not {text!r}. Choose from: {listing(by_label)}.")
         if text in by_label:
             kept.add(by_label[text])
             continue
@@ -135,9 +137,7 @@ def _table(models: list[Model], candidates: Candidates, judge: Criterion, full: 
     n, labels = full.nobs, [term.label for term in candidates.terms]
     rss, rank = np.array([model.rss for model in models]), np.array([model.rank for model in models])
     constant = n * (math.log(2 * math.pi / n) + 1 + 2 * math.log(candidates.unit)) - full._design.counts.log_weights
-    centred = np.array(
-        [bool(candidates.base_rank) or any(_is_categorical(candidates, t) for t in m.terms) for m in models]
-    )
+    centred = np.array([_spans_constant(candidates, model) for model in models])
     total = np.where(centred, (full._solved.total_norm / candidates.unit) ** 2, 1)
     columns: dict[str, Any] = {}
     if method != "exhaustive":
@@ -145,10 +145,7 @@ def _table(models: list[Model], candidates: Candidates, judge: Criterion, full: 
         columns["action"] = ["start", *(f"{'+' if added else '-'} {label}" for label, added in changes)]
     with np.errstate(all="ignore"):
         columns |= {
-            "terms": [
-                " + ".join(labels[term] for term in sorted(model.terms)) or str(candidates.base_rank)
-                for model in models
-            ],
+            "terms": [" + ".join(labels[t] for t in sorted(m.terms)) or str(candidates.base_rank) for m in models],
             "rank": rank,
             "rss": np.where(rss > candidates.floor, rss * candidates.unit * candidates.unit, 0),
             "adj_r2": np.where(n > rank, 1 - rss / total * (n - centred) / (n - rank), np.nan),
@@ -161,6 +158,6 @@ def _table(models: list[Model], candidates: Candidates, judge: Criterion, full: 
     return pd.DataFrame(columns, pd.RangeIndex(len(models), name="step"))
 
 
-def _is_categorical(candidates: Candidates, term: int) -> bool:
-    """Whether the term spans the constant."""
-    return len(candidates.terms[term].factors) == len(candidates.terms[term].variables)
+def _spans_constant(candidates: Candidates, model: Model) -> bool:
+    terms = (candidates.terms[place] for place in model.terms)
+    return bool(candidates.base_rank) or any(len(term.factors) == len(term.variables) for term in terms)

@@ -7,7 +7,7 @@ import numpy as np
 from betahat.inference.distributions import f_tail
 from betahat.progress import progress
 from betahat.selection.candidates import Candidates, Model
-from betahat.selection.criterion import Criterion
+from betahat.selection.criterion import TIE, Criterion
 
 
 def step_p_value(a: Model, b: Model, nobs: int) -> float:
@@ -35,12 +35,16 @@ def walk(candidates: Candidates, criterion: Criterion, method: str, keep: frozen
             elif criterion.name == "p_value":
                 chosen = _by_p_value(model, drops, adds, alpha, criterion.nobs)
             else:
-                *scores, current = criterion.of([*drops, *adds, model])
-                chosen = [*drops, *adds][int(np.argmin(scores))] if scores and min(scores) < current - 1e-7 else None
+                chosen = _by_score(model, [*drops, *adds], criterion)
             if chosen is None or any(chosen.terms == seen.terms for seen in path):
                 return path
             path.append(chosen)
             report(None, f"step {len(path) - 1}, {len(chosen.terms)} terms")
+
+
+def _by_score(model: Model, moves: list[Model], criterion: Criterion) -> Model | None:
+    *scores, current = criterion.of([*moves, model])
+    return moves[int(np.argmin(scores))] if moves and min(scores) < current - TIE else None
 
 
 def _by_p_value(model: Model, drops: list[Model], adds: list[Model], alpha: float, nobs: int) -> Model | None:

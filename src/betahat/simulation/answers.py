@@ -18,6 +18,7 @@ from betahat.simulation.tally import Draws
 
 Answer = dict[str, list[float]] | str
 """For each parameter: estimate, se, covered and rejected. A function has an empty list. Or why the estimator failed."""
+_SPREADS = ("sigma2", "sigma2_mle", "sigma")
 
 
 def answer(estimator: Callable[[Any], Any], data: Any, truth: Mapping[str, Any]) -> Answer:
@@ -39,7 +40,7 @@ def answer(estimator: Callable[[Any], Any], data: Any, truth: Mapping[str, Any])
 def by_parameter(result: Any, truth: Mapping[str, Any]) -> Mapping[str, Any]:
     """A bare function or number answers for the truth's only entry of that kind."""
     if hasattr(result, "keys"):
-        return dict(result.items())
+        return {str(name): value for name, value in result.items()}
     alike = [name for name, value in truth.items() if callable(value) == callable(result)]
     if len(alike) != 1 or result is None:
         raise TypeError(
@@ -66,23 +67,22 @@ def _judged(estimate: float, se: float, lower: float, upper: float, truth: float
 def _of_fit(fit: Fit, truth: Mapping[str, Any]) -> dict[str, list[float]]:
     columns = fit._columns()
     estimates = np.where(columns["estimable"], columns["estimate"], np.nan)
-    rows = dict(
-        zip(
-            fit._estimates.names,
-            np.array([estimates, columns["se"], columns["lower"], columns["upper"]]).T.tolist(),
-            strict=True,
-        )
-    )
-    found = {name: _judged(*rows[name], value) for name, value in truth.items() if name in rows}  # type: ignore[call-arg]
+    rows = np.array([estimates, columns["se"], columns["lower"], columns["upper"]]).T.tolist()
+    found = {
+        name: _judged(estimate, se, lower, upper, truth[name])
+        for name, (estimate, se, lower, upper) in zip(fit._estimates.names, rows, strict=True)
+        if name in truth
+    }
     if isinstance(fit, LinearFit):
-        for name in ("sigma2", "sigma2_mle", "sigma"):
-            if name in truth and name not in found:
-                low, high = fit.sigma2_interval()
-                covered = (
-                    float(low <= truth[name] ** (1 + (name == "sigma")) <= high) if name != "sigma2_mle" else math.nan
-                )
-                found[name] = [getattr(fit, name), math.nan, covered, math.nan]
+        found |= {name: _of_spread(fit, name, truth[name]) for name in _SPREADS if name in truth and name not in found}
     return found
+
+
+def _of_spread(fit: LinearFit, name: str, truth: float) -> list[float]:
+    low, high = fit.sigma2_interval()
+    variance = truth * truth if name == "sigma" else truth
+    covered = math.nan if name == "sigma2_mle" else float(low <= variance <= high)
+    return [getattr(fit, name), math.nan, covered, math.nan]
 
 
 def as_draws(answers: Sequence[Answer], names: Sequence[str], required: int | None = None) -> Draws:
@@ -94,4 +94,5 @@ def as_draws(answers: Sequence[Answer], names: Sequence[str], required: int | No
     for found, finite in zip(answers, np.isfinite(values[0, :required]).T.tolist(), strict=True):
         if not isinstance(found, str) and not all(finite):
             reasons[f"no finite estimate of {names[finite.index(False)]}"] += 1
-    return Draws(*values, reasons=reasons)  # type: ignore[misc]
+    estimate, se, covered, rejected = values
+    return Draws(estimate, se, covered, rejected, reasons)

@@ -4,34 +4,43 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from typing import Any
 
 from betahat.errors import BetahatError
 
 _FORMAT = "betahat study 1"
+_LONGEST_FOREIGN_HEADER = 2**20
+_SYNC_SECONDS = 1.0
 
 
 class Checkpoint:
     def __init__(self, path: Any, settings: dict[str, Any]) -> None:
-        self.path = os.path.expanduser(os.fspath(path))
+        if not isinstance(path, str | os.PathLike):
+            raise BetahatError(f'checkpoint={path!r} must be the path of a file, such as "study.jsonl".')
+        self.path = os.path.expanduser(path)
         self.finished: dict[tuple[int, int], Any] = {}
-        header = json.dumps({"format": _FORMAT, **settings}).encode() + b"\n"
+        self._synced = time.monotonic()
         try:
-            with open(self.path, "a+b") as file:
-                file.seek(0)
-                first = file.readline(len(header) + 2**20)
-                if first != header and not header.startswith(first):
-                    raise self.refusal(_difference(first, settings))
-                whole = len(header) if first == header else 0
-                for line in file:
-                    # A run that was killed while writing leaves an unfinished last line.
-                    if line.endswith(b"\n"):
-                        self._remember(line)
-                        whole += len(line)
-                file.truncate(whole)
-                file.write(b"" if whole else header)
+            self._resume(settings)
         except OSError as error:
             raise BetahatError(f"Cannot use the checkpoint {self.path!r}: {error.strerror}. Check the path.") from error
+
+    def _resume(self, settings: dict[str, Any]) -> None:
+        header = json.dumps({"format": _FORMAT, **settings}).encode() + b"\n"
+        with open(self.path, "a+b") as file:
+            file.seek(0)
+            first = file.readline(len(header) + _LONGEST_FOREIGN_HEADER)
+            if not header.startswith(first):
+                raise self.refusal(_difference(first, settings))
+            complete = len(header) if first == header else 0
+            for line in file:
+                # A run that was killed while writing leaves an unfinished last line.
+                if line.endswith(b"\n"):
+                    self._remember(line)
+                    complete += len(line)
+            file.truncate(complete)
+            file.write(b"" if complete else header)
 
     def _remember(self, line: bytes) -> None:
         try:
@@ -44,16 +53,20 @@ class Checkpoint:
             f"The checkpoint {self.path!r} belongs to a different study: {reason}. Give another path, or delete it."
         )
 
-    def add(self, records: list[tuple[int, int, Any]]) -> None:
+    def add(self, finished: dict[tuple[int, int], Any]) -> None:
+        """Once this returns, the records survive a kill; a power cut loses at most the last second's."""
         with open(self.path, "ab") as file:
-            file.write(json.dumps(records).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+            file.write(json.dumps([(*place, answers) for place, answers in finished.items()]).encode() + b"\n")
+            if time.monotonic() - self._synced > _SYNC_SECONDS:
+                file.flush()
+                os.fsync(file.fileno())
+                self._synced = time.monotonic()
 
 
 def _difference(first: bytes, settings: dict[str, Any]) -> str:
     try:
         saved = json.loads(first)
-        return f"its {next(name for name in settings if json.dumps(saved[name]) != json.dumps(settings[name]))} differ"
+        name = next(name for name in settings if json.dumps(saved[name]) != json.dumps(settings[name]))
     except (ValueError, TypeError, LookupError, StopIteration, RecursionError):
         return "it is not a checkpoint"
+    return f"it was run with other values of {name}="

@@ -22,6 +22,8 @@ from betahat.simulation.tally import Draws
 from betahat.solvers.families import Family
 
 _NOT_ESTIMABLE = "the design does not determine every coefficient"
+_NO_MAXIMUM = "no finite estimate: separation, or a coefficient that the design does not determine"
+_MOST_STEPS = 50
 
 
 def by_replication(values: Any) -> Any:
@@ -40,11 +42,10 @@ class Projector:
     def of(columns: Array, to_user: Array) -> Projector:
         """From r x n columns of full rank; a replication's that are not get NaN."""
         basis, triangle = np.linalg.qr(columns.mT)
-        deficient = (np.abs(triangle.diagonal(0, -2, -1)) <= 1e-10 * np.sqrt(np.square(columns).sum(axis=-1))).any(
-            axis=-1
-        )
-        root = to_user @ np.linalg.inv(np.where(deficient[..., None, None], np.eye(triangle.shape[-1]), triangle))
-        return Projector(np.ascontiguousarray(basis.mT), np.where(deficient[..., None, None], np.nan, root))
+        pivots, norms = np.abs(triangle.diagonal(0, -2, -1)), np.linalg.norm(columns, axis=-1)
+        deficient = (pivots <= 1e-10 * norms).any(axis=-1)[..., None, None]
+        root = to_user @ np.linalg.inv(np.where(deficient, np.eye(triangle.shape[-1]), triangle))
+        return Projector(np.ascontiguousarray(basis.mT), np.where(deficient, np.nan, root))
 
     @property
     def df(self) -> int:
@@ -54,7 +55,8 @@ class Projector:
         """Coefficients, residuals and their sums of squares, through the arrays' own namespace."""
         xp = y.__array_namespace__()
         effects = apply(self.basis, y)
-        residuals = y - apply(self.basis.mT, effects)
+        residuals = apply(self.basis.mT, -effects)
+        residuals += y
         return apply(self.root, effects), residuals, xp.sum(residuals * residuals, axis=0)
 
     def variances(self, kind: str, residuals: Array, rss: Array) -> Array:
@@ -65,18 +67,14 @@ class Projector:
         squares, divisor = np.square(weights), np.array(self.df / size if kind == "HC1" else 1.0)
         if kind in ("HC2", "HC3", "HC4"):
             leverage = np.square(self.basis).sum(axis=-2, keepdims=True)
-            unknown = (squares * (leverage >= 1 - LEVERAGE_ONE)).sum(axis=-1, keepdims=True) > 1e-14 * squares.sum(
-                axis=-1, keepdims=True
-            )
+            on_exact_rows = (squares * (leverage >= 1 - LEVERAGE_ONE)).sum(axis=-1, keepdims=True)
+            unknown = on_exact_rows > 1e-14 * squares.sum(axis=-1, keepdims=True)
             divisor = np.where(unknown, np.nan, leverage_divisor(kind, leverage, size / rank))
         variances = apply(squares / divisor, residuals * residuals)
         lags = default_lags(size) if kind == "HAC" else 0
         for lag in range(1, lags + 1):
-            variances += (
-                2
-                * (1 - lag / (lags + 1))
-                * apply(weights[..., lag:] * weights[..., :-lag], residuals[lag:] * residuals[:-lag])
-            )
+            covariances = apply(weights[..., lag:] * weights[..., :-lag], residuals[lag:] * residuals[:-lag])
+            variances += 2 * (1 - lag / (lags + 1)) * covariances
         return np.asarray(variances)
 
 
@@ -86,33 +84,41 @@ def _with_reason(draws: Draws, reason: str) -> Draws:
     return draws
 
 
-def linear_draws(projector: Projector, fitted: tuple[Array, Array, Array], kind: str, truth: Array) -> list[Draws]:
-    """For the coefficients, and for sigma2 and sigma2_mle, whose true value is `truth`'s last."""
+def linear_draws(
+    projector: Projector, fitted: tuple[Array, Array, Array], kind: str, truth: Array, variance: float | None
+) -> list[Draws]:
+    """For the coefficients and, where the errors have a true `variance`, for sigma2 and sigma2_mle."""
     (coef, residuals, rss), df = fitted, projector.df
-    slopes = Draws.judged(
-        coef, np.sqrt(projector.variances(kind, residuals, rss)), truth[: len(coef)], t_critical(0.025, df)
-    )
+    se = np.sqrt(projector.variances(kind, residuals, rss))
+    coefficients = _with_reason(Draws.judged(coef, se, truth, t_critical(0.025, df)), _NOT_ESTIMABLE)
+    if variance is None:
+        return [coefficients]
     low, high = chi_square_limits(df, 0.95)
     unknown = np.broadcast_to(np.nan, (2, len(rss)))
-    covered = np.array([(rss >= low * truth[-1]) & (rss <= high * truth[-1]), unknown[0]])
-    return [
-        _with_reason(slopes, _NOT_ESTIMABLE),
-        Draws(rss / np.array([[df], [len(residuals)]]), unknown, covered, unknown),
-    ]
+    covered = np.array([(rss >= low * variance) & (rss <= high * variance), unknown[0]])
+    return [coefficients, Draws(rss / np.array([[df], [len(residuals)]]), unknown, covered, unknown)]
 
 
 def glm_draws(projector: Projector, family: Family, y: Array, offset: Any, truth: Array) -> Draws:
-    """Newton's method with step halving, on the replications that have not converged yet."""
-    basis, (rank, reps) = projector.basis, (projector.basis.shape[-2], y.shape[1])
+    points, roots = _maximise(projector.basis, family, y, np.broadcast_to(offset, y.shape))
+    variances = sum(np.square(apply(projector.root, roots[:, j])) for j in range(len(roots)))
+    draws = Draws.judged(apply(projector.root, points), np.sqrt(variances), truth, t_critical(0.025, math.inf))
+    return _with_reason(draws, _NO_MAXIMUM)
+
+
+def _maximise(basis: Array, family: Family, y: Array, offset: Array) -> tuple[Array, Array]:
+    """The estimates' coordinates and the roots of their covariances; NaN where the likelihood has no maximum.
+
+    Fisher scoring with step halving, on the replications that have not converged yet.
+    """
+    rank, reps = basis.shape[-2], y.shape[1]
     products = row_products(basis) if basis.ndim == 2 else None
-    offset = np.broadcast_to(offset, y.shape)
 
     def inverse_root(own: Array, information: Array) -> Array:
-        grams = (
-            np.moveaxis((own * information.T[:, None]) @ own.mT, 0, -1)
-            if products is None
-            else symmetric(products @ information, rank)
-        )
+        if products is None:
+            grams = np.moveaxis((own * information.T[:, None]) @ own.mT, 0, -1)
+        else:
+            grams = symmetric(products @ information, rank)
         triangle, kept = cholesky_batch(grams, 1e-7 * np.sqrt(np.abs(grams[range(rank), range(rank)])))
         return np.asarray(np.where(kept.all(axis=0), invert_upper_batch(triangle), np.nan))
 
@@ -124,7 +130,7 @@ def glm_draws(projector: Projector, family: Family, y: Array, offset: Any, truth
     point = solved(inverse_root(basis, information), apply(basis, information * (eta - offset) + score))
     found, roots = np.full((rank, reps), np.nan), np.full((rank, rank, reps), np.nan)
     active, step, best = np.arange(reps), np.zeros_like(point), np.full(reps, np.inf)
-    for _ in range(30):
+    for _ in range(_MOST_STEPS):
         own = basis if products is not None else basis[active]
         half_deviance, score, information = family.rows(y, apply(own.mT, point) + offset)
         deviance, root = half_deviance.sum(axis=0), inverse_root(own, information)
@@ -139,14 +145,5 @@ def glm_draws(projector: Projector, family: Family, y: Array, offset: Any, truth
         if not going.any():
             break
         if not going.all():
-            active, point, step, best, y, offset = (
-                active[going],
-                point[:, going],
-                step[:, going],
-                best[going],
-                y[:, going],
-                offset[:, going],
-            )
-    variances = sum(np.square(apply(projector.root, roots[:, j])) for j in range(rank))
-    draws = Draws.judged(apply(projector.root, found), np.sqrt(variances), truth, t_critical(0.025, math.inf))
-    return _with_reason(draws, "no finite estimate: separation, or a coefficient that the design does not determine")
+            active, point, step, best, y, offset = (v[..., going] for v in (active, point, step, best, y, offset))
+    return found, roots

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,13 @@ from betahat.errors import BetahatError, check_choice
 from betahat.models.covariances import AR1, KnownMatrix, Scaling, Structure, Whitening, square_matrix
 
 DEFAULTS = {"normal": 0.0, "t": 5.0, "skewed": 2.0, "heteroskedastic": 0.5, "ar1": 0.5}
+_RANGES = {
+    "normal": (0, 0, "no number; its standard deviation is sigma="),
+    "t": (0, math.inf, "its degrees of freedom, above 0"),
+    "skewed": (0, math.inf, "its skewness, above 0"),
+    "heteroskedastic": (-math.inf, math.inf, "the slope of the logarithm of its standard deviation"),
+    "ar1": (-1, 1, "its correlation, between -1 and 1"),
+}
 
 
 @dataclass(frozen=True)
@@ -30,17 +38,17 @@ class Errors:
     def of(given: Any) -> Errors:
         if callable(given):
             return Errors("user-drawn", function=given)
-        if isinstance(given, Structure) or np.ndim(given if not isinstance(given, tuple) else 0) == 2:
+        named = isinstance(given, str) or (isinstance(given, tuple | list) and given and isinstance(given[0], str))
+        if not named and (isinstance(given, Structure) or np.ndim(given) == 2):
             return Errors("correlated", structure=given)
-        kind, *value = given if isinstance(given, tuple) else (given,)
-        kind = kind.lower() if isinstance(kind, str) else kind
+        kind, *rest = given if named and not isinstance(given, str) else [given]
+        kind = kind.lower() if named else type(given).__name__
         check_choice("errors", kind, DEFAULTS)
-        errors = Errors(kind, float(value[0]) if value else DEFAULTS[kind])
-        if not math.isfinite(errors.value) or (kind in ("t", "skewed") and errors.value <= 0):
-            raise BetahatError(
-                f"errors={given!r} needs a positive number: the t's degrees of freedom, or the skewness."
-            )
-        return replace(errors, structure=AR1(errors.value)) if kind == "ar1" else errors
+        value = rest[0] if rest else DEFAULTS[kind]
+        low, high, meaning = _RANGES[kind]
+        if rest and (len(rest) > 1 or not isinstance(value, numbers.Real) or not low < float(value) < high):
+            raise BetahatError(f"errors={given!r} is not valid: {kind!r} takes {meaning}.")
+        return Errors(kind, float(value), AR1(float(value)) if kind == "ar1" else None)
 
     @property
     def independent(self) -> bool:
@@ -54,6 +62,8 @@ class Errors:
                 raise BetahatError(
                     f"errors(rng, n) must return n = {size} numbers; it returned the shape {drawn[0].shape}."
                 )
+            if not np.isfinite(drawn).all():
+                raise BetahatError("errors(rng, n) returned a missing or infinite value. Return finite numbers.")
             return np.array(drawn).T
         if self.kind == "t":
             # With 2 df or fewer there is no variance to standardise by.
@@ -64,14 +74,13 @@ class Errors:
         return rng.standard_normal((size, reps))
 
     def spreads(self, columns: Array) -> Array:
-        """Heteroskedastic errors' sd is exp(value z), for the standardised first column that varies; their mean variance is 1."""
+        """Heteroskedastic errors' sd: exp(value z), z the first column that varies, scaled to a mean variance of 1."""
         varying = np.ptp(columns, axis=-1).reshape(-1, columns.shape[-2]).all(axis=0)
         if not varying.any():
             raise BetahatError("Heteroskedastic errors need a term that varies. Add one, or give errors a function.")
         column = columns[..., int(varying.argmax()), :]
-        spreads = np.exp(
-            self.value * (column - column.mean(axis=-1, keepdims=True)) / column.std(axis=-1, keepdims=True)
-        )
+        standardised = (column - column.mean(axis=-1, keepdims=True)) / column.std(axis=-1, keepdims=True)
+        spreads = np.exp(self.value * standardised)
         return np.asarray(spreads / np.sqrt(np.square(spreads).mean(axis=-1, keepdims=True)))
 
     def covariance(self, design: Design, columns: Array) -> Whitening | None:

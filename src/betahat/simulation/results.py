@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,23 +17,15 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_RESULT_COLUMNS = {
-    "estimator",
-    "parameter",
-    "truth",
-    "mean",
-    "bias",
-    "sd",
-    "mean_se",
-    "rmse",
-    "coverage",
-    "rejection",
-    "failures",
-}
+    from betahat.present.study_plots import Sample
+
+_DISTRIBUTIONS = ("estimate", "t", "F")
 _OVER_GRID = ("coverage", "rejection", "bias", "rmse")
+_SHOWN = ("truth", "bias", "bias_mcse", "sd", "mean_se", "rmse", "coverage", "coverage_mcse", "rejection")
+_OWN_NAMES = {*_SHOWN, "estimator", "parameter", "mean", "failures", "rep", "reason", "count", "distance", "ise"}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Arm:
     """One estimator in one cell of the grid."""
 
@@ -42,171 +34,146 @@ class Arm:
     parameters: list[str]
     truth: Array
     tally: Tally
-    values: Callable[[int | None], tuple[Array, Array]]
-    """Estimates and standard errors, of at least so many replications or of all."""
-    theory: dict[str, Callable[[str], Any]] = field(default_factory=dict)
-    """For some parameters: the distribution that normal theory gives a kind of statistic, or None."""
+    values: Callable[[str, bool], Array]
+    """A new array of each "estimate" or "se": of every replication, or of enough of them for a plot."""
+    theory: Callable[[str, str], Any] | None = None
+    """The distribution, if any, that theory gives a parameter's kind of statistic."""
     squared_errors: Callable[[tuple[float, float]], Array] | None = None
     """For estimated functions: each replication's integrated squared error over a range."""
+
+    @property
+    def label(self) -> str:
+        return ", ".join([*(f"{name}={value}" for name, value in self.cell.items()), self.estimator])
+
+    def losses(self, over: tuple[float, float] | None) -> dict[str, float]:
+        count, total, square = self.tally.distance * bool(self.parameters)
+        row: dict[str, float] = {}
+        row["distance"], row["distance_mcse"] = mean_with_error(count, total, square)
+        if self.squared_errors is None:
+            return row
+        if over is None:
+            raise BetahatError("This study estimates functions. Give their range, as in losses(over=(0, 1)).")
+        errors = self.squared_errors(over)
+        errors = errors[np.isfinite(errors)]
+        row["ise"], row["ise_mcse"] = mean_with_error(len(errors), errors.sum(), float(errors @ errors))
+        return row | {"ise_failures": self.tally.reps - len(errors)}
+
+    def samples(self, kind: str) -> dict[str, Sample]:
+        """For each parameter that has it, a kind of statistic."""
+        from betahat.present.study_plots import Sample
+
+        statistics = self.values("estimate", False)
+        if kind != "estimate":
+            with np.errstate(all="ignore"):
+                se = self.values("se", False)
+                statistics = (statistics - self.truth[:, None]) / se if kind == "t" else np.square(statistics / se)
+        found = {}
+        for name, values, truth in zip(self.parameters, statistics, self.truth, strict=True):
+            if (finite := np.isfinite(values)).any():
+                theory = None if self.theory is None else self.theory(name, kind)
+                found[name] = Sample(self.label, values[finite], truth if kind == "estimate" else None, theory)
+        return found
 
 
 class Study(Summarised):
     def __init__(self, title: str, arms: list[Arm], reps: int, seed: int) -> None:
         self._title, self._arms, self.reps, self.seed = title, arms, reps, seed
-        self._grid = list(arms[0].cell)
+        # A grid's entry may be named like a column of results, such as "sd".
+        self._grid = {f"grid_{name}" if name in _OWN_NAMES else name: name for name in arms[0].cell}
         if notes := self._failure_notes():
             warn(f"Some replications failed; the table counts them and leaves them out. {notes[0]}")
 
-    def _labelled(self, rows: list[tuple[Arm, Any]], names: list[str]) -> dict[str, list[Any]]:
-        columns = {name: [arm.cell[name] for arm, _ in rows] for name in self._grid}
-        # A grid's entry may be named like a column of results, such as "sd".
-        columns = {f"grid_{name}" if name in _RESULT_COLUMNS else name: values for name, values in columns.items()}
-        return (
-            columns
-            | {"estimator": [arm.estimator for arm, _ in rows]}
-            | {name: [own for _, own in rows] for name in names}
-        )
+    def _labels(self, arms: Sequence[Arm]) -> dict[str, Any]:
+        """The columns that tell which arm each row belongs to."""
+        cells = {column: [arm.cell[name] for arm in arms] for column, name in self._grid.items()}
+        return cells | {"estimator": [arm.estimator for arm in arms]}
 
     def table(self) -> pd.DataFrame:
         """A row for each cell, estimator and parameter. A column ending in _mcse is a Monte Carlo standard error."""
         import pandas as pd
 
+        columns = self._labels([arm for arm in self._arms for _ in arm.parameters])
+        columns["parameter"] = [name for arm in self._arms for name in arm.parameters]
         parts = [arm.tally.columns(arm.truth) for arm in self._arms]
-        labels = self._labelled([(arm, name) for arm in self._arms for name in arm.parameters], ["parameter"])
-        return pd.DataFrame(
-            labels | {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, copy=False
-        )
+        columns |= {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return pd.DataFrame(columns, copy=False)
 
-    def _wide(self, which: int) -> pd.DataFrame:
+    def _by_replication(self, field: str) -> pd.DataFrame:
         import pandas as pd
 
-        frames = [
-            pd.DataFrame(arm.values(None)[which].T, pd.RangeIndex(self.reps), arm.parameters, copy=False)
-            for arm in self._arms
-        ]
-        keys = [
-            (*(value if np.isscalar(value) else str(value) for value in arm.cell.values()), arm.estimator)
-            for arm in self._arms
-        ]
+        frames = [pd.DataFrame(arm.values(field, True).T, columns=arm.parameters, copy=False) for arm in self._arms]
+        cells = ([value if np.isscalar(value) else str(value) for value in arm.cell.values()] for arm in self._arms)
+        keys = [(*cell, arm.estimator) for cell, arm in zip(cells, self._arms, strict=True)]
         return pd.concat(frames, keys=keys, names=[*self._grid, "estimator", "rep"])
 
     @property
     def draws(self) -> pd.DataFrame:
         """Every estimate: a row for each cell, estimator and replication, and a column for each parameter."""
-        return self._wide(0)
+        return self._by_replication("estimate")
 
     @property
     def draws_se(self) -> pd.DataFrame:
         """The standard errors that go with `draws`."""
-        return self._wide(1)
+        return self._by_replication("se")
 
     @property
     def failures(self) -> pd.DataFrame:
         """How often each estimator failed, and why."""
         import pandas as pd
 
-        rows = [(arm, reason) for arm in self._arms for reason, _ in arm.tally.reasons.most_common()]
-        return pd.DataFrame(
-            self._labelled(rows, ["reason"]) | {"count": [arm.tally.reasons[reason] for arm, reason in rows]}
-        )
+        rows = [(arm, *counted) for arm in self._arms for counted in arm.tally.reasons.most_common()]
+        arms, reasons, counts = zip(*rows, strict=True) if rows else ((), (), ())
+        return pd.DataFrame(self._labels(arms) | {"reason": reasons, "count": counts})
 
     def losses(self, over: tuple[float, float] | None = None) -> pd.DataFrame:
-        """The mean `distance` ‖θ̂ - θ₀‖, and for estimated functions the mean integrated squared error `ise` over a range."""
+        """The mean `distance` ‖θ̂ - θ₀‖; for estimated functions, the mean integrated squared error `ise` on a range."""
         import pandas as pd
 
         if over is not None and not (np.shape(over) == (2,) and -np.inf < over[0] < over[1] < np.inf):
             raise BetahatError(f"over={over!r} must be a finite range (a, b) with a < b.")
-        rows = []
-        for arm in self._arms:
-            row = dict(
-                zip(
-                    ("distance", "distance_mcse"),
-                    mean_with_error(*arm.tally.distance * bool(arm.parameters)),
-                    strict=True,
-                )
-            )
-            if arm.squared_errors is not None:
-                if over is None:
-                    raise BetahatError(
-                        "This study estimates functions. Give the range to integrate over, as in losses(over=(0, 1))."
-                    )
-                errors = arm.squared_errors(over)
-                errors = errors[np.isfinite(errors)]
-                row["ise"], row["ise_mcse"] = mean_with_error(len(errors), errors.sum(), errors @ errors)
-                row["ise_failures"] = self.reps - len(errors)
-            rows.append(row)
-        return pd.DataFrame(self._labelled([(arm, None) for arm in self._arms], [])).join(pd.DataFrame(rows))
+        return pd.DataFrame(self._labels(self._arms)).join(pd.DataFrame([arm.losses(over) for arm in self._arms]))
 
     def plot(self, kind: str | None = None, parameter: str | None = None, ax: Any = None) -> Figure:
         """Sampling distributions of the "estimate", "t" or "F" statistic over their theoretical densities.
 
         Or "coverage", "rejection" (the power), "bias" or "rmse" over the grid, which is the default where there is one.
         """
+        from betahat.present.canvas import MOST_PANELS
         from betahat.present.study_plots import distributions, over_grid
 
         table = self.table()
-        usual = "estimate" if not self._grid else "coverage" if table["coverage"].notna().any() else "rmse"
-        kind = {None: usual, "power": "rejection"}.get(kind, kind)
-        check_choice("kind", kind, ("estimate", "t", "F", "power", *_OVER_GRID))
-        known = list(dict.fromkeys(name for arm in self._arms for name in arm.parameters))
-        if not known or (parameter is not None and parameter not in known):
-            raise BetahatError(
-                f"The study has no numeric parameter {parameter or ''!r}. {suggestion(parameter or '', known)}"
-            )
-        chosen = known[:12] if parameter is None else [parameter]
+        if kind is None:
+            kind = "estimate" if not self._grid else "coverage" if table["coverage"].notna().any() else "rmse"
+        check_choice("kind", kind, (*_DISTRIBUTIONS, "power", *_OVER_GRID))
+        kind, names = "rejection" if kind == "power" else kind, list(dict.fromkeys(table["parameter"]))
+        if parameter is not None and parameter not in names:
+            raise BetahatError(f"The study has no numeric parameter {parameter!r}. {suggestion(parameter, names)}")
+        names = names[:MOST_PANELS] if parameter is None else [parameter]
         if kind in _OVER_GRID:
-            return over_grid(
-                table[table["parameter"].isin(chosen)], list(table.columns[: len(self._grid)]), str(kind), ax
-            )
-        panels = {name: found for name in chosen if (found := self._samples(name, str(kind)))}
-        if not panels:
-            raise BetahatError(
-                f'No estimator gave what a plot of "{kind}" needs: estimates and, for t and F, standard errors.'
-            )
-        return distributions(panels, str(kind), ax)
-
-    def _samples(self, name: str, kind: str) -> list[tuple[str, Array, float | None, Any]]:
-        """For each arm: its label, the statistic's draws, the true value, and the theory's distribution."""
-        found = []
-        for arm in (arm for arm in self._arms if name in arm.parameters):
-            place = arm.parameters.index(name)
-            estimate, se = (values[place, :200_000] for values in arm.values(200_000))
-            with np.errstate(all="ignore"):
-                values = {"estimate": estimate, "t": (estimate - arm.truth[place]) / se, "F": np.square(estimate / se)}[
-                    kind
-                ]
-            if np.isfinite(values).any():
-                theory = arm.theory[name](kind) if name in arm.theory else None
-                found.append(
-                    (
-                        self._label(arm),
-                        values[np.isfinite(values)],
-                        arm.truth[place] if kind == "estimate" else None,
-                        theory,
-                    )
-                )
-        return found
-
-    @staticmethod
-    def _label(arm: Arm) -> str:
-        return ", ".join([*(f"{name}={value}" for name, value in arm.cell.items()), arm.estimator])
+            if len(rows := table[table["parameter"].isin(names) & table[kind].notna()]):
+                return over_grid(rows, list(self._grid), kind, ax)
+        else:
+            arms = [arm.samples(kind) for arm in self._arms]
+            if panels := {name: found for name in names if (found := [arm[name] for arm in arms if name in arm])}:
+                return distributions(panels, kind, ax)
+        needs = "numeric estimates" if kind in ("estimate", "bias", "rmse") else "standard errors"
+        raise BetahatError(f'A plot of "{kind}" needs {needs}, and no estimator gave any. Return fits or such pairs.')
 
     def _failure_notes(self) -> list[str]:
         return [
-            f"{self._label(arm)}: {count:,} of {self.reps:,} failed with: {reason}"
+            f"{arm.label}: {count:,} of {self.reps:,} failed with: {reason}"
             for arm in self._arms
             for reason, count in arm.tally.reasons.most_common(2)
         ][:10]
 
     def summary(self) -> Summary:
         table = self.table()
-        labels = [f"{self._label(arm)}: {name}" for arm in self._arms for name in arm.parameters]
-        shown = ["truth", "bias", "bias_mcse", "sd", "mean_se", "rmse", "coverage", "coverage_mcse", "rejection"]
-        shown = [name for name in shown if table[name].notna().any()] + ["failures"] * bool(table["failures"].any())
+        labels = [f"{arm.label}: {name}" for arm in self._arms for name in arm.parameters]
+        shown = [name for name in _SHOWN if table[name].notna().any()]
+        if table["failures"].any():
+            shown.append("failures")
         grid = number_grid("", labels, {name: table[name].tolist() for name in shown}, digits=3) if labels else None
-        notes = ["Estimated functions are judged by losses(over=(a, b))."] * any(
-            arm.squared_errors for arm in self._arms
-        )
-        return Summary(
-            self._title, [f"{self.reps:,} replications, seed {self.seed}"], grid, notes=[*notes, *self._failure_notes()]
-        )
+        notes = self._failure_notes()
+        if any(arm.squared_errors for arm in self._arms):
+            notes.insert(0, "Estimated functions are judged by losses(over=(a, b)).")
+        return Summary(self._title, [f"{self.reps:,} replications, seed {self.seed}"], grid, notes=notes)

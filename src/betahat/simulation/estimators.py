@@ -1,0 +1,66 @@
+"""The estimators that `simulate` knows by name, and the data that the others are handed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from betahat.data.columns import Categories, Column
+from betahat.data.table import Table
+from betahat.errors import BetahatError, listing
+from betahat.inference.robust import HC_KINDS
+from betahat.solvers.families import Family
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+LINEAR = ("ols", *HC_KINDS, "HAC", "gls")
+BATCHED = (*LINEAR, "glm")
+_NAMES = (*BATCHED, "firth", "huber", "bisquare", "mm", "quantile")
+_SYNONYMS = {"lm": "ols", "rq": "quantile", "median": "quantile", "rlm": "huber"}
+_SPELLINGS = {name.lower(): name for name in _NAMES} | _SYNONYMS
+
+
+def read_estimators(given: Any, family: Family | None) -> dict[str, Any]:
+    """By label: a function, or one of the known names."""
+    given = ("glm" if family else "ols") if given is None else given
+    if not isinstance(given, Mapping):
+        listed = [given] if isinstance(given, str) or not np.iterable(given) else list(given)
+        given = {getattr(each, "__name__", str(each)): each for each in listed}
+        if len(given) < len(listed):
+            raise BetahatError('Two estimators have the same name. Label them, as in {"first": f, "second": g}.')
+    allowed = [name for name in _NAMES if family or name not in ("glm", "firth")]
+    found = {label: each if callable(each) else _SPELLINGS.get(str(each).lower()) for label, each in given.items()}
+    unknown = [repr(given[label]) for label, each in found.items() if not callable(each) and each not in allowed]
+    if unknown or not found:
+        fault = f"The estimator {unknown[0]} is not known" if unknown else "There are no estimators"
+        raise BetahatError(f"{fault}. Give a function of the data, or one of: {listing(allowed, 20)}.")
+    return {str(label): each for label, each in found.items()}
+
+
+def named_estimator(name: str, formula: str, family: Family | None) -> Callable[[Any], Any]:
+    """One that is fitted a replication at a time."""
+    from betahat.models.glm import glm
+    from betahat.models.quantile import rq
+    from betahat.models.rlm import rlm
+
+    if name == "firth" and family is not None:
+        return partial(glm, formula, family=family.name, link=family.link_name, firth=True)
+    if name == "quantile":
+        return partial(rq, formula)
+    return partial(rlm, formula, method="mm") if name == "mm" else partial(rlm, formula, loss=name)
+
+
+def as_frame(table: Table) -> pd.DataFrame:
+    import pandas as pd
+
+    def plain(column: Column) -> Any:
+        if not isinstance(column, Categories):
+            return column
+        values = pd.Categorical.from_codes(column.codes, pd.Index(list(column.levels)))
+        return values if column.declared and not column.is_boolean else np.asarray(values)
+
+    return pd.DataFrame({name: plain(table.column(name)) for name in table.names})
