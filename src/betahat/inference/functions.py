@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from betahat.arrays import Array, row_norms
+from betahat.arrays import Array, all_between, row_norms
 from betahat.errors import check_choice, check_probability, warn
 from betahat.inference.adjust import Family, adjusted
 from betahat.inference.covariance import Covariance
@@ -77,8 +78,7 @@ def estimate_columns(
 ) -> Columns:
     """The estimate table of functions with these values and loadings, each tested against its entry of `nulls`."""
     norms = row_norms(loadings) if norms is None else norms
-    se = covariance.se(loadings, norms)
-    warn_of_undefined(covariance, values, se)
+    se = standard_errors(covariance, values, loadings, norms)
     adjust = None if family is None else partial(adjusted, family, loadings=loadings, covariance=covariance)
     return tested_columns(
         values, se, covariance.dfs(loadings), covariance.noise * norms, estimable, level, alternative, nulls, adjust
@@ -100,7 +100,7 @@ def tested_columns(
     check_probability("level", level)
     check_choice("alternative", alternative, ALTERNATIVES)
     distances = values - nulls
-    if se.min(initial=1) > 0 and np.isfinite(distances).all():
+    if all_between(se, 0, math.inf) and all_between(distances, -math.inf, math.inf):
         statistic = distances / se
     else:
         se = np.where(np.isfinite(values), se, np.nan)
@@ -125,6 +125,13 @@ def tested_columns(
         "upper": margin + np.inf if alternative == "greater" else values + margin,
         "estimable": estimable,
     }
+
+
+def standard_errors(covariance: Covariance, values: Array, loadings: Array, norms: Array) -> Array:
+    """NaN where the value is not finite, and with a warning where a robust covariance has none."""
+    se = covariance.se(loadings, norms)
+    warn_of_undefined(covariance, values, se)
+    return se if all_between(values, -math.inf, math.inf) else np.where(np.isfinite(values), se, np.nan)
 
 
 def warn_of_undefined(covariance: Covariance, values: Array, se: Array) -> None:

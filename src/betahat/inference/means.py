@@ -13,7 +13,7 @@ from betahat.data.columns import level_label
 from betahat.errors import BetahatError, listing, suggestion
 from betahat.inference.adjust import Family
 from betahat.inference.functions import Columns, LinearFunctions
-from betahat.inference.scales import Scale as Scale  # TEMP
+from betahat.inference.scales import Scale
 from betahat.inference.statements import finite_numbers
 from betahat.present.summary import Summarised, Summary, estimate_grid
 

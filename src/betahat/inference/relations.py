@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from bisect import bisect_right
 from collections import Counter
@@ -128,30 +129,41 @@ class _Parameters(Mapping[str, Dual]):
         return len(self._places)
 
 
-def read_relations(text: str, names: tuple[str, ...], coef: Array) -> list[Relation]:
-    """A bare function is set against 0. One that is not linear is replaced by its tangent at `coef`."""
+class _Side(NamedTuple):
+    label: str
+    node: Node
+    at_zero: Any
+    """A number, or a `Dual` that holds a linear function's constant exactly."""
+
+
+@lru_cache(maxsize=32)
+def _parsed(text: str, names: tuple[str, ...]) -> list[tuple[list[_Side], list[str]]]:
     parser = _CoefficientParser(text, names)
     chains = [parser.chain()]
     while parser.accept(","):
         chains.append(parser.chain())
     parser.finish()
-    at_zero, at_coef = Evaluator(_Parameters(names, np.zeros(len(names)))), Evaluator(_Parameters(names, coef))
+    zero = Evaluator(_Parameters(names, np.zeros(len(names))))
+    return [([_Side(label, node, zero.number(node)) for label, node in sides], signs) for sides, signs in chains]
 
-    def evaluated(node: Node) -> Any:
-        value = at_zero.number(node)  # which gives a linear function's constant exactly
-        if not isinstance(value, Dual) or value.linear:
-            return value
-        value = at_coef.number(node)
+
+def read_relations(text: str, names: tuple[str, ...], coef: Array) -> list[Relation]:
+    """A bare function is set against 0. One that is not linear is replaced by its tangent at `coef`."""
+
+    def evaluated(side: _Side) -> Any:
+        if not isinstance(side.at_zero, Dual) or side.at_zero.linear:
+            return side.at_zero
+        value = Evaluator(_Parameters(names, coef)).number(side.node)
         return Dual(value.value - sum(slope * coef[j] for j, slope in value.slopes.items()), value.slopes, False)
 
     relations = []
     with np.errstate(all="ignore"):
-        for sides, signs in chains:
-            values = [(label, evaluated(node)) for label, node in sides]
+        for sides, signs in _parsed(text, names):
             if not signs:
-                relations.append(_relation(*values[0], "=", 0.0))
-            for ((left_label, left), (right_label, right)), sign in zip(pairwise(values), signs, strict=True):
-                relations.append(_relation(f"{left_label} {sign} {right_label}", left, sign, right))
+                relations.append(_relation(sides[0].label, evaluated(sides[0]), "=", 0.0))
+            for (left, right), sign in zip(pairwise(sides), signs, strict=True):
+                label = f"{left.label} {sign} {right.label}"
+                relations.append(_relation(label, evaluated(left), sign, evaluated(right)))
     return relations
 
 
@@ -161,6 +173,6 @@ def _relation(label: str, left: Any, sign: str, right: Any) -> Relation:
         left, sign, right = (left - right, sign, 0.0) if isinstance(left, Dual) else (right, _MIRRORED[sign], left)
     if not isinstance(left, Dual):
         raise FormulaError(f"{label!r} involves no coefficient. Name one, as in 'x = 0'.")
-    if not np.isfinite([right, *([left.value, *left.slopes.values()] if left.linear else [])]).all():
+    if not all(map(math.isfinite, [right, left.value, *left.slopes.values()] if left.linear else [right])):
         raise FormulaError(f"{label!r} holds a number that is not finite. Check for a division by zero.")
     return Relation(label, left, sign, float(right))

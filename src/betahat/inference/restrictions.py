@@ -36,8 +36,8 @@ def restrict(estimates: Estimates, restrictions: Any) -> tuple[Estimates, Restri
     statements = read_statements(restrictions, estimates.names, estimates.user.coef)
     if not statements.linear:
         raise FormulaError("Restrictions must be linear in the coefficients. Multiply out ratios, or use nls().")
-    is_equality = np.array(statements.relations) == "="
-    equalities, bounds = (statements.take(np.flatnonzero(rows).tolist()) for rows in (is_equality, ~is_equality))
+    equalities = statements.take([i for i, sign in enumerate(statements.relations) if sign == "="])
+    bounds = statements.take([i for i, sign in enumerate(statements.relations) if sign != "="])
     equations = sort_equations(estimates.user, equalities.matrix, equalities.sides, equalities)
     hypothesis = estimable_hypothesis(estimates, equations.estimable)
     free, step = orthonormal_basis(hypothesis.directions)[1], -hypothesis.step
@@ -45,11 +45,12 @@ def restrict(estimates: Estimates, restrictions: Any) -> tuple[Estimates, Restri
     if equations.identified:
         estimates = _identified(estimates, equations)
     active: list[int] = []
+    held = [equations.estimable, equations.identifying]
     if bounds.labels:
         active, further = _binding(estimates, bounds, equalities)
         estimates, step = _moved(estimates, further, None), step + free @ further
-    binding = np.column_stack([bounds.matrix[active], bounds.sides[active]])
-    estimates = _snapped(estimates, np.vstack([equations.estimable, equations.identifying, binding]))
+        held.append(np.column_stack([bounds.matrix[active], bounds.sides[active]]))
+    estimates = _snapped(estimates, np.concatenate(held))
     labels = tuple(label if isinstance(label, str) else f"row {label} of the matrix" for label in statements.labels)
     given = np.column_stack([equalities.matrix, equalities.sides])
     active_labels = tuple(bounds.labels[i] for i in active)
@@ -61,7 +62,7 @@ def _moved(estimates: Estimates, step: Array, free: Array | None) -> Estimates:
         coef = space.coef + space.root @ step
         if free is None or free.shape[0] == free.shape[1]:
             return replace(space, coef=coef)
-        return _with_root(replace(space, coef=coef), space.root @ free, row_norms(space.root))
+        return _with_root(replace(space, coef=coef), space.root @ free, space.spreads)
 
     return replace(estimates, working=moved(estimates.working), user=moved(estimates.user))
 
@@ -135,8 +136,11 @@ def _contradiction(bounds: Statements, rows: Array, equalities: Statements) -> B
 
 def _snapped(estimates: Estimates, equations: Array) -> Estimates:
     """A coefficient that is held at a value gets exactly that value."""
+    single = equations[(equations[:, :-1] != 0).sum(axis=1) == 1]
+    if not len(single):
+        return estimates
     coef = estimates.user.coef.copy()
-    for row in equations[np.count_nonzero(equations[:, :-1], axis=1) == 1]:
+    for row in single:
         column = int(np.flatnonzero(row)[0])
         coef[column] = row[-1] / row[column] + 0.0
     return replace(estimates, user=replace(estimates.user, coef=coef))

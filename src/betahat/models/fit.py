@@ -14,7 +14,7 @@ from betahat.inference.adjust import Family
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates
-from betahat.inference.functions import Columns, LinearFunctions, estimate_columns, warn_of_undefined
+from betahat.inference.functions import Columns, LinearFunctions, estimate_columns, standard_errors
 from betahat.inference.hypothesis import read_hypothesis
 from betahat.inference.region import ConfidenceRegion, confidence_region
 from betahat.inference.robust import robust_covariance
@@ -71,7 +71,9 @@ class Fit(Summarised):
     @property
     def se(self) -> pd.Series[float]:
         """The coefficients' standard errors, under the fit's covariance."""
-        return series(self._columns()["se"], self._names, "se")
+        user = self._estimates.user
+        se = standard_errors(self._estimates.covariance, self._coefficients(), user.root, user.spreads)
+        return series(se, self._names, "se", copy=False)
 
     @property
     def vcov(self) -> pd.DataFrame:
@@ -157,7 +159,7 @@ class Fit(Summarised):
         """The same fit with a sandwich covariance: "HC0" to "HC4", "CR1" to "CR3" with `cluster`, or "HAC"."""
         covariance = robust_covariance(self._scores, kind, cluster, lags)
         user = self._estimates.user
-        warn_of_undefined(covariance, self._coefficients(), covariance.se(user.root, user.spreads))
+        standard_errors(covariance, self._coefficients(), user.root, user.spreads)  # for its warning
         return replace(self, _estimates=self._estimates.with_covariance(covariance))
 
     def _resampler(self) -> Resampler:
