@@ -107,7 +107,7 @@ GOALS = [
         of(20_000, 40, signal=0.06),
         Python(
             lambda d: bh.select(formula(40), d, method="stepwise", criterion="aic").best,
-            lambda fit: [with_se(fit), fit.aic][1],
+            lambda fit: fit.aic,
         ),
         {"R step": R(f"m <- lm({formula(40)}, d); AIC(step(m, formula(m), trace = 0))")},
     ),
@@ -194,7 +194,8 @@ GOALS = [
         ),
         {
             "R lm": R(
-                "m <- lm(Y ~ X); c(coef(m), sqrt(outer(diag(chol2inv(m$qr$qr)), colSums(m$residuals^2) / m$df.residual)))",
+                "m <- lm(Y ~ X);"
+                " c(coef(m), sqrt(outer(diag(chol2inv(m$qr$qr)), colSums(m$residuals^2) / m$df.residual)))",
                 setup="X <- as.matrix(d[1:10]); Y <- as.matrix(d[-(1:10)])",
             )
         },
@@ -210,7 +211,8 @@ GOALS = [
         {
             "R loop": R(
                 "X <- cbind(1, d$x); mu <- drop(X %*% c(3, 2)); out <- matrix(0, 3, 1e5); for (i in 1:1e5) {"
-                " m <- .lm.fit(X, mu + rnorm(10)); out[, i] <- c(m$coefficients, sum(m$residuals^2) / 8) }; rowMeans(out)"
+                " m <- .lm.fit(X, mu + rnorm(10)); out[, i] <- c(m$coefficients, sum(m$residuals^2) / 8) };"
+                " rowMeans(out)"
             )
         },
         0.01,

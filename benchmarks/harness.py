@@ -143,7 +143,7 @@ class R:
 
 @dataclass
 class Process:
-    """A whole Python process. It finds the data's path in `sys.argv[1]`, and `read` takes the answer from its output."""
+    """A whole Python process. It finds the data's path in `sys.argv[1]`, and `read` parses its output."""
 
     arguments: list[str]
     read: Callable = lambda output: [float(word) for word in output.splitlines()[-1].split()]
@@ -154,8 +154,10 @@ class Process:
             raise Unavailable(f"{self.needs} is not installed")
         # A small parent of its own, since a child's peak memory starts from that of the process it was forked from.
         launcher = (
-            "import resource, subprocess, sys, time; start = time.perf_counter(); subprocess.run(sys.argv[1:], check=True);"
-            "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)"
+            "import resource, subprocess, sys, time; start = time.perf_counter();"
+            "subprocess.run(sys.argv[1:], check=True);"
+            "peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss;"
+            "print(time.perf_counter() - start, peak, file=sys.stderr)"
         )
         command = [sys.executable, "-c", launcher, sys.executable, *self.arguments, str(path)]
         runs = []

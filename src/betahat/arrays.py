@@ -16,18 +16,31 @@ Array = NDArray[Any]
 EPS = 2.0**-52
 
 
+def all_between(vector: Array, low: float, high: float) -> bool:
+    """Strictly, and False for NaN. On a few values, Python is quicker than two calls to NumPy."""
+    if len(vector) <= 16:
+        return all(low < value < high for value in vector.tolist())
+    return bool(low < vector.min() and vector.max() < high)
+
+
 def row_norms(matrix: Array) -> Array:
     """The Euclidean length of each row, safe where the squares would overflow or vanish."""
     norms: Array = np.sqrt(np.einsum("ij,ij->i", matrix, matrix))
-    if norms.size and not 1e-140 < norms.min() <= norms.max() < 1e140:
+    if not all_between(norms, 1e-140, 1e140):
         unsafe = ~((norms > 1e-140) & (norms < 1e140))
         norms[unsafe] = np.hypot.reduce(matrix[unsafe], axis=1, initial=0.0)
     return norms
 
 
+def unrelated_weights(count: int) -> Array:
+    """Fixed numbers in (1, 2) that no data are likely to cancel, for testing many vectors through one combination."""
+    return np.asarray(1 + np.sqrt(np.arange(2, count + 2) * np.pi) % 1)
+
+
 def label_index(labels: tuple[str, ...], name: str | None = None) -> pd.Index[str]:
     """An index of text labels. Building one costs as much as a small fit, so they are remembered."""
-    return _remembered_index(labels, name).view()
+    index: pd.Index[str] = _remembered_index(labels, name).view()
+    return index
 
 
 @lru_cache(maxsize=64)
@@ -49,9 +62,14 @@ def table(columns: Mapping[str, Array], index: Any) -> pd.DataFrame:
     from pandas.api.internals import create_dataframe_from_blocks
 
     arrays = list(columns.values())
-    places: dict[Any, list[int]] = {}
-    for place, array in enumerate(arrays):
-        places.setdefault(array.dtype, []).append(place)
-    blocks = [(np.array([arrays[place] for place in alike]), np.array(alike)) for alike in places.values()]
-    frame: pd.DataFrame = create_dataframe_from_blocks(blocks, index, label_index(tuple(columns)))
+    placements, names = _table_layout(tuple(columns), tuple([array.dtype for array in arrays]))
+    blocks = [(np.array([arrays[place] for place in alike]), placement) for alike, placement in placements]
+    frame: pd.DataFrame = create_dataframe_from_blocks(blocks, index, names.view())
     return frame
+
+
+@lru_cache(maxsize=64)
+def _table_layout(names: tuple[str, ...], dtypes: tuple[Any, ...]) -> tuple[list[tuple[list[int], Array]], Any]:
+    """The columns of each dtype, as a list and as an array, and the index of their names."""
+    alike = [[place for place, other in enumerate(dtypes) if other == dtype] for dtype in dict.fromkeys(dtypes)]
+    return [(places, np.array(places)) for places in alike], _remembered_index(names, None)

@@ -36,7 +36,10 @@ class Categories:
     def seen(self) -> Array:
         """Which levels occur."""
         seen = np.zeros(len(self.levels) + 1, bool)
-        seen[self.codes] = True
+        head = 20 * len(seen) + 1000
+        seen[self.codes[:head]] = True
+        if len(self.codes) > head and not seen[:-1].all():
+            seen[self.codes[head:]] = True
         return seen[:-1]
 
     def compact(self) -> Categories:
@@ -45,7 +48,7 @@ class Categories:
         if seen.all():
             return self
         recode = np.append(np.cumsum(seen) - 1, -1)
-        return Categories(recode[self.codes], [self.levels[i] for i in np.flatnonzero(seen)], self.declared)
+        return Categories(recode[self.codes], [self.levels[i] for i in np.flatnonzero(seen).tolist()], self.declared)
 
 
 Column = Array | Categories
@@ -79,8 +82,11 @@ def concatenate(parts: Sequence[Categories]) -> Categories:
     if all(part.levels is parts[0].levels for part in parts):
         return Categories(np.concatenate([part.codes for part in parts]), parts[0].levels, parts[0].declared)
     places: dict[Level, int] = {}
-    recodings = [np.array([*(places.setdefault(level, len(places)) for level in part.levels), -1]) for part in parts]
-    codes = np.concatenate([recoding[part.codes] for recoding, part in zip(recodings, parts, strict=True)])
+    codes, start = np.empty(sum(map(len, parts)), np.int32), 0
+    for part in parts:
+        recoding = np.array([*(places.setdefault(level, len(places)) for level in part.levels), -1], np.int32)
+        recoding.take(part.codes, out=codes[start : start + len(part)], mode="wrap")
+        start += len(part)
     return Categories(codes, list(places), all(part.declared and len(part.levels) == len(places) for part in parts))
 
 
@@ -131,7 +137,7 @@ def as_categories(column: Column) -> Categories:
     if column.dtype.kind in "iu" and len(column):
         low, high = int(column.min()), int(column.max())
         if high - low <= min(4 * len(column), 1 << 20) and high < 1 << 62:
-            codes = column.astype(np.intp, copy=False) - low
+            codes = np.subtract(column, low, dtype=np.int32 if abs(low) < 1 << 30 else np.int64, casting="unsafe")
             return Categories(codes, range(low, high + 1)).compact()
     import pandas as pd
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, Column, Level, booleans
-from betahat.data.threads import in_threads, spans
+from betahat.data.columns import Categories, Column, Level, booleans, concatenate
+from betahat.data.threads import in_threads
 from betahat.errors import DataError
 
 _DAY = np.timedelta64(1, "D")
@@ -17,11 +19,28 @@ _FEW_ROWS = 300
 _MANY_ROWS = 200_000
 _MANY_LEVELS = 2048
 
+Read = TypeVar("Read")
+_read_indexes: dict[tuple[int, object], tuple[Any, object]] = {}
+
 
 def is_instance(value: object, module: str, *classes: str) -> bool:
     """`isinstance` that does not import a library which the user has not."""
     library = sys.modules.get(module)
     return library is not None and isinstance(value, tuple(getattr(library, name) for name in classes))
+
+
+def of_index(index: Any, read: Callable[[Any], Read]) -> Read:
+    """`read(index)` for a pandas index, remembered while that lives. Listing one costs a tenth of a small fit."""
+    key = id(index), read
+    if key not in _read_indexes:
+        _read_indexes[key] = read(index), weakref.ref(index, lambda _: _read_indexes.pop(key, None))
+    found: Read = _read_indexes[key][0]
+    return found
+
+
+def _category_levels(categories: Any) -> list[Level]:
+    levels = np.asarray(categories, dtype=object).tolist()
+    return [level if isinstance(level, (str, int, float)) else str(level) for level in levels]
 
 
 def to_column(values: Any, name: str) -> Column:
@@ -75,6 +94,8 @@ def _from_numpy(values: Array, name: str) -> Column:
 def _from_objects(values: Array, name: str) -> Column:
     import pandas as pd
 
+    if (shared := _from_shared_words(values)) is not None:
+        return shared
     kind = pd.api.types.infer_dtype(values, skipna=True)
     if kind == "string":
         return _from_text(values)
@@ -112,39 +133,54 @@ def from_words(words: list[Any]) -> Categories:
     return Categories(np.fromiter(map(places.__getitem__, words), np.intp, len(words)), levels)
 
 
+def _from_shared_words(objects: Array) -> Categories | None:
+    """A long column of text usually repeats a few objects, whose addresses are far quicker to tell apart than words."""
+    if len(objects) < _MANY_ROWS or len(set(map(id, objects[:: len(objects) // 4000]))) > 2000:
+        return None
+    import pandas as pd
+
+    def coded(span: slice) -> Categories | None:
+        codes, addresses = pd.factorize(np.frombuffer(objects[span].tobytes(), np.intp))
+        examples = np.empty(len(addresses), np.intp)
+        examples[codes] = np.arange(len(codes))
+        distinct = objects[span][examples]
+        if pd.api.types.infer_dtype(distinct, skipna=True) != "string":
+            return None
+        return from_words(distinct.tolist())[codes]
+
+    parts = in_threads(coded, [slice(start, start + 2**16) for start in range(0, len(objects), 2**16)])
+    return None if any(part is None for part in parts) else concatenate([part for part in parts if part is not None])
+
+
 def _from_text(values: Any) -> Categories:
     """Codes for an object array or a pandas array of text."""
     import pandas as pd
 
     if len(values) <= _FEW_ROWS:
         return from_words(np.asarray(values, dtype=object).tolist())
-    if len(values) < _MANY_ROWS or isinstance(values, np.ndarray):
-        codes, levels = pd.factorize(values)
+
+    def coded(span: slice) -> Categories:
+        codes, levels = pd.factorize(values[span])
         return Categories(codes, np.asarray(levels, dtype=object).tolist())
-    parts = in_threads(lambda span: values[span].factorize(), spans(len(values)))
-    places_of_parts, levels = pd.concat([pd.Series(found) for _, found in parts]).factorize()
-    codes, row, place = np.empty(len(values), np.int32), 0, 0
-    for local, found in parts:
-        recode = np.append(places_of_parts[place : place + len(found)], -1).astype(np.int32)
-        recode.take(local, out=codes[row : row + len(local)], mode="wrap")
-        row, place = row + len(local), place + len(found)
-    return Categories(codes, np.asarray(levels, dtype=object).tolist())
+
+    # Arrow codes text outside the interpreter's lock. Merging the parts pays only while the levels are few.
+    if len(values) < _MANY_ROWS or isinstance(values, np.ndarray) or len(coded(slice(4000)).levels) > 2000:
+        return coded(slice(None))
+    return concatenate(in_threads(coded, [slice(start, start + 2**17) for start in range(0, len(values), 2**17)]))
 
 
 def from_pandas(values: Any, name: str) -> Column:
     """The array behind a pandas column."""
+    if isinstance(values, np.ndarray):
+        return values if values.dtype.kind in "fiu" else _from_numpy(values, name)
     import pandas as pd
 
-    if isinstance(values, np.ndarray):
-        return _from_numpy(values, name)
     dtype = values.dtype
     if isinstance(dtype, pd.StringDtype):
-        return _from_text(values)
+        shared = _from_shared_words(np.asarray(values)) if dtype.storage == "python" else None
+        return _from_text(values) if shared is None else shared
     if isinstance(dtype, pd.CategoricalDtype):
-        levels: list[Level] = [
-            level if isinstance(level, (str, int, float)) else str(level)
-            for level in np.asarray(dtype.categories, dtype=object).tolist()
-        ]
+        levels = of_index(dtype.categories, _category_levels)
         column = Categories(values.codes, levels, declared=True)
         return column.compact() if len(levels) > _MANY_LEVELS else column
     if isinstance(dtype, pd.ArrowDtype):

@@ -43,6 +43,8 @@ class Levels:
 def in_model_order(factor: Categories) -> Categories:
     """The factor with just the levels that occur, in declared order or else sorted."""
     codes = Levels(factor.levels, factor.declared).in_order(factor.seen())
+    if codes == list(range(len(factor.levels))):
+        return Categories(factor.codes, factor.levels, declared=True)
     recoding = np.full(len(factor.levels) + 1, -1)
     recoding[codes] = np.arange(len(codes))
     return Categories(recoding[factor.codes], [factor.levels[code] for code in codes], declared=True)

@@ -63,7 +63,7 @@ class Source(ABC):
         return ()
 
     def expect(self, strict: Iterable[str] = (), text: Iterable[str] = ()) -> None:  # noqa: B027
-        """For files without types: a stray word among numbers is an error in `strict` columns; `text` ones are words."""
+        """For files without types: a stray word among numbers is an error in `strict` columns; `text` is words."""
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         """The rows in order, in this thread."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from betahat.arrays import Array
 from betahat.data.columns import Chunk, Column
-from betahat.data.convert import from_pandas, from_polars, is_instance, to_column
+from betahat.data.convert import from_pandas, from_polars, is_instance, of_index, to_column
 from betahat.data.source import CHUNK_ROWS, Result, Source
 from betahat.data.threads import add, fold
 from betahat.errors import DataError, suggestion
@@ -147,14 +147,25 @@ class PandasTable(Table):
     def __init__(self, frame: Any) -> None:
         # Copy-on-write then keeps later edits of the user's frame away from this one.
         self._frame = frame.copy(deep=False)
-        names = [str(name) for name in frame.columns.tolist()]
-        super().__init__(names, len(frame.index), frame.index)
+        names, self._places = of_index(frame.columns, _names_and_places)
+        super().__init__(names, len(index := frame.index), index)
+
+    def holds(self, name: str) -> bool:
+        return name in self._places or name in self._columns
 
     def _convert(self, name: str) -> Column:
-        if self.names.count(name) > 1:
+        if self._places[name] < 0:
             raise DataError(f"The data have several columns named {name!r}. Rename or drop all but one.")
         # Ten times faster than building a Series, which matters for small fits.
-        return from_pandas(self._frame._get_column_array(self.names.index(name)), name)
+        return from_pandas(self._frame._get_column_array(self._places[name]), name)
+
+
+def _names_and_places(columns: Any) -> tuple[tuple[str, ...], dict[str, int]]:
+    """A name that occurs twice has the place -1."""
+    names, places = tuple(map(str, columns.tolist())), dict[str, int]()
+    for place, name in enumerate(names):
+        places[name] = -1 if name in places else place
+    return names, places
 
 
 class PolarsTable(Table):

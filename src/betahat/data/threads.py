@@ -106,7 +106,7 @@ def in_threads(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Re
 def in_waves(
     description: str, task: Callable[[Item], Result], items: Sequence[Item], threaded: bool = True
 ) -> Iterator[Result]:
-    """`task` of every item, in order. A few are under way at a time, so a long run shows progress and can be interrupted."""
+    """`task` of every item, in order. Few are under way at a time, so a run shows progress and can be stopped."""
     step = 16 * worker_count() if threaded else 1
     with progress(description) as report:
         for start in range(0, len(items), step):

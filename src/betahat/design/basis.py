@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import mul
 from typing import Any
 
 import numpy as np
 
 from betahat.arrays import Array
 from betahat.design.layout import Layout
+from betahat.linalg.extended import DoubleDouble
 
 _DENSE_WIDTH = 150
 
@@ -37,7 +39,8 @@ class Basis:
             else math.prod(np.float64(sign * shifts[base]) ** power for base, power in taken)
             for taken in self._terms.powers
         ]
-        return self._terms.weights * np.array(products)[self._terms.which]
+        entries: Array = self._terms.weights * np.array(products)[self._terms.which]
+        return entries
 
     def _matrix(self, values: Array) -> Any:
         """The identity plus these entries."""
@@ -63,23 +66,19 @@ class Basis:
 
     def to_user_exactly(self, parts: Sequence[Array]) -> Array:
         """M times the sum of `parts`, rounded once. Large shifts make the terms cancel."""
-        from fractions import Fraction
-
-        terms = self._terms
-        total = np.sum(parts, axis=0)
-        involved = np.union1d(terms.rows, terms.columns).tolist()
-        exact = {j: sum(Fraction(part[j]) for part in parts) for j in involved}
+        terms, one = self._terms, DoubleDouble(1.0)
         products = [
-            math.prod(Fraction(-self._shifts[base]) ** power for base, power in taken) for taken in terms.powers
+            reduce(mul, (DoubleDouble(-self._shifts[base]) for base, power in taken for _ in range(power)), one)
+            for taken in terms.powers
         ]
-        mapped = dict(exact)
-        entries = zip(
-            terms.rows.tolist(), terms.columns.tolist(), terms.weights.tolist(), terms.which.tolist(), strict=True
-        )
-        for row, column, weight, which in entries:
-            mapped[row] += (products[which] if weight == 1 else Fraction(weight) * products[which]) * exact[column]
-        total[involved] = [float(mapped[j]) for j in involved]
-        return self._scaled(total)
+        addends = np.transpose(parts).tolist()
+        highs = list(map(math.fsum, addends))
+        exact = [DoubleDouble(high, math.fsum([*own, -high])) for own, high in zip(addends, highs, strict=True)]
+        entries = (values.tolist() for values in (terms.rows, terms.columns, terms.weights, terms.which))
+        for row, column, weight, which in zip(*entries, strict=True):
+            term = (products[which] if weight == 1 else products[which] * DoubleDouble(weight)) * exact[column]
+            addends[row] += term.high, term.low
+        return self._scaled(np.array([math.fsum(own) for own in addends]))
 
     def functions_to_working(self, functions: Array) -> Array:
         """L M: linear functions of β as functions of θ."""
@@ -90,9 +89,12 @@ class Basis:
     def _inverse(self) -> Any:
         return self._matrix(self._entries(1))
 
+    def uncentred_columns(self, working: Array) -> Array:
+        return working if self._map is None else working @ self._inverse
+
     def raw_columns(self, working: Array) -> Array:
         """Rows of Z, or of any matrix that is linear in Z's columns, as the same rows of X."""
-        raw = working if self._map is None else working @ self._inverse
+        raw = self.uncentred_columns(working)
         return raw if self.scales is None else raw / self.scales
 
     def to_working(self, coef: Array) -> Array:

@@ -14,11 +14,13 @@ from betahat.data.matrix import response_and_matrix
 from betahat.data.opening import open_source
 from betahat.data.source import Source
 from betahat.data.table import Table
+from betahat.design.centring import choose_centring
 from betahat.design.design import Design
-from betahat.design.reader import Reader, choose_centring, evaluate_factor, factor_column, overflow_error
+from betahat.design.reader import Reader, overflow_error
 from betahat.design.schema import Schema, block_rows, fits_densely
 from betahat.design.structure import structure_of
 from betahat.design.survey import Survey
+from betahat.design.variables import evaluate_factor, factor_column
 from betahat.errors import FormulaError, suggestion
 from betahat.formula.evaluate import CONSTANTS, FACTOR_CALLS, Evaluator, State, learn
 from betahat.formula.plan import Plan, names_used, plan_of
@@ -87,12 +89,13 @@ def make_reader(
         source, freq = source.with_option("freq", freq)
     structure = structure_of(plan)
     state = learn(plan.transforms, source) if state is None else state
-    reader = Reader(structure, state, choose_centring(structure, state, sample), weights, freq, tuple(required))
+    whole = source.chunk(list(sample.columns)) if isinstance(source, Table) and source.size > sample.size else sample
+    reader = Reader(structure, state, choose_centring(structure, state, sample, whole), weights, freq, tuple(required))
     if isinstance(source, Table):
         for spec in reader.factor_specs:
             if spec.values.kind != "name" or spec.values.value not in plan.categorical:
                 with np.errstate(all="ignore"):
-                    factor = evaluate_factor(spec, Evaluator(source.chunk(list(sample.columns)).columns, state))
+                    factor = evaluate_factor(spec, Evaluator(whole.columns, state))
                 source = source.attach(factor_column(spec), factor)
     return reader, source
 

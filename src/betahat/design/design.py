@@ -14,9 +14,10 @@ from betahat.data.columns import Chunk, Column
 from betahat.data.source import Source
 from betahat.data.table import Table
 from betahat.data.threads import add
-from betahat.design.reader import Centring
+from betahat.design.centring import Centring
+from betahat.design.checksum import Checksum
 from betahat.design.schema import Schema
-from betahat.design.survey import Checksum, RowCounts
+from betahat.design.survey import RowCounts
 from betahat.errors import DataError
 from betahat.linalg.factor import Factor, Weigh, factorise, prior_weights
 from betahat.linalg.least_squares import Moments
@@ -72,7 +73,7 @@ class Design(Rows):
         def of_chunk(chunk: Chunk) -> tuple[Checksum, Result]:
             with np.errstate(all="ignore"):
                 frame = schema.reader.read(chunk, extra, exact)
-                return Checksum.of(frame), task(schema.block(frame, coded, chunk))
+                return Checksum.of(frame.checksum), task(schema.block(frame, coded, chunk))
 
         def merged(a: tuple[Checksum, Result], b: tuple[Checksum, Result]) -> tuple[Checksum, Result]:
             with np.errstate(all="ignore"):
@@ -80,7 +81,8 @@ class Design(Rows):
 
         names = list(dict.fromkeys([*self.columns_read(), *extra]))
         checksum, result = self.source.reduce(names, of_chunk, merged, max(least, schema.block_rows(coded)))
-        if self._checksum is not None and not self._checksum.matches(checksum):
+        # An exact pass, which only a fit under way makes, rounds its values differently.
+        if self._checksum is not None and not exact and not self._checksum.matches(checksum):
             raise DataError(
                 "The data were changed in place after the fit, and this needs the rows as they were. "
                 "Fit the model again, or give it a copy of the data."
@@ -154,16 +156,27 @@ class Design(Rows):
             raise DataError(f"{name} holds missing or infinite values on the rows used. Fill them in.")
         return columns
 
-    def raw_matrix(self) -> Array:
-        """X itself, p x n: the same columns without centring or scaling."""
+    def uncentred(self, unscaled: bool = False) -> Design:
+        """The same rows with nothing subtracted from them. Its `moments` are still those of this design."""
         reader = self.schema.reader
-        count = len(reader.centring.shifts)
-        plain = replace(reader, centring=Centring([0.0] * count, [1.0] * count, reader.centring.targets))
+        shifts, scales, targets = reader.centring.shifts, reader.centring.scales, reader.centring.targets
+        centring = Centring([0.0] * len(shifts), [1.0] * len(scales) if unscaled else scales, [0.0] * len(targets))
+        schema = Schema(replace(reader, centring=centring), self.schema.levels)
+        return Design(schema, self.source, self.counts, self.moments, None)
+
+    def raw_matrix(self) -> Array:
+        """X itself, p x n."""
         self.verify()
-        raw = Design(Schema(plain, self.schema.levels), self.source, self.counts, self.moments, None)
-        return np.hstack(raw.reduce(lambda block: [block.x.dense() + 0.0], dense=True))
+        return np.hstack(self.uncentred(unscaled=True).reduce(lambda block: [block.x.dense() + 0.0], dense=True))
 
     def factorise(self, gram: Array | None = None, weigh: Weigh = prior_weights, rows: Rows | None = None) -> Factor:
         """The factor of the design, by default under its own weights."""
         gram = self.moments.gram if gram is None else gram
-        return factorise(rows or self, gram, self.schema.basis.rounding(np.sqrt(gram.diagonal())), weigh)
+        counted = weigh is prior_weights and rows in (None, self) and self.schema.reader.weights is None
+        return factorise(
+            rows or self,
+            gram,
+            self.schema.basis.rounding(np.sqrt(gram.diagonal())),
+            weigh,
+            self.schema.layout.whole if counted else None,
+        )

@@ -133,15 +133,20 @@ class Layout:
     @staticmethod
     def _step(coding: Coding, wanted: str, part: str, supplied: str) -> Entries:
         """For one factor: the `part` of the `wanted` columns, in terms of the `supplied` ones."""
-        if part == supplied:
-            outer = None
-        else:
-            outer = coding.ones() if part == "absent" else coding.entries(False)
+        outer = None if part == supplied else coding.ones() if part == "absent" else coding.entries(False)
         if part == wanted:
             size = coding.size - (part == "contrast")
             return outer or Entries.selection(np.arange(size), size)
         inner = coding.decomposition[:1] if part == "absent" else coding.decomposition[1:]
         return Entries.of(inner if outer is None else outer.dense() @ inner)
+
+    @cached_property
+    def whole(self) -> Array:
+        """Which columns hold only whole numbers, whatever the data."""
+        whole = np.zeros(self.width, bool)
+        for piece, columns in zip(self.plan.pieces, self.piece_columns, strict=True):
+            whole[columns] = not piece.monomial and all(self.codings[f].kind != "poly" for f in piece.factors)
+        return whole
 
     @cached_property
     def constant(self) -> Array | None:

@@ -5,31 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, Chunk, Column, as_categories, as_numbers, is_missing
+from betahat.data.columns import Categories, Chunk, Column, as_numbers, is_missing
 from betahat.data.source import Source
+from betahat.design.centring import Centring
+from betahat.design.checksum import fingerprint, probe_weights
 from betahat.design.structure import Structure
+from betahat.design.variables import evaluate_bases, evaluate_factor, evaluate_numbers, evaluate_offset, factor_column
 from betahat.errors import DataError
 from betahat.formula.evaluate import CONSTANTS, Evaluator, State, not_finite
-from betahat.formula.plan import FactorSpec, Monomial, Plan
-from betahat.formula.syntax import Node
+from betahat.formula.plan import FactorSpec, Monomial
 from betahat.linalg.extended import DoubleDouble, exact_sum
-
-_PROBE_PERIOD = 32_749
-
-
-@dataclass(frozen=True)
-class Centring:
-    """A base b enters the design as (b - shift) * scale, and a response as y - shift. Scales are powers of two."""
-
-    shifts: Sequence[float]
-    scales: Sequence[float]
-    targets: Sequence[float]
 
 
 @dataclass(slots=True)
@@ -50,101 +40,32 @@ class Frame:
     zero_weights: int = 0
 
 
-def factor_column(spec: FactorSpec) -> str:
-    """The name under which a source in memory holds a factor that has been worked out for all its rows."""
-    return f"<factor {spec.values.key}>"
+class _Products:
+    """Products of the centred bases, each computed once; in double-double arithmetic if `exact`."""
+
+    def __init__(self, bases: list[Array], centring: Centring, exact: bool) -> None:
+        self._bases, self._centring, self._exact = bases, centring, exact
+        self._known: dict[Monomial, Any] = {}
+
+    def of(self, monomial: Monomial, out: Array | None = None) -> Any:
+        """A plain base is written straight to `out`."""
+        if monomial not in self._known:
+            base, power = monomial[-1]
+            shift, scale = self._centring.shifts[base], self._centring.scales[base]
+            if len(monomial) > 1 or power > 1:
+                lower = (*monomial[:-1], (base, power - 1)) if power > 1 else monomial[:-1]
+                found = self.of(lower) * self.of(((base, 1),))
+            elif self._exact:
+                found = exact_sum(np.asarray(self._bases[base], np.float64) * scale, -shift * scale)
+            else:
+                found = np.subtract(self._bases[base], shift, out=out, dtype=np.float64)
+                if scale != 1:
+                    found *= scale
+            self._known[monomial] = found
+        return self._known[monomial]
 
 
-def evaluate_factor(spec: FactorSpec, evaluator: Evaluator) -> Categories:
-    ready = evaluator.values.get(factor_column(spec))
-    value = evaluator.value(spec.values) if ready is None else ready
-    if not isinstance(value, Categories):
-        if np.ndim(value) != 1:
-            raise spec.values.error("A factor must be made of one column of the data.")
-        if np.isinf(value).any():
-            raise DataError(f"{spec.label} holds an infinite value. Correct it, or set it to missing.")
-    return as_categories(value)
-
-
-def _evaluate_bases(plan: Plan, evaluator: Evaluator, size: int) -> list[Array]:
-    several: dict[str, Array] = {}
-    found = []
-    for base in plan.bases:
-        node = base.node
-        if base.column is None:
-            found.append(_numbers(node, evaluator, size))
-        else:
-            if node.key not in several:
-                several[node.key] = evaluator.value(node)
-            found.append(several[node.key][base.column])
-    return found
-
-
-def _numbers(node: Node, evaluator: Evaluator, size: int) -> Array:
-    """A plain column stays in its own dtype: centring converts it without a further copy."""
-    column = evaluator.values.get(node.value) if node.kind == "name" else None
-    return column if type(column) is np.ndarray else np.broadcast_to(evaluator.number(node), size)
-
-
-def _offset(plan: Plan, evaluator: Evaluator, size: int) -> Array | None:
-    if not plan.offsets:
-        return None
-    total: Array = sum((evaluator.number(node) for node in plan.offsets), np.zeros(size))
-    return total
-
-
-def _quartile_places(size: int) -> list[int]:
-    return [0, size // 4, size // 2, 3 * size // 4, size - 1]
-
-
-def choose_centring(structure: Structure, state: State, sample: Chunk) -> Centring:
-    """Centre near medians, which no outlier moves; scale only where squares need it."""
-    plan, size = structure.plan, sample.size
-    evaluator = Evaluator(sample.columns, state)
-    with np.errstate(all="ignore"):
-        columns = _evaluate_bases(plan, evaluator, size)
-        offset = _offset(plan, evaluator, size)
-        for node in plan.responses:
-            response = _numbers(node, evaluator, size)
-            columns.append(response if offset is None else response - offset)
-    count = len(plan.bases)
-    if not size or not columns:
-        return Centring([0.0] * count, [1.0] * count, [0.0] * len(plan.responses))
-    ordered = np.array(columns, np.float64)
-    ordered.sort(axis=1)
-    shifts, scales = [], []
-    safe = 2.0 ** (200 // max(structure.degree, 1))
-    centred = structure.centred + [structure.spans_constant] * len(plan.responses)
-    for row, (low, lower, middle, upper, high) in enumerate(ordered.take(_quartile_places(size), axis=1).tolist()):
-        if not math.isfinite(high - low):
-            finite = ordered[row][np.isfinite(ordered[row])].tolist() or [0.0]
-            low, lower, middle, upper, high = (finite[place] for place in _quartile_places(len(finite)))
-        shift = middle if centred[row] else 0.0
-        if lower < upper:
-            # A round number subtracts exactly more often, and keeps a row's own value out of a saved fit.
-            shift -= math.remainder(shift, math.ldexp(1.0, max(math.frexp(upper - lower)[1] - 4, -1000)))
-        spread = max(high - shift, shift - low) or abs(shift) or 1.0
-        shifts.append(shift)
-        scales.append(1.0 if 1 / safe < spread < safe else math.ldexp(1.0, min(-math.frexp(spread)[1], 1000)))
-    return Centring(shifts[:count], scales[:count], shifts[count:])
-
-
-@cache
-def _probe_cycle() -> Array:
-    steps = np.arange(_PROBE_PERIOD) ** 2 * 0.6180339887498949
-    return np.tile(1 + (steps - np.floor(steps)), 2)
-
-
-def _probe(start: int, size: int) -> Array:
-    """Weights that depend on a row's position alone, so that a checksum notices rows that have moved."""
-    first = start % _PROBE_PERIOD
-    cycle = _probe_cycle()
-    return (
-        cycle[first : first + size] if size <= _PROBE_PERIOD else np.resize(cycle[first : first + _PROBE_PERIOD], size)
-    )
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Reader:
     structure: Structure
     state: State
@@ -180,23 +101,23 @@ class Reader:
             column = columns.get(name)
             if isinstance(column, np.ndarray) and (infinite := np.isinf(column)).any():
                 raise not_finite(repr(name), column, chunk.row_name, int(infinite.argmax()))
-        bases = _evaluate_bases(plan, evaluator, size)
-        responses = [_numbers(node, evaluator, size) for node in plan.responses] if self.responds else []
-        offset = _offset(plan, evaluator, size)
+        bases = evaluate_bases(plan, evaluator, size)
+        responses = [evaluate_numbers(node, evaluator, size) for node in plan.responses] if self.responds else []
+        offset = evaluate_offset(plan, evaluator, size)
         values, low = self._fill(bases, responses, offset, size, exact)
         factors = [evaluate_factor(spec, evaluator) for spec in self.factor_specs]
         weights, freq = self._option(self.weights, chunk), self._option(self.freq, chunk)
         if freq is not None:
-            if (fractional := freq % 1 > 0).any():
+            if (fractional := freq > np.floor(freq)).any():
                 raise DataError(
-                    f"The frequency {self.freq!r} is not a whole number in {chunk.row_name(fractional.argmax())}. "
+                    f"The frequency is not a whole number in {chunk.row_name(int(fractional.argmax()))}. "
                     "Frequencies count repeated rows; for inverse variances use weights=."
                 )
             weights = freq if weights is None else weights * freq
-        probe = _probe(chunk.start - chunk.origin, size)
+        probe = probe_weights(chunk.start - chunk.origin, size)
         extras = {name: columns[name] for name in extra}
         positions = range(chunk.start, chunk.start + size)
-        checksum = _checksum(values, weights, offset, probe)
+        checksum = fingerprint(values, weights, offset, probe)
         frame = Frame(values, factors, responses, offset, weights, freq, extras, positions, checksum, low)
         if size and (
             not math.isfinite(checksum.sum())
@@ -210,8 +131,8 @@ class Reader:
     def numbers(self, chunk: Chunk) -> tuple[Array, Array | None]:
         """Just the numeric rows and the offset, unchecked."""
         plan, evaluator = self.structure.plan, Evaluator(chunk.columns, self.state)
-        values, _ = self._fill(_evaluate_bases(plan, evaluator, chunk.size), [], None, chunk.size, False)
-        return values, _offset(plan, evaluator, chunk.size)
+        values, _ = self._fill(evaluate_bases(plan, evaluator, chunk.size), [], None, chunk.size, False)
+        return values, evaluate_offset(plan, evaluator, chunk.size)
 
     def bad_rows(self, chunk: Chunk) -> Array:
         """Which rows `read` would refuse."""
@@ -221,7 +142,10 @@ class Reader:
         )
         with np.errstate(all="ignore"):
             values, offset = self.numbers(chunk)
-            computed = [*values, *(_numbers(node, evaluator, chunk.size) for node in self.structure.plan.responses)]
+            computed = [
+                *values,
+                *(evaluate_numbers(node, evaluator, chunk.size) for node in self.structure.plan.responses),
+            ]
         undefined = ~np.isfinite([*computed, *([] if offset is None else [offset])]).all(axis=0)
         bad = undefined & ~np.any([is_missing(column) for column in columns], axis=0)
         bad |= np.any([np.isinf(column) for column in columns if isinstance(column, np.ndarray)], axis=0)
@@ -248,32 +172,14 @@ class Reader:
         monomials, centring = self.structure.monomials, self.centring
         values = np.empty((self.structure.height, size))
         low = np.zeros_like(values) if exact else None
-        known: dict[Monomial, Any] = {}
-
-        def value_of(monomial: Monomial, out: Array | None = None) -> Any:
-            if monomial not in known:
-                base, power = monomial[-1]
-                if len(monomial) > 1 or power > 1:
-                    lower = (*monomial[:-1], (base, power - 1)) if power > 1 else monomial[:-1]
-                    found = value_of(lower) * value_of(((base, 1),))
-                elif exact:
-                    scale = centring.scales[base]
-                    found = exact_sum(np.asarray(bases[base], np.float64) * scale, -centring.shifts[base] * scale)
-                else:
-                    found = np.subtract(bases[base], centring.shifts[base], out=out, dtype=np.float64)
-                    if centring.scales[base] != 1:
-                        found *= centring.scales[base]
-                known[monomial] = found
-            return known[monomial]
-
+        products = _Products(bases, centring, exact)
         for row, monomial in enumerate(monomials):
             out = values[row]
-            found = value_of(monomial, out) if monomial else 1.0
+            found: Any = products.of(monomial, out) if monomial else 1.0
             if low is not None and monomial:
                 values[row], low[row] = found.high, found.low
             elif found is not out:
                 values[row] = found
-        value_of = None  # type: ignore[assignment]  # it refers to itself, which would keep `values` alive
         if not responses:
             values[len(monomials) :] = 0
         for row, (response, shift) in enumerate(zip(responses, centring.targets, strict=False), start=len(monomials)):
@@ -295,7 +201,7 @@ class Reader:
                 gaps = is_missing(column)
                 if count := int(np.count_nonzero(gaps)):
                     missing[name.strip("<>")] = count
-                    usable[gaps] = False
+                    usable &= ~gaps
         complete = int(np.count_nonzero(usable))
         if frame.weights is not None:
             usable &= frame.weights > 0
@@ -303,7 +209,7 @@ class Reader:
         values = frame.values.take(rows, axis=1)
         weights, freq, offset = (None if v is None else v[rows] for v in (frame.weights, frame.freq, frame.offset))
         factors = [factor[rows] for factor in frame.factors]
-        checksum = _checksum(values, weights, offset, probe[rows])
+        checksum = fingerprint(values, weights, offset, probe[rows])
         if not math.isfinite(checksum.sum()) or any(factor.codes.min(initial=0) < 0 for factor in factors):
             raise self._culprit(frame, chunk, bases, usable)
         return Frame(
@@ -341,11 +247,3 @@ def overflow_error() -> DataError:
         "Some values are so far from the rest that their products overflow. "
         "Look for a placeholder such as 1e300, and set it to missing."
     )
-
-
-def _checksum(values: Array, weights: Array | None, offset: Array | None, probe: Array) -> Array:
-    """A fingerprint of the rows. It is also the cheapest way to learn whether all are finite."""
-    sums: Array = np.dot(values, probe)
-    if weights is None and offset is None:
-        return sums
-    return np.append(sums, [np.dot(further, probe) for further in (weights, offset) if further is not None])

@@ -65,7 +65,7 @@ class Structure:
         pieces = self.plan.pieces
         if sum(math.prod(power + 1 for _, power in piece.monomial) for piece in pieces) > _MOST_EXPANSIONS:
             return [False] * len(self.plan.bases)
-        centred = [True] * len(self.plan.bases)
+        centred = [base.column is None for base in self.plan.bases]
         for piece in pieces:
             for base, _ in piece.monomial:
                 lower = tuple((b, k - (b == base)) for b, k in piece.monomial if k - (b == base))

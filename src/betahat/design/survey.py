@@ -11,13 +11,14 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.data.columns import Chunk, Level, level_label
 from betahat.data.levels import Levels
+from betahat.design.checksum import Checksum
 from betahat.design.reader import Frame, Reader
 from betahat.errors import DataError, listing
 from betahat.formula.plan import FactorSpec, Plan
 from betahat.linalg.grouping import CellTables
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RowCounts:
     given: int
     used: int
@@ -48,23 +49,7 @@ class RowCounts:
         return " and ".join(reasons)
 
 
-@dataclass(frozen=True)
-class Checksum:
-    sums: Array
-    magnitudes: Array
-
-    def __add__(self, other: Checksum) -> Checksum:
-        return Checksum(self.sums + other.sums, self.magnitudes + other.magnitudes)
-
-    @staticmethod
-    def of(frame: Frame) -> Checksum:
-        return Checksum(frame.checksum, np.abs(frame.checksum))
-
-    def matches(self, other: Checksum) -> bool:
-        return bool((np.abs(self.sums - other.sums) <= 1e-11 * (self.magnitudes + other.magnitudes)).all())
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Survey:
     plan: Plan
     counts: RowCounts
@@ -95,8 +80,9 @@ class Survey:
             codes = [factor.codes for factor in frame.factors]
             tables = CellTables.of(structure.groups, frame.values, structure.unit, codes, sizes, weights)
         levels = [Levels(factor.levels, factor.declared) for factor in frame.factors]
-        seen = [factor.seen() for factor in frame.factors]
-        return Survey(structure.plan, counts, Checksum.of(frame), levels, seen, tables)
+        tabled = [tables.seen(place, structure.unit) if tables else None for place in range(len(levels))]
+        seen = [factor.seen() if known is None else known for factor, known in zip(frame.factors, tabled, strict=True)]
+        return Survey(structure.plan, counts, Checksum.of(frame.checksum), levels, seen, tables)
 
     def __add__(self, other: Survey) -> Survey:
         unions = [mine.union(theirs) for mine, theirs in zip(self.levels, other.levels, strict=True)]
@@ -138,7 +124,8 @@ def _origin(frozen: tuple[Level, ...], own: Levels, seen: Array) -> Array:
     origin = np.array([codes.pop(level, -1) for level in frozen])
     if codes:
         raise DataError(
-            f"The levels {listing(map(repr, codes))} occur only among rows that other fits left out. Fit these rows on their own."
+            f"The levels {listing(map(repr, codes))} occur only in rows that other fits left out. "
+            "Fit these rows on their own."
         )
     return origin
 

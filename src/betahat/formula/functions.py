@@ -61,10 +61,10 @@ class Dual:
         return self * -1.0
 
     def __sub__(self, other: Any) -> Dual:
-        return self + -other
+        return self.__add__(-other)
 
     def __rsub__(self, other: Any) -> Dual:
-        return -self + other
+        return (-self).__add__(other)
 
     def __truediv__(self, other: Any) -> Dual:
         if not isinstance(other, Dual):

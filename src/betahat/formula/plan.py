@@ -98,6 +98,7 @@ class Plan:
         self.dot = dot
         self.categorical = categorical
         self._bases: dict[tuple[str, int | None], int] = {}
+        self._checked: tuple[tuple[int, ...] | None, int] = None, 0
         self.bases: list[Base] = []
         self.factors: list[FactorSpec] = []
 
@@ -154,11 +155,13 @@ class Plan:
 
     def check_size(self, level_counts: Sequence[int]) -> int:
         """The number of columns, if that is within the limit."""
-        widths = [term.width(level_counts) for term in self.terms]
-        total = sum(widths)
-        if total > MAX_COLUMNS:
-            raise DataError(too_large(self.terms[widths.index(max(widths))].label, f"{total:,}"))
-        return total
+        counts = tuple(level_counts)
+        if (checked := self._checked)[0] != counts:
+            widths = [term.width(counts) for term in self.terms]
+            if sum(widths) > MAX_COLUMNS:
+                raise DataError(too_large(self.terms[widths.index(max(widths))].label, f"{sum(widths):,}"))
+            checked = self._checked = counts, sum(widths)
+        return checked[1]
 
     def _is_factor(self, node: Node) -> bool:
         while node.calls("I") and len(node.args) == 1:

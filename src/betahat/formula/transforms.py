@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.data.columns import Chunk
 from betahat.data.quantiles import quantiles
-from betahat.data.source import Source
+from betahat.data.source import CHUNK_ROWS, Source
+from betahat.data.table import Table
 from betahat.errors import DataError
 from betahat.formula.arguments import bind, constants, flag, whole_number
 from betahat.formula.syntax import Node
@@ -34,7 +35,20 @@ class Values:
     names: Sequence[str]
     of_chunk: Callable[[Chunk], Array]
 
+    @cached_property
+    def _few(self) -> Array | None:
+        small = isinstance(self.source, Table) and self.source.size <= CHUNK_ROWS
+        return self.of_chunk(self.source.load(self.names).chunk(self.names)) if small else None
+
+    def quantiles(self, probabilities: Array, outline: tuple[int, float, float]) -> Array:
+        """R's type 7."""
+        if self._few is None:
+            return quantiles(self.source, self.names, self.of_chunk, probabilities, outline)
+        return np.asarray(np.interp(probabilities * (outline[0] - 1), np.arange(outline[0]), np.sort(self._few)))
+
     def total(self, task: Callable[[Array], Any]) -> Any:
+        if self._few is not None:
+            return task(self._few)
         of_chunk = self.of_chunk
         return self.source.reduce(self.names, lambda chunk: task(of_chunk(chunk)))
 
@@ -135,9 +149,7 @@ class Spline:
         count = self.width - (1 if self.natural else self.degree)
         if not count:
             return low, high
-        inner = quantiles(
-            values.source, values.names, values.of_chunk, np.arange(1, count + 1) / (count + 1), (size, low, high)
-        )
+        inner = values.quantiles(np.arange(1, count + 1) / (count + 1), (size, low, high))
         # Ties can put a quantile on the boundary; as in R, it moves an eighth of the way to its neighbour.
         for edge in (low, high):
             on_edge = inner == edge

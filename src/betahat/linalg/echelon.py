@@ -24,12 +24,14 @@ def echelon(matrix: Array, noise: Array | None = None, columns: int | None = Non
     """Reduce `matrix`, with pivots among its first `columns`. An entry within its `noise` of zero is zero."""
     columns = matrix.shape[1] if columns is None else columns
     noise = TYPED_PRECISION * np.abs(matrix) if noise is None else noise
+    if not len(matrix):
+        return Echelon(matrix, noise, [])
     rows = np.where(np.abs(matrix) <= noise, 0.0, matrix)
     sizes = np.abs(rows[:, :columns]).max(axis=1, initial=0)
     sizes[sizes == 0] = 1
     rows, noise = rows / sizes[:, None], noise / sizes[:, None]
     pivots: list[int] = []
-    for column in np.flatnonzero(rows[:, :columns].any(axis=0)).tolist():
+    for column in rows[:, :columns].any(axis=0).nonzero()[0].tolist():
         top = len(pivots)
         if top == len(rows):
             break
@@ -41,9 +43,9 @@ def echelon(matrix: Array, noise: Array | None = None, columns: int | None = Non
             rows[[top, best]], noise[[top, best]] = rows[[best, top]], noise[[best, top]]
         rows[top] /= pivot
         noise[top] /= abs(pivot)
-        others = np.flatnonzero(rows[:, column])
-        others = others[others != top]
-        if len(others):
+        others = rows[:, column].nonzero()[0]
+        if len(others) > 1:
+            others = others[others != top]
             multiples = rows[others, column, None]
             inherited = np.maximum(noise[others], np.abs(multiples) * noise[top])
             reduced = rows[others] - multiples * rows[top]

@@ -10,7 +10,7 @@ import numpy as np
 from betahat.arrays import Array
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class DoubleDouble:
     """The unevaluated sum `high + low`: about 32 digits (Dekker, 1971)."""
 
@@ -41,8 +41,10 @@ def exact_sum(a: Any, b: Any) -> DoubleDouble:
 
 
 def _halve(value: Any) -> tuple[Any, Any]:
-    spread = 134217729.0 * value
-    head = spread - (spread - value)
+    # The factor is 2²⁷ + 1, scaled down and up again so that no finite value overflows.
+    small = value * 2.0**-28
+    spread = 134217729.0 * small
+    head = (spread - (spread - small)) * 2.0**28
     return head, value - head
 
 

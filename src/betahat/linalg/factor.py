@@ -10,10 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from betahat.arrays import EPS, Array, row_norms
+from betahat.arrays import EPS, Array, all_between, row_norms, unrelated_weights
 from betahat.linalg.extended import DoubleDouble
 from betahat.linalg.matrices import ExtendedMatrix
 from betahat.linalg.products import cross_product
@@ -25,7 +26,7 @@ Weigh = Callable[[Block], Array | None]
 MILD_GROWTH = 128.0
 """The cancellation up to which cross-products of the columns as they stand keep about 12 digits."""
 _SMALL_PROBLEM = 2**15
-_UNRESOLVED = 2.0**15  # cancellation beyond which a pivot from the Gram matrix may be mere rounding
+UNRESOLVED = 2.0**15  # cancellation beyond which a pivot from the Gram matrix may be mere rounding
 _MOST_PASSES = 12
 
 
@@ -39,7 +40,7 @@ def growth_limit(rows: int, columns: int) -> float:
     return 16.0 if is_small(rows, columns) else MILD_GROWTH
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Factor:
     """Z = Q triangle, with Q = Z root orthonormal under the weights."""
 
@@ -69,43 +70,57 @@ class Factor:
         return solution
 
 
+def rank_tolerance(rounding: Array, norms: Array, rows: Any) -> Array:
+    """How much of each column may be rounding: that of its data, and that of sums over so many rows."""
+    tolerance: Array = (10 * EPS) * rounding + (EPS * rows**0.5) * norms
+    return tolerance
+
+
 def prior_weights(block: Block) -> Array | None:
     return block.weights
 
 
-def factorise(rows: Rows, gram: Array, rounding: Array | None = None, weigh: Weigh = prior_weights) -> Factor:
+def factorise(
+    rows: Rows, gram: Array, rounding: Array | None = None, weigh: Weigh = prior_weights, whole: Array | None = None
+) -> Factor:
     """The factor of the design whose Gram matrix under `weigh` is `gram`.
 
     Column j is aliased when its residual is at most 2⁻⁵²(10 S_raw + √n S), where S = ‖z_j‖ + Σ|c_k|‖z_k‖ for its
     slopes c. S_raw takes the norms from `rounding`: each column's size before it was centred.
+    `whole` marks columns whose products are exact, being sums of whole numbers.
     """
     norms = np.sqrt(gram.diagonal())
-    tolerance = EPS * (10 * (norms if rounding is None else rounding) + math.sqrt(rows.count) * norms)
-    limit = growth_limit(rows.count, len(gram))
+    tolerance = rank_tolerance(norms if rounding is None else rounding, norms, rows.count)
+    limit, small = growth_limit(rows.count, len(gram)), is_small(rows.count, len(gram))
     basis = _Basis(gram)
     for _ in range(_MOST_PASSES):
         attempt = _Attempt(basis, tolerance)
-        doubtful = attempt.growth > limit
-        if attempt.kept.all() and not doubtful.any():
+        # Plain arithmetic is enough to confirm a dependency. A residual that proves real deserves more.
+        sharpen = small and not basis.exact and bool(attempt.kept[basis.replaced].any())
+        if len(attempt.triangle) == len(gram) and attempt.most_growth <= limit and not sharpen:
             break
-        unsettled = attempt.residual_bounds > attempt.null_tolerance
-        columns, slopes = np.flatnonzero(attempt.kept)[doubtful], attempt.unit_residuals(doubtful)
-        if unsettled.sum() > 2 and not doubtful.any() and _all_aliased(rows, weigh, attempt, unsettled):
+        if whole is not None and not len(basis.replaced):
+            attempt.settle_exactly(whole)
+        doubtful, unsettled = attempt.growth > limit, attempt.residual_bounds > attempt.null_tolerance
+        columns, mix = attempt.kept.nonzero()[0][doubtful], attempt.unit_residuals(doubtful)
+        exact, many = small and bool(len(columns) or sharpen), np.count_nonzero(unsettled) > 2
+        if many and not len(columns) and not sharpen and _all_aliased(rows, weigh, attempt, unsettled):
             break
-        if unsettled.sum() <= 2 or not doubtful.any():
-            columns = np.append(columns, np.flatnonzero(~attempt.kept)[unsettled])
-            slopes = np.hstack([slopes, attempt.null[:, unsettled]])
-        if not len(columns):
+        if not many or not len(columns):
+            columns = np.concatenate([columns, (~attempt.kept).nonzero()[0][unsettled]])
+            mix = np.concatenate([mix, attempt.null[:, unsettled]], axis=1)
+        if not len(columns) and not sharpen:
             break
-        basis = basis.with_residuals(columns, slopes, rows, weigh)
+        basis = basis.with_residuals(columns, mix, rows, weigh, exact)
     return attempt.factor(norms)
 
 
 class _Basis:
     """U = Z W, where W is the identity except for `mix` in the columns `replaced`, and U's Gram matrix."""
 
-    def __init__(self, gram: Array) -> None:
+    def __init__(self, gram: Array, exact: bool = True) -> None:
         self.original = self.gram = gram
+        self.exact = exact
         self.replaced = np.empty(0, np.intp)
         self.mix = np.empty((len(gram), 0))
 
@@ -117,20 +132,21 @@ class _Basis:
         others[self.replaced] = 0
         return others + self.mix @ coef[self.replaced]
 
-    def with_residuals(self, columns: Array, mix: Array, rows: Rows, weigh: Weigh) -> _Basis:
-        stay = ~np.isin(self.replaced, columns)
-        new = _Basis(self.original)
-        new.replaced, new.mix = np.append(self.replaced[stay], columns), np.hstack([self.mix[:, stay], mix])
-        cross, inner = _combination_products(rows, weigh, new.mix)
+    def with_residuals(self, columns: Array, mix: Array, rows: Rows, weigh: Weigh, exact: bool) -> _Basis:
+        new = _Basis(self.original, exact)
+        new.replaced, new.mix = columns, mix
+        if len(self.replaced):
+            stay = ~np.isin(self.replaced, columns)
+            new.replaced, new.mix = np.append(self.replaced[stay], columns), np.hstack([self.mix[:, stay], mix])
+        cross, inner = _combination_products(rows, weigh, new.mix, exact)
         cross[new.replaced] = inner
         new.gram = self.original.copy()
         new.gram[:, new.replaced], new.gram[new.replaced] = cross, cross.T
         return new
 
 
-def _combination_products(rows: Rows, weigh: Weigh, mix: Array) -> tuple[Array, Array]:
+def _combination_products(rows: Rows, weigh: Weigh, mix: Array, exact: bool = False) -> tuple[Array, Array]:
     """Z'WE and E'WE for E = Z mix, with E computed from the rows."""
-    exact = is_small(rows.count, len(mix))
 
     def products(block: Block) -> tuple[Array, Array]:
         if exact:
@@ -153,7 +169,7 @@ class _Attempt:
         floors = tolerance.copy()
         if len(basis.replaced):
             floors[basis.replaced] = tolerance @ np.abs(basis.mix)
-        np.maximum(floors, lengths / _UNRESOLVED, out=floors)
+        np.maximum(floors, lengths / UNRESOLVED, out=floors)
         while True:
             self.triangle, self.kept = cholesky_skipping(basis.gram, floors)
             if len(self.triangle) == len(floors):
@@ -164,16 +180,17 @@ class _Attempt:
             self.root = basis.to_design(inverse)
             self.growth = np.sqrt(np.einsum("i,ij,ij->j", squares, inverse, inverse))
             noise = tolerance @ np.abs(self.root)
-            if not len(noise) or (noise.max() < 1 and self.growth.max() <= 8 * _UNRESOLVED):
+            self.most_growth = max(self.growth.tolist(), default=1.0)
+            if all_between(noise, -1, 1) and self.most_growth <= 8 * UNRESOLVED:
                 break
             # Later columns may only look aliased because they lean on the first such column.
-            skip = self.growth > 8 * _UNRESOLVED
+            skip = self.growth > 8 * UNRESOLVED
             skip[np.argmax(skip | (noise >= 1))] = True
             floors[np.flatnonzero(self.kept)[skip]] = np.inf
-        skipped = np.flatnonzero(~self.kept)
         self.null = np.empty((len(floors), 0))
         self.residual_bounds = self.null_tolerance = self.solve_error = np.empty(0)
-        if len(skipped):
+        if len(self.triangle) < len(floors):
+            skipped = np.flatnonzero(~self.kept)
             along = self.triangle[:, skipped]
             null = -inverse @ along
             null[skipped, np.arange(len(skipped))] = 1
@@ -182,7 +199,14 @@ class _Attempt:
             spread = lengths @ np.abs(null)
             left = np.maximum(squares[skipped] - np.einsum("ij,ij->j", along, along), 0)
             self.residual_bounds = np.sqrt(left + 16 * EPS * spread**2)
-            self.solve_error = 8 * EPS * self.growth.max(initial=1) * spread
+            self.solve_error = 8 * EPS * self.most_growth * spread
+
+    def settle_exactly(self, whole: Array) -> None:
+        """An empty cell or a nested factor gives a whole-numbered dependency, which the Gram matrix alone can prove."""
+        rounded = self.null.round() * whole[:, None]
+        near = np.flatnonzero((np.abs(self.null - rounded) <= 1e-7).all(axis=0))
+        proven = near[~(self.basis.gram[whole] @ rounded[:, near]).any(axis=0)]
+        self.null[:, proven], self.residual_bounds[proven], self.solve_error[proven] = rounded[:, proven] + 0.0, 0, 0
 
     def unit_residuals(self, chosen: Array) -> Array:
         """The combinations that give the residuals of the chosen kept columns."""
@@ -191,7 +215,7 @@ class _Attempt:
         return combinations
 
     def factor(self, norms: Array) -> Factor:
-        triangle, growth, basis, null = self.triangle, self.growth, self.basis, self.null
+        triangle, growth, basis, null = self.triangle, self.most_growth, self.basis, self.null
         if len(basis.replaced):
             # Undo the change of basis: triangle(Z) W = triangle(U).
             others = basis.mix.copy()
@@ -201,19 +225,19 @@ class _Attempt:
             triangle = triangle.copy()
             own = invert_upper(basis.mix[columns][:, order])
             triangle[:, columns] = (triangle[:, columns] - triangle @ others[:, order]) @ own
-            growth = row_norms(self.root.T * norms)
+            growth = float(row_norms(self.root.T * norms).max(initial=1))
         error = self.solve_error
         if len(error):
             error = error + np.minimum(self.residual_bounds, self.null_tolerance) + 4 * EPS * (norms @ np.abs(null))
             noise = np.abs(null) <= np.outer(row_norms(self.root), error)
             null = np.where(noise & self.kept[:, None], 0.0, null)
         tolerance = np.maximum(error, self.null_tolerance)
-        return Factor(triangle, self.root, self.kept, null, error, tolerance, norms, growth.max(initial=1))
+        return Factor(triangle, self.root, self.kept, null, error, tolerance, norms, growth)
 
 
 def _all_aliased(rows: Rows, weigh: Weigh, attempt: _Attempt, suspects: Array) -> bool:
     """Test many suspected dependencies at the cost of one, through a sum of them with unrelated weights."""
-    weights = 1 + np.sqrt(np.arange(2, suspects.sum() + 2) * math.pi) % 1
+    weights = unrelated_weights(int(suspects.sum()))
     probe = attempt.null[:, suspects] @ (weights / attempt.null_tolerance[suspects])
     cross, inner = _combination_products(rows, weigh, probe[:, None])
     left = math.sqrt(max(inner[0, 0] - np.square(attempt.root.T @ cross).sum(), 0))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -13,23 +14,38 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.linalg.products import cross_product
 
-_FEW_CELLS = 12
+_SPARSE_ROWS = 12_000
 _FEW_ROWS = 7
 _BATCH_VALUES = 2**18
 
 
 def grouped_sums(codes: Array, size: int, rows: Sequence[Array] | Array, weights: Array | None = None) -> Array:
-    """For each of `rows`, its weighted sum within each code: len(rows) x size."""
-    if size <= _FEW_CELLS and len(rows) > 3 and isinstance(rows, np.ndarray):
+    """For each of `rows`, its weighted sum within each code: len(rows) x size. Codes must lie in `range(size)`."""
+    count, height = len(codes), len(rows)
+    if isinstance(rows, np.ndarray) and size * (12 + height) <= 16 * height:
         indicators = (codes == np.arange(size)[:, None]).astype(np.float64)
         if weights is not None:
             indicators *= weights
-        product: Array = np.dot(rows, indicators.T)
-        return product
-    sums = np.empty((len(rows), size))
+        sums: Array = np.dot(rows, indicators.T)
+        return sums
+    sums = np.empty((height, size))
+    if count < _SPARSE_ROWS:
+        for i, row in enumerate(rows):
+            sums[i] = np.bincount(codes, row if weights is None else row * weights, size)
+        return sums
+    from scipy.sparse import csc_array
+
+    # Unlike `bincount`, a sparse product lets other threads run, and applies the weights on the way.
+    entries = np.ones(count) if weights is None else np.asarray(weights, np.float64)
+    membership = csc_array((entries, np.ascontiguousarray(codes, np.intp), _counting(count + 1)), (size, count))
     for i, row in enumerate(rows):
-        sums[i] = np.bincount(codes, row if weights is None else row * weights, size)
+        sums[i] = membership @ row
     return sums
+
+
+@lru_cache(maxsize=4)
+def _counting(count: int) -> Array:
+    return np.arange(count)
 
 
 def equal_sized_groups(codes: Array, count: int, width: int) -> Iterator[tuple[Array, Array]]:
@@ -54,16 +70,16 @@ def sort_by_code(codes: Array, count: int) -> Array:
     return np.argsort(codes.astype(np.uint16) if count <= 1 << 16 else codes, kind="stable")
 
 
-def grouped_grams(codes: Array, count: int, rows: Array) -> Array:
+def grouped_grams(codes: Array, count: int, rows: Array, weights: Array | None = None) -> Array:
     """The Gram matrix of `rows` within each code: k x k x count."""
     height = len(rows)
     if height <= _FEW_ROWS:
         grams = np.empty((height, height, count))
-        for i in range(height):
-            grams[i, i:] = grams[i:, i] = grouped_sums(
-                codes, count, rows[i:], None if (rows[i] == 1).all() else rows[i]
-            )
+        for i, row in enumerate(rows):
+            grams[i, i:] = grouped_sums(codes, count, rows[i:], row if weights is None else row * weights)
+            grams[i + 1 :, i] = grams[i, i + 1 :]
         return grams
+    rows = rows if weights is None else rows * np.sqrt(weights)
     grams = np.zeros((count, height, height))
     by_row = np.ascontiguousarray(rows.T)
     for groups, positions in equal_sized_groups(codes, count, height):
@@ -142,11 +158,21 @@ class CellTables:
                 tables.append(table.reshape(len(first), len(second), *shape))
         return CellTables(groups, sizes, tables)
 
+    def seen(self, factor: int, unit: int) -> Array | None:
+        """Which of the factor's levels have any weight, where some table shows it."""
+        for group, table in zip(self.groups, self.tables, strict=False):
+            if factor in group.factors and unit in group.rows:
+                others = tuple(axis for axis, other in enumerate(group.factors) if other != factor)
+                return np.asarray(table[unit, group.rows.index(unit)].sum(axis=others) > 0)
+        return None
+
     def __add__(self, other: CellTables) -> CellTables:
         return CellTables(self.groups, self.sizes, [a + b for a, b in zip(self.tables, other.tables, strict=True)])
 
     def relevelled(self, origins: Sequence[Array | None]) -> CellTables:
         """The tables over other levels. `origins` has each new level's old code, or -1; None changes nothing."""
+        if all(origin is None for origin in origins):
+            return self
         tables = []
         for (_, _, factors), table in zip(group_pairs(self.groups), self.tables, strict=True):
             for axis, factor in enumerate(factors, start=2):
@@ -163,7 +189,9 @@ class CellTables:
         from scipy.sparse import csr_array
 
         starts = group_starts(self.groups, self.sizes)
-        lefts, rights, entries = [], [], []
+        lefts: list[Array] = []
+        rights: list[Array] = []
+        entries = []
         for (a, b, factors), table in zip(group_pairs(self.groups), self.tables, strict=True):
             i, j, *levels = where = np.nonzero(table)
             codes = dict(zip(factors, levels, strict=True))

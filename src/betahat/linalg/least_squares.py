@@ -18,7 +18,7 @@ _PLAIN_REFINEMENT = 2.0**14  # cancellation up to which float64 residuals keep 1
 _MOST_STEPS = 10
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Moments:
     """The weighted cross-products of a design Z, the constant 1 and a target y."""
 
@@ -42,7 +42,7 @@ class Moments:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Solution:
     coef: Array
     low: Array | None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 
 from betahat.arrays import Array
@@ -26,23 +28,31 @@ def _suits_panels(rows: Array) -> bool:
 def cross_product(rows: Array, weights: Array | None = None) -> Array:
     """The Gram matrix of k x n values."""
     if _suits_panels(rows):
-        left = rows if weights is None else rows * weights
-        done, half = rows.shape[1] // _PANEL * _PANEL, len(rows) // 2
-        product: Array = np.dot(left[:, done:], rows[:, done:].T)
-        panels, right = _panels(left), _panels(rows).mT
-        # Two rectangles cover a triangle. Neither is square, which would send NumPy to the slower symmetric routine.
-        product[half:] += (panels[:, half:] @ right).sum(axis=0)
-        product[:half, : half + 1] += (panels[:, :half] @ right[..., : half + 1]).sum(axis=0)
-        lower = np.tril(product, -1)
-        return lower + lower.T + np.diag(product.diagonal())
-    # Unlike `@`, `np.dot` lets other threads run when the result is small.
+        return _panel_product(rows if weights is None else rows * weights, rows)
+    left = rows
     if weights is not None and (rows.size < 4096 or weights.min(initial=0) < 0):
-        product = np.dot(rows * weights, rows.T)
-        return product
-    if weights is not None:
-        rows = rows * np.sqrt(weights)
-    product = np.dot(rows, rows.T)
+        left = rows * weights
+    elif weights is not None:
+        left = rows = rows * np.sqrt(weights)
+    # Unlike `@`, `np.dot` lets other threads run when the result is small.
+    product: Array = np.dot(left, rows.T)
     return product
+
+
+def _panel_product(left: Array, right: Array) -> Array:
+    """left right', known to be symmetric."""
+    done, half = right.shape[1] // _PANEL * _PANEL, len(right) // 2
+    product: Array = np.dot(left[:, done:], right[:, done:].T)
+    lefts, rights = _panels(left), _panels(right).mT
+    # Two rectangles cover a triangle. Neither is square, which would send NumPy to its slower symmetric routine.
+    product[half:] += (lefts[:, half:] @ rights).sum(axis=0)
+    product[:half, : half + 1] += (lefts[:, :half] @ rights[..., : half + 1]).sum(axis=0)
+    return np.where(_lower_triangle(len(right)), product, product.T)
+
+
+@cache
+def _lower_triangle(size: int) -> Array:
+    return np.tri(size, dtype=bool)
 
 
 def combine(coef: Array, rows: Array) -> Array:

@@ -52,7 +52,8 @@ class Block:
         return self.x.size
 
     def weighted(self, values: Any) -> Array:
-        return values if self.weights is None else values * self.weights
+        weighted: Array = values if self.weights is None else values * self.weights
+        return weighted
 
     def weights_per_copy(self) -> Array | None:
         return self.weights if self.weights is None or self.freq is None else self.weights / self.freq

@@ -21,13 +21,18 @@ def cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
 
 def _cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
     size = len(gram)
-    if size:
-        factor, failed = lapack.dpotrf(gram.T, clean=1)
-        if not failed and (kept := factor.diagonal() > floors).all():
-            return factor, kept
-    if size <= 1 or not (np.sqrt(np.maximum(gram.diagonal(), 0)) > floors).any():
+    if size < 2:
+        kept = gram.diagonal() > floors * floors
+        return np.sqrt(gram[kept]), kept
+    factor, failed = lapack.dpotrf(gram.T, clean=1)
+    kept = factor.diagonal() > floors
+    if not failed and np.count_nonzero(kept) == size:
+        return factor, kept
+    if not (gram.diagonal() > floors * floors).any():
         return np.zeros((0, size)), np.zeros(size, bool)
-    half = size // 2
+    # Cutting at the first bad pivot is quickest for a few of them; halving bounds the work for many.
+    kept[failed - 1 if failed else size :] = False
+    half = max(int(kept.argmin()), 1 if size <= 16 else size // 2)
     first, kept_first = _cholesky_skipping(gram[:half, :half], floors[:half])
     across, rest = gram[:half, half:][kept_first], gram[half:, half:]
     if len(first):
@@ -72,7 +77,8 @@ def triangle_of(columns: Array) -> Array:
     if not columns.size:
         return np.zeros((0, columns.shape[1]))
     with blas_threads_for(columns.shape[1]):
-        return np.triu(lapack.dgeqrf(columns, lwork=64 * columns.shape[1])[0][: columns.shape[1]])
+        packed: Array = lapack.dgeqrf(columns, lwork=64 * columns.shape[1])[0]
+    return np.triu(packed[: columns.shape[1]])
 
 
 def orthonormal_basis(columns: Array, tolerance: float = 1e-9, complement: bool = True) -> tuple[Array, Array]:

@@ -85,10 +85,11 @@ def _short_of_digits(design: Design, estimates: Estimates, error: float) -> bool
 
     On large data that happens by chance to many a coefficient near 0, so there it counts only among powers.
     """
-    small = is_small(design.count, len(estimates.names))
-    if not error or not (small or design.schema.reader.structure.has_powers):
+    small, powers = is_small(design.count, len(estimates.names)), design.schema.reader.structure.has_powers
+    if not error or not (small or powers):
         return False
-    return bool((estimates.user.spreads * (error / (1e-12 if small else 1e-10)) > np.abs(estimates.user.coef)).any())
+    allowed = 1e-12 if small and powers else 1e-10
+    return bool(np.count_nonzero(estimates.user.spreads * (error / allowed) > np.abs(estimates.user.coef)))
 
 
 def least_squares(

@@ -49,7 +49,8 @@ class Grid:
             + "</tr>"
             for i, label in enumerate(self.labels)
         )
-        return f"<table><thead><tr><th {left}>{escaped(self.corner)}</th>{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
+        corner = f"<th {left}>{escaped(self.corner)}</th>"
+        return f"<table><thead><tr>{corner}{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
 
 
 @dataclass(frozen=True, repr=False)

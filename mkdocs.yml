@@ -1,0 +1,31 @@
+site_name: betahat
+theme:
+  name: readthedocs
+  highlightjs: false
+nav:
+  - Quick start: index.md
+  - Data:
+      - formulas.md
+      - files.md
+      - large-data.md
+  - Linear models:
+      - estimability.md
+      - inference.md
+      - restrictions-and-gls.md
+      - anova-and-means.md
+      - choosing-and-checking.md
+      - many-fits.md
+  - Other estimators:
+      - glm.md
+      - m-and-z-estimation.md
+  - Simulation: simulation.md
+  - Results:
+      - saving-and-reports.md
+      - command.md
+  - Reference:
+      - api.md
+      - models-and-features.md
+      - coming-from-r.md
+      - accuracy.md
+      - speed.md
+      - architecture.md

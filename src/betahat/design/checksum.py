@@ -1,0 +1,51 @@
+"""A fingerprint of the rows, by which a later pass notices that they were changed in place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from betahat.arrays import Array
+
+_PROBE_PERIOD = 32_749
+
+
+@cache
+def _probe_cycle() -> Array:
+    steps = np.arange(_PROBE_PERIOD) ** 2 * 0.6180339887498949
+    return np.tile(1 + (steps - np.floor(steps)), 2)
+
+
+def probe_weights(start: int, size: int) -> Array:
+    """Weights that depend on a row's position alone, so that a checksum notices rows that have moved."""
+    first = start % _PROBE_PERIOD
+    cycle = _probe_cycle()
+    return (
+        cycle[first : first + size] if size <= _PROBE_PERIOD else np.resize(cycle[first : first + _PROBE_PERIOD], size)
+    )
+
+
+def fingerprint(values: Array, weights: Array | None, offset: Array | None, probe: Array) -> Array:
+    """A fingerprint of the rows. It is also the cheapest way to learn whether all are finite."""
+    sums: Array = np.dot(values, probe)
+    if weights is None and offset is None:
+        return sums
+    return np.append(sums, [np.dot(further, probe) for further in (weights, offset) if further is not None])
+
+
+@dataclass(slots=True)
+class Checksum:
+    sums: Array
+    magnitudes: Array
+
+    def __add__(self, other: Checksum) -> Checksum:
+        return Checksum(self.sums + other.sums, self.magnitudes + other.magnitudes)
+
+    @staticmethod
+    def of(sums: Array) -> Checksum:
+        return Checksum(sums, np.abs(sums))
+
+    def matches(self, other: Checksum) -> bool:
+        return bool((np.abs(self.sums - other.sums) <= 1e-11 * (self.magnitudes + other.magnitudes)).all())
