@@ -12,8 +12,8 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.data.columns import Categories, Chunk, as_numbers, level_label
 from betahat.data.convert import to_column
-from betahat.design.reader import evaluate_factor, factor_column
 from betahat.design.schema import Schema
+from betahat.design.variables import evaluate_factor, factor_column
 from betahat.errors import BetahatError, DataError, check_choice, suggestion
 from betahat.formula.evaluate import CONSTANTS, Evaluator, column_nodes
 from betahat.inference.estimates import Estimates

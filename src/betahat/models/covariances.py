@@ -14,7 +14,6 @@ from betahat.data.columns import Categories, Column, as_categories, as_numbers, 
 from betahat.data.levels import in_model_order
 from betahat.errors import BetahatError, DataError
 from betahat.models.whitening import Autoregression, Equicorrelation, Lags, Scaling, Whitening
-from betahat.models.whitening import KnownMatrix, square_matrix  # TEMP
 
 _FAR = 8.0
 """The end of a search. A correlation is then within 1e-6 of its limit, and variances differ by a factor of 1e13."""
