@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,15 +13,16 @@ import numpy as np
 from betahat.arrays import Array, row_norms
 from betahat.data.opening import open_source
 from betahat.data.table import Table
-from betahat.errors import BetahatError, DataError
-from betahat.inference.covariance import Covariance
+from betahat.errors import BetahatError, DataError, listing, suggestion
+from betahat.inference.covariance import Covariance, unit_rows
 from betahat.inference.estimates import Estimates
 from betahat.inference.scores import Scores
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import HeldRows
 from betahat.models.fit import Fit
-from betahat.solvers.minimum import Objective
-from betahat.solvers.root import Equations
+from betahat.solvers.minimum import minimise
+from betahat.solvers.objective import Objective
+from betahat.solvers.root import RootFinder
 
 if TYPE_CHECKING:
     from betahat.resampling.draws import Resampler
@@ -30,12 +32,13 @@ _NO_DERIVATIVE = "The {} no usable derivative at the estimate, so there is no sa
 
 @dataclass(frozen=True)
 class UserFunction:
-    """Calls the user's function, checks the shape of its answer, and can weigh its rows for the bootstrap."""
+    """Calls the user's function, checks the shape of its answer, and can pick its `rows` for the bootstrap."""
 
     function: Callable[[Array, Any], Any]
     data: Any
     name: str
     columns: int | None
+    count: int | None = None
     rows: Array | None = None
 
     def __call__(self, theta: Array) -> Array:
@@ -51,21 +54,27 @@ class UserFunction:
         elif values.ndim == 2 and self.columns is None and values.shape[1] == 1:
             values = values[:, 0]
         if values.ndim == 0 or len(values) < 2 or values.shape[1:] != ((self.columns,) if self.columns else ()):
-            wanted = (
-                f"n x {self.columns}: a row for each observation and a column for each parameter"
-                if self.columns
-                else "n: one loss for each observation"
+            raise self._wrong_shape(values.shape)
+        if self.count not in (None, len(values)):
+            raise DataError(
+                f"{self.name} returned {self.count:,} rows at first and {len(values):,} later. "
+                "Return a row for every observation, with 0 for those that should not count."
             )
-            hint = (
-                "Transpose it."
-                if values.ndim == 2 and len(values) == self.columns
-                else "Do not sum or average over the observations."
-            )
-            raise DataError(f"{self.name} returned shape {values.shape}, and it must be {wanted}. {hint}")
         return values if self.rows is None else values[self.rows]
 
-    def checked(self, start: Array) -> int:
-        """The number of rows."""
+    def _wrong_shape(self, shape: tuple[int, ...]) -> DataError:
+        wanted = "n: one loss for each observation"
+        if self.columns:
+            wanted = f"n x {self.columns}: a row for each observation and a column for each parameter"
+        remedy = "Do not sum or average over the observations."
+        if len(shape) == 2 and shape[0] > 1:
+            remedy = "Transpose it." if shape[0] == self.columns else "Check its columns, and the length of start."
+        return DataError(f"{self.name} returned shape {shape}, and it must be {wanted}. {remedy}")
+
+    def checked(self, start: Array) -> tuple[UserFunction, int]:
+        """The function held to the number of rows that it gives at `start`, and that number."""
+        if not callable(self.function):
+            raise BetahatError(f"{self.name} must be a function of (theta, data), as in lambda theta, data: ...")
         values = self(start)
         if not (finite := np.isfinite(values)).all():
             row = int(np.argwhere(~finite)[0, 0])
@@ -73,7 +82,7 @@ class UserFunction:
                 f"{self.name} is NaN or infinite in row {row} at the starting values. "
                 "Remove rows with missing values, or start where the function is defined."
             )
-        return len(values)
+        return replace(self, count=len(values)), len(values)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -83,7 +92,7 @@ class EquationFit(Fit):
     """The mean loss of an M-estimate."""
     _function: UserFunction
     _bounds: tuple[Array, Array] | None
-    _influence: Array | None = field(default=None)
+    _influence: Array | None = None
     """Each row's part in the estimate's error, in units of its standard error: k x n."""
     _at_bounds: bool = False
 
@@ -123,10 +132,10 @@ class EquationFit(Fit):
         function, start, names = self._function, self._estimates.user.coef, self._estimates.names
 
         def refit(rows: Array) -> Array:
-            resampled = UserFunction(function.function, function.data, function.name, function.columns, rows)
+            resampled = replace(function, rows=rows)
             if self._bounds is None:
-                return Equations(resampled, None, start, names, len(rows)).solve().point
-            return Objective(resampled, start, *self._bounds, names).minimise().point
+                return RootFinder(resampled, None, start, names, len(rows)).solve().point
+            return minimise(Objective(resampled, start, *self._bounds), names).point
 
         return Resampler(self._rows(np.empty((0, self.nobs))), len(names), refit)
 
@@ -138,31 +147,34 @@ class EquationFit(Fit):
 
 
 def named_start(start: Any) -> tuple[tuple[str, ...], Array]:
-    named = hasattr(start, "keys")
+    """The parameters' names and first values. A dict or a Series gives the names."""
+    named = dict(start) if hasattr(start, "keys") else None
     try:
-        values = np.array([start[name] for name in start.keys()] if named else start, np.float64, ndmin=1)  # noqa: SIM118
+        values = np.array(start if named is None else list(named.values()), np.float64, ndmin=1)
     except (TypeError, ValueError):
         values = np.empty(0)
     if values.ndim != 1 or not len(values) or not np.isfinite(values).all():
         raise BetahatError(f'start={start!r} must hold a finite number for each parameter, as in {{"a": 1, "b": 0.5}}.')
-    return tuple(map(str, start.keys())) if named else tuple(f"theta{j + 1}" for j in range(len(values))), values
+    return tuple(map(str, named or (f"theta{j + 1}" for j in range(len(values))))), values
 
 
 def _fit(
     names: tuple[str, ...], point: Array, influence: Array | None, note: str, count: int, **fields: Any
 ) -> EquationFit:
-    """`influence` is k x n: each row's part in the estimate's error."""
+    """`influence` is k x n: each row's part in the estimate's error. The `note` tells why there is none."""
     if influence is None:
-        estimates = Estimates.plain(names, point, np.eye(len(names)), Covariance(math.nan, math.inf, "none"))
+        root, covariance = np.eye(len(names)), Covariance(math.nan, math.inf, "none")
     else:
         spreads = row_norms(influence)
-        influence = influence / np.where(spreads > 0, spreads, 1)[:, None]
-        estimates = Estimates.plain(
-            names, point, np.diag(spreads), Covariance(1, math.inf, "sandwich", cross_product(influence))
-        )
-    notes = (note,) if influence is None else ()
+        influence = unit_rows(influence, spreads)
+        root, covariance = np.diag(spreads), Covariance(1, math.inf, "sandwich", cross_product(influence))
     return EquationFit(
-        _estimates=estimates, nobs=count, df_resid=count - len(names), _influence=influence, _notes=notes, **fields
+        _estimates=Estimates.plain(names, point, root, covariance),
+        nobs=count,
+        df_resid=count - len(names),
+        _influence=influence,
+        _notes=(note,) if influence is None else (),
+        **fields,
     )
 
 
@@ -178,33 +190,23 @@ def z_estimate(
     `jacobian(theta, data)` gives the mean derivative, k x k with a row for each equation, or each row's, n x k x k.
     """
     names, values = named_start(start)
-    function, size = UserFunction(psi, data, "psi", len(names)), len(names)
-
-    def mean_jacobian(theta: Array) -> Array:
-        assert jacobian is not None
-        matrix = np.array(jacobian(theta.copy(), data), np.float64, ndmin=2)
-        if matrix.ndim > 3 or matrix.shape[-2:] != (size, size) or not np.isfinite(matrix).all():
-            raise DataError(
-                f"jacobian must return finite numbers of shape {size} x {size}, or n x {size} x {size}; its shape is {matrix.shape}."
-            )
-        return matrix.mean(axis=0) if matrix.ndim == 3 else matrix
-
+    mean_jacobian = None if jacobian is None else partial(_mean_jacobian, jacobian, data)
     with np.errstate(all="ignore"):
-        count = function.checked(values)
-        root = Equations(function, jacobian and mean_jacobian, values, names, count).solve()
-    influence = None if root.inverse is None else (root.inverse / -count) @ root.values.T
+        function, count = UserFunction(psi, data, "psi", len(names)).checked(values)
+        root = RootFinder(function, mean_jacobian, values, names, count).solve()
+        influence = None if root.inverse is None else (root.inverse / -count) @ function(root.point).T
     note = _NO_DERIVATIVE.format("equations jump, and have")
-    return _fit(
-        names,
-        root.point,
-        influence,
-        note,
-        count,
-        iterations=root.iterations,
-        objective=None,
-        _function=function,
-        _bounds=None,
-    )
+    fields = {"iterations": root.iterations, "objective": None, "_function": function, "_bounds": None}
+    return _fit(names, root.point, influence, note, count, **fields)
+
+
+def _mean_jacobian(jacobian: Callable[[Array, Any], Any], data: Any, theta: Array) -> Array:
+    matrix, k = np.array(jacobian(theta.copy(), data), np.float64, ndmin=2), len(theta)
+    if matrix.ndim > 3 or matrix.shape[-2:] != (k, k):
+        raise DataError(f"jacobian returned shape {matrix.shape}, and it must be {k} x {k}, or n x {k} x {k}.")
+    if not np.isfinite(matrix).all():
+        raise DataError(f"jacobian is NaN or infinite at theta = {theta}. Correct it, or leave it out.")
+    return matrix.mean(axis=0) if matrix.ndim == 3 else matrix
 
 
 def m_estimate(loss: Callable[[Array, Any], Any], start: Any, data: Any = None, *, bounds: Any = None) -> EquationFit:
@@ -214,33 +216,30 @@ def m_estimate(loss: Callable[[Array, Any], Any], start: Any, data: Any = None, 
     """
     names, values = named_start(start)
     low, high = _read_bounds(bounds, names)
-    function, values = UserFunction(loss, data, "loss", None), np.clip(values, low, high)
+    values = np.clip(values, low, high)
     with np.errstate(all="ignore"):
-        count = function.checked(values)
-        found = Objective(function, values, low, high, names).minimise()
-    influence = None if found.inverse is None else (found.inverse / -count) @ found.scores
+        function, count = UserFunction(loss, data, "loss", None).checked(values)
+        found = minimise(Objective(function, values, low, high), names)
     note = _NO_DERIVATIVE.format("loss has kinks, and")
-    if found.at_bounds:
-        held = ", ".join(names[j] for j in found.at_bounds)
+    if held := [names[j] for j in np.flatnonzero((found.point == low) | (found.point == high))]:
         note = (
-            f"The estimate lies on the bound of {held}. Neither sandwich nor bootstrap standard errors are valid there."
+            f"The estimate lies on the bound of {listing(held)}. "
+            "Neither sandwich nor bootstrap standard errors are valid there."
         )
-    fields = {
-        "iterations": found.iterations,
-        "objective": found.value,
-        "_bounds": (low, high),
-        "_at_bounds": bool(found.at_bounds),
-    }
-    return _fit(names, found.point, influence, note, count, _function=function, **fields)
+    fields = {"iterations": found.iterations, "objective": found.value, "_function": function, "_bounds": (low, high)}
+    return _fit(names, found.point, found.influence, note, count, _at_bounds=bool(held), **fields)
 
 
 def _read_bounds(bounds: Any, names: tuple[str, ...]) -> tuple[Array, Array]:
     if bounds is None or isinstance(bounds, Mapping):
-        given = dict(bounds or {})
-        bounds = [given.pop(name, (None, None)) for name in names] + list(given.values())
-    limits = np.array(bounds, np.float64, ndmin=2)
+        given = bounds or {}
+        if unknown := [str(name) for name in given if name not in names]:
+            raise BetahatError(f"bounds names {unknown[0]!r}, which is not in start. {suggestion(unknown[0], names)}")
+        bounds = [given.get(name, (None, None)) for name in names]
+    try:
+        limits = np.array(bounds, np.float64, ndmin=2)
+    except (TypeError, ValueError):
+        limits = np.empty(0)
     if limits.shape != (len(names), 2) or (limits[:, 0] >= limits[:, 1]).any():
-        raise BetahatError(f"bounds must hold a pair (low, high) with low < high for each of: {', '.join(names)}.")
-    return np.where(np.isnan(limits[:, 0]), -np.inf, limits[:, 0]), np.where(
-        np.isnan(limits[:, 1]), np.inf, limits[:, 1]
-    )
+        raise BetahatError(f"bounds must hold a pair (low, high) with low < high for each of: {listing(names)}.")
+    return np.fmax(limits[:, 0], -np.inf), np.fmin(limits[:, 1], np.inf)

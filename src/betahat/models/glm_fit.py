@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -15,11 +15,12 @@ from betahat.inference.anova import term_table
 from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates
-from betahat.inference.means import Scale
+from betahat.inference.scales import Scale
 from betahat.inference.scores import Scores
 from betahat.linalg.factor import Factor
-from betahat.linalg.rows import Block
+from betahat.linalg.rows import Block, Rows
 from betahat.models.checked_fit import CheckedFit
+from betahat.models.glm_estimation import estimate_glm
 from betahat.models.likelihood_ratio import Profiler
 from betahat.present.numbers import number
 from betahat.solvers.likelihood import Outcome
@@ -89,12 +90,9 @@ class GlmFit(CheckedFit):
 
     def _block_fitted(self, block: Block) -> Array:
         mean: Array = self._outcome.family.link.inverse(self._block_linear(block))
-        separation = self._outcome.separation
-        return (
-            mean
-            if separation is None
-            else np.where(separation.sides(block) == 0, mean, self._outcome.observed(block)[0])
-        )
+        if (separation := self._outcome.separation) is None:
+            return mean
+        return np.where(separation.sides(block) == 0, mean, self._block_observed(block))
 
     def _block_observed(self, block: Block) -> Array:
         return self._outcome.observed(block)[0]
@@ -145,14 +143,11 @@ class GlmFit(CheckedFit):
 
         return Scores(self._design, of_block, self._factor.root, classical, self.nobs, self._factor.growth)
 
-    def _refit(self, rows: Any, plain: Factor) -> Estimates:
-        from betahat.models.glm import estimate_glm, glm_estimates
-
+    def _refit(self, rows: Rows, plain: Factor) -> Estimates:
         family = replace(self._outcome.family, theta=math.inf) if self._theta_estimated else self._outcome.family
-        found = estimate_glm(
-            self._design, rows, plain, Outcome(family, self._outcome.level_values), self.firth, self._theta_estimated
-        )
-        return glm_estimates(self._design, found, self._estimates.covariance)[0]
+        outcome = Outcome(family, self._outcome.level_values)
+        found = estimate_glm(self._design, rows, plain, outcome, self.firth, self._theta_estimated)
+        return found.estimates(self._estimates.covariance)[0]
 
     def _profiler(self) -> Profiler:
         return Profiler(
@@ -163,7 +158,7 @@ class GlmFit(CheckedFit):
         """The analysis of deviance: a likelihood-ratio test for each term. Under a robust covariance, Wald tests."""
         if self._estimates.covariance.meat is not None:
             return super().anova(type)
-        with blas_threads_for(len(self._estimates.names)):
+        with blas_threads_for(len(self._estimates.names)), np.errstate(all="ignore"):
             dfs, changes = self._profiler().term_deviances(type, self._margins)
         tests = [Test.chi_square(_scaled(change, self.dispersion), df) for df, change in zip(dfs, changes, strict=True)]
         columns = {
@@ -182,7 +177,7 @@ class GlmFit(CheckedFit):
                 "A profile likelihood trusts the family, so it cannot use a robust covariance. Use table()."
             )
         drop = Test.chi_square(0, 1).critical_value(1 - level) * self.dispersion
-        with blas_threads_for(len(self._estimates.names)):
+        with blas_threads_for(len(self._estimates.names)), np.errstate(all="ignore"):
             lower, upper = self._profiler().intervals(self._coefficients(), self._columns()["se"], self._limits, drop)
         return table({"lower": lower, "upper": upper}, self._names)
 
@@ -191,12 +186,9 @@ class GlmFit(CheckedFit):
             raise BetahatError(
                 "Firth's penalty differs between the fits. Use anova() on the larger, which keeps it the same."
             )
-        change = (
-            2 * (self.loglik - smaller.loglik)
-            if self.theta
-            else _scaled(smaller.deviance - self.deviance, self.dispersion)
-        )
-        return Test.chi_square(max(change, 0), self.rank - smaller.rank)
+        # Negative binomial deviances at different shapes are not comparable.
+        change = 2 * (self.loglik - smaller.loglik) if self.theta else smaller.deviance - self.deviance
+        return Test.chi_square(_scaled(max(change, 0), self.dispersion), self.rank - smaller.rank)
 
     def _precision_times(self, values: Array) -> Array:
         return np.asarray(

@@ -19,7 +19,11 @@ from betahat.inference.terms import term_tests
 from betahat.linalg.search import root_beyond
 from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import orthonormal_basis, solve_definite
+from betahat.models.glm_estimation import constant_coefficients
 from betahat.solvers.likelihood import Likelihood, Maximum, Outcome
+
+_OUT_OF_RANGE = 1e3
+"""The excess where no fit keeps the means in their range: far outside any interval."""
 
 
 class Profiler:
@@ -27,7 +31,7 @@ class Profiler:
         self, design: Design, outcome: Outcome, weight: float, firth: bool, coef: Array, deviance: float
     ) -> None:
         schema, self.plain = design.schema, design.factorise()
-        self.layout, subspace = schema.layout, Subspace.of(self.plain)
+        self.layout, self.constant, subspace = schema.layout, constant_coefficients(design), Subspace.of(self.plain)
         self.geometry = Estimates.of(schema.names, schema.basis, self.plain, coef, Covariance(1, 1))
         self.likelihood = Likelihood(design.for_iteration(), replace(outcome, separation=None), subspace, weight, firth)
         self.axes = subspace.locate(self.plain, self.plain.root)
@@ -44,14 +48,14 @@ class Profiler:
                 hessian, target = self.best.hessian, self.best.point if near is None else near
                 yield anchor + free @ solve_definite(free.T @ hessian @ free, free.T @ hessian @ (target - anchor))[0]
             yield self.likelihood.first_step(anchor, free)
-            if self.layout.constant is not None and self.best is not None:
-                yield self.likelihood.subspace.locate(self.plain, self.layout.constant * self._level())
+            if self.constant is not None and self.best is not None:
+                yield self.likelihood.subspace.locate(self.plain, self.constant * self._level())
 
-        return self.likelihood.maximise(starts(), free, precision=1e-14)
+        return self.likelihood.maximise(starts(), free, precision=1e-14, edge=True)
 
     def _level(self) -> float:
         """The mean linear predictor, which lies in the link's range if the fit does."""
-        ones = self.plain.triangle @ self.layout.constant
+        ones = self.plain.triangle @ self.constant
         return float(ones @ (self.plain.triangle @ self.geometry.working.coef) / (ones @ ones))
 
     def term_deviances(self, type: int, margins: Callable[[], Margins]) -> tuple[list[int], list[float]]:
@@ -91,7 +95,7 @@ class Profiler:
             try:
                 found = self._constrained(value * along, loadings[:, None], near)
             except ConvergenceError:
-                return 1e3
+                return _OUT_OF_RANGE
             near = found.point
             return math.sqrt(max(found.objective - self.lowest, 0)) - math.sqrt(drop)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from betahat.arrays import EPS, Array, row_norms, series, table
+from betahat.arrays import EPS, Array, series, table
 from betahat.data.columns import Column, as_numbers
 from betahat.data.opening import open_source
 from betahat.data.table import Table
@@ -18,7 +18,6 @@ from betahat.design.build import build_design
 from betahat.design.design import Design
 from betahat.errors import (
     BetahatError,
-    ConvergenceError,
     DataError,
     FormulaError,
     check_choice,
@@ -35,11 +34,11 @@ from betahat.inference.linear import normal_loglik
 from betahat.inference.prediction import COLUMNS, new_rows
 from betahat.inference.scores import Scores
 from betahat.linalg.least_squares import length
-from betahat.linalg.rows import HeldRows
-from betahat.linalg.triangular import invert_upper, triangle_of
+from betahat.linalg.rows import Block, HeldRows
 from betahat.models.equations import named_start
 from betahat.models.fit import Fit
-from betahat.solvers.damped import damped_step, not_identified
+from betahat.solvers.curves import CurveProblem, CurveSolution
+from betahat.solvers.differences import first_steps
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,50 +72,32 @@ class Curve:
         rows = np.empty((len(point) + 1, self.size))
         for j, row in (*value.slopes.items(), (-1, value.value)):
             rows[j] = row
+        if not np.isfinite(rows).all():
+            self._mend_slopes(point, rows)
         return rows
+
+    def _mend_slopes(self, point: Array, rows: Array) -> None:
+        """The chain rule gives 0 x inf where a curve has levelled off, as a dose-response curve in log(0) has."""
+        for j, step in enumerate(np.diag(first_steps(point, 1e-6))):
+            if (undefined := ~np.isfinite(rows[j]) & np.isfinite(rows[-1])).any():
+                with np.errstate(all="ignore"):
+                    slopes = (self.values(point + step) - self.values(point - step)) / (2 * step[j])
+                rows[j, undefined] = slopes[undefined]
+
+    def fit(self, y: Array, weights: Array | None, start: Array) -> CurveSolution:
+        roots = 1.0 if weights is None else np.sqrt(weights)
+
+        def with_slopes(point: Array) -> Array:
+            rows = self.with_slopes(point)
+            rows[-1] -= y
+            return rows if weights is None else rows * roots
+
+        rounding = 4 * EPS * length(y * roots)
+        with np.errstate(all="ignore"):
+            return CurveProblem(with_slopes, rounding, self.names).solve(start)
 
     def take(self, rows: Array) -> Curve:
         return Curve(self.formula, self.names, {name: column[rows] for name, column in self.columns.items()}, len(rows))
-
-
-def _solve(curve: Curve, y: Array, roots: Array | None, point: Array) -> tuple[Array, Array, float, int]:
-    """The estimate, the root of (J'WJ)⁻¹, the residuals' length, and the iterations."""
-
-    def weighted(values: Array) -> Array:
-        return values if roots is None else values * roots
-
-    scales, radius, rounding, previous = np.zeros(len(point)), math.inf, 4 * EPS * length(weighted(y)), math.inf
-    for iteration in range(1, 1000):
-        rows = curve.with_slopes(point)
-        rows[-1] -= y
-        triangle = triangle_of(weighted(rows).T)
-        if not np.isfinite(triangle).all():
-            break
-        size, jacobian, along = length(triangle[:, -1]), triangle[:-1, :-1], triangle[:-1, -1]
-        norms = row_norms(jacobian.T)
-        scales = np.maximum(scales, norms)
-        units, offset = np.where(scales > 0, scales, 1), length(along)
-        found = None
-        if offset > 1e-10 * size / math.sqrt(len(y)) + rounding and not previous <= offset < 1e-7 * size:
-            radius = min(radius, 100 * (length(units * point) or size))
-
-            def size_at(step: Array, point: Array = point, units: Array = units) -> float:
-                return length(weighted(curve.values(point + step / units) - y))
-
-            found = damped_step(jacobian / units, along, radius, size, size_at)
-        if found is None:
-            _, singular, axes = np.linalg.svd(jacobian / np.where(norms > 0, norms, 1))
-            if (flat := singular <= 1e-11 * singular[0]).any():
-                raise not_identified(axes[flat].T, curve.names)
-            if offset > 1e-6 * size + 100 * rounding:
-                break
-            return point, invert_upper(jacobian), size if size > rounding else 0.0, iteration
-        point, radius, previous = point + found[0] / units, found[1], offset
-    reached = ", ".join(f"{name} = {value:.4g}" for name, value in zip(curve.names, point, strict=True))
-    raise ConvergenceError(
-        f"The non-linear fit did not converge; it had reached {reached}. Try starting values nearer to the data, "
-        "or a simpler curve if a parameter keeps growing."
-    )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -167,7 +148,7 @@ class NonlinearFit(Fit):
 
     @property
     def residuals(self) -> pd.Series[float]:
-        return (self._observed[1] - self.fitted).rename("residual")
+        return series(self._observed[1] - self.fitted.to_numpy(), self._design.index(), "residual")
 
     def predict(self, new: Any = None, interval: str | None = None, level: float = 0.95, weights: Any = None) -> Any:
         """The curve at `new` rows, or at those fitted. Intervals are by the delta method."""
@@ -236,8 +217,8 @@ class NonlinearFit(Fit):
         return Resampler(
             self._design,
             len(start),
-            lambda rows: _solve(curve.take(rows), y[rows], roots[rows], start)[0],
-            lambda errors: _solve(curve, fitted + errors / roots, roots, start)[0],
+            lambda rows: curve.take(rows).fit(y[rows], None if weights is None else weights[rows], start).point,
+            lambda errors: curve.fit(fitted + errors / roots, weights, start).point,
             (y - fitted) * roots,
         )
 
@@ -269,21 +250,15 @@ def _variables(formula: Formula, parameters: tuple[str, ...], available: Any) ->
 
 
 def nls(formula: str, data: Any, *, start: Mapping[str, float], weights: Any = None) -> NonlinearFit:
-    """Fit a curve such as "y ~ a * x / (b + x)" by least squares. `start` names the parameters and their first values."""
+    """Fit a curve such as "y ~ a * x / (b + x)" by least squares. `start` names the parameters."""
     if not isinstance(formula, str) or not hasattr(start, "keys") or (parsed := parse_formula(formula)).left is None:
         raise BetahatError('nls() takes a formula such as "y ~ a * exp(b * x)", and start={"a": 1, "b": 0.1}.')
     names, point = named_start(start)
-    if unused := [name for name in names if all(node.value != name for node in parsed.predictor_nodes)]:
-        raise FormulaError(f"start names {unused[0]!r}, which the right side of the formula does not use. Remove it.")
     source = open_source(data, [name for name in parsed.names if name not in names and name not in CONSTANTS])
     variables = _variables(parsed, names, source.names)
-    for node in parsed.predictor_nodes:
-        if node.value in variables and node.value not in source.names:
-            raise node.error(
-                f"{node.value!r} is neither a column nor in start. {suggestion(node.value, [*source.names, *names])}"
-            )
+    _check_names(parsed, names, variables, source.names)
     design = build_design(f"{parsed.left.text} ~ 0", source, weights=weights, required=variables, load=True)
-    if design.count <= len(names):
+    if (df := design.count - len(names)) <= 0:
         raise DataError(
             f"{design.count} rows are too few for {len(names)} parameters. Add rows, or simplify the curve."
         )
@@ -291,29 +266,36 @@ def nls(formula: str, data: Any, *, start: Mapping[str, float], weights: Any = N
     # The fit keeps its own copy, since these columns are not among those that the design watches for changes.
     columns = {name: column[np.arange(design.count)] for name, column in design.columns(variables).items()}
     curve = Curve(parsed, names, columns, design.count)
-    for name, column in columns.items():
-        if isinstance(column, np.ndarray) and (infinite := np.isinf(column)).any():
-            raise not_finite(repr(name), column, block.row_name, int(infinite.argmax()))
-    if not (finite := np.isfinite(curve.with_slopes(point)).all(axis=0)).all():
-        raise DataError(
-            f"The curve or its derivative is undefined in {block.row_name(int(finite.argmin()))} at the starting values. "
-            "Start where it is defined."
-        )
-    with np.errstate(all="ignore"):
-        point, root, norm, iterations = _solve(
-            curve, block.response, None if block.weights is None else np.sqrt(block.weights), point
-        )
-    df = design.count - len(names)
-    estimates = Estimates.plain(
-        names, point, root, Covariance(norm / math.sqrt(df), df, noise=1e-13 * length(block.response))
-    )
+    _check_defined(curve, point, block)
+    found = curve.fit(block.response, block.weights, point)
+    covariance = Covariance(found.residual_norm / math.sqrt(df), df, noise=1e-13 * length(block.response))
     return NonlinearFit(
-        _estimates=estimates,
+        _estimates=Estimates.plain(names, found.point, found.root, covariance),
         nobs=design.count,
         df_resid=df,
         formula=formula,
-        iterations=iterations,
-        _residual_norm=norm,
+        iterations=found.iterations,
+        _residual_norm=found.residual_norm,
         _design=design,
         _curve=curve,
     )
+
+
+def _check_names(formula: Formula, parameters: Sequence[str], variables: list[str], columns: Sequence[str]) -> None:
+    if unused := [name for name in parameters if all(node.value != name for node in formula.predictor_nodes)]:
+        raise FormulaError(f"start names {unused[0]!r}, which the right side of the formula does not use. Remove it.")
+    for node in formula.predictor_nodes:
+        if node.value in variables and node.value not in columns:
+            hint = suggestion(node.value, [*columns, *parameters])
+            raise node.error(f"{node.value!r} is neither a column nor in start. {hint}")
+
+
+def _check_defined(curve: Curve, start: Array, block: Block) -> None:
+    for name, column in curve.columns.items():
+        if isinstance(column, np.ndarray) and (infinite := np.isinf(column)).any():
+            raise not_finite(repr(name), column, block.row_name, int(infinite.argmax()))
+    if not (finite := np.isfinite(curve.with_slopes(start)).all(axis=0)).all():
+        raise DataError(
+            f"The curve or its derivative is undefined in {block.row_name(int(finite.argmin()))} "
+            "at the starting values. Start where it is defined."
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, overload
 
@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from betahat.arrays import Array
-from betahat.data.threads import blas_threads_for
+from betahat.data.threads import blas_threads_for, single_blas_thread
 from betahat.design.build import build_design
 from betahat.design.design import Design
 from betahat.errors import BetahatError
@@ -26,6 +26,9 @@ from betahat.models.collection import Fits
 from betahat.models.formula_fit import TargetFit, target_estimates
 from betahat.solvers.quantile import QuantileSolver
 
+_SMALL = 2000
+_ROUNDING = 1e-11
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class QuantileFit(TargetFit):
@@ -38,14 +41,12 @@ class QuantileFit(TargetFit):
     _resamples_errors: ClassVar[bool] = False
 
     def _scores(self) -> Scores:
-        return _density_scores(self._design, self._factor, self._coef, self.tau)[0]
+        return _density_scores(self._design, _Problem.of(self._design, self._factor), self._coef, self.tau)[0]
 
     def _refit(self, rows: Rows, plain: Factor) -> Estimates:
-        block, subspace = rows.joined(), Subspace.of(plain)
-        point, _ = QuantileSolver(block.x, subspace, block.target, block.weights).solve(
-            self.tau, subspace.locate(plain, self._coef)
-        )
-        return target_estimates(self._design, plain, subspace.lift(point), Covariance(1, 1))
+        problem = _Problem.of(rows, plain)
+        point, _ = problem.solve(self.tau, problem.subspace.locate(plain, self._coef))
+        return target_estimates(self._design, plain, problem.subspace.lift(point), Covariance(1, 1))
 
     def _kind(self) -> str:
         return f"Quantile regression (tau = {self.tau:g})"
@@ -61,38 +62,60 @@ def rq(
     formula: Any, data: Any, *, tau: Sequence[float] | Array, weights: Any = None, intercept: bool = True
 ) -> Fits: ...
 def rq(formula: Any, data: Any, *, tau: Any = 0.5, weights: Any = None, intercept: bool = True) -> QuantileFit | Fits:
-    """Fit the `tau` quantile of the response by minimising the check loss exactly. A list of `tau` gives a collection."""
-    taus = list(dict.fromkeys(np.ravel(np.asarray(tau, np.float64)).tolist()))
-    if not taus or not all(0 < each < 1 for each in taus):
-        raise BetahatError(f"tau={tau!r} must lie strictly between 0 and 1: the median is 0.5.")
+    """Fit the `tau` quantile by minimising the check loss exactly. A list of `tau` gives a collection."""
+    taus = _read_taus(tau)
     design = build_design(formula, data, weights=weights, intercept=intercept, load=True)
-    factor, block, fits = design.factorise(), design.joined(), {}
-    subspace = Subspace.of(factor)
-    solver, point = QuantileSolver(block.x, subspace, block.target, block.weights), None
+    problem = _Problem.of(design, design.factorise())
+    factor, point, fits = problem.factor, None, {}
     for each in taus:
-        with blas_threads_for(max(factor.rank, 25 * (block.size > 2000))), np.errstate(all="ignore"):
-            point, residuals = solver.solve(each, point)
-        coef, weighted = subspace.lift(point), block.weighted(residuals)
-        objective = float(each * weighted.sum() - np.minimum(weighted, 0).sum())
-        estimates = target_estimates(
-            design, factor, coef, partial(_local_density_covariance, design, factor, coef, each)
-        )
-        nobs = design.count
+        point, residuals = problem.solve(each, point)
+        coef, weighted = problem.subspace.lift(point), problem.block.weighted(residuals)
+        # Only a small fit keeps its rows for the standard errors; a large one reads them again.
+        kept = problem if design.count <= _SMALL else None
+        covariance = partial(_local_density_covariance, design, factor, coef, each, kept)
         fits[each] = QuantileFit(
-            _estimates=estimates,
-            nobs=nobs,
-            df_resid=nobs - factor.rank,
+            _estimates=target_estimates(design, factor, coef, covariance),
+            nobs=design.count,
+            df_resid=design.count - factor.rank,
             _design=design,
             _factor=factor,
             _coef=coef,
             tau=each,
-            objective=objective,
+            objective=float(each * weighted.sum() - np.minimum(weighted, 0).sum()),
         )
-    return (
-        fits[taus[0]]
-        if np.ndim(tau) == 0
-        else Fits.of(fits, "tau", f"Quantile regressions: {design.plan.formula.text}")
-    )
+    if np.ndim(tau) == 0:
+        return fits[taus[0]]
+    return Fits.of(fits, "tau", f"Quantile regressions: {design.plan.formula.text}")
+
+
+def _read_taus(tau: Any) -> list[float]:
+    try:
+        taus = list(dict.fromkeys(np.asarray(tau, np.float64).ravel().tolist()))
+    except (TypeError, ValueError):
+        taus = []
+    if not taus or not all(0 < each < 1 for each in taus):
+        raise BetahatError(f"tau={tau!r} must lie strictly between 0 and 1: the median is 0.5.")
+    return taus
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """A design's rows in memory, ready for any τ."""
+
+    block: Block
+    factor: Factor
+    subspace: Subspace
+    solver: QuantileSolver
+
+    @staticmethod
+    def of(rows: Rows, factor: Factor) -> _Problem:
+        block, subspace = rows.joined(), Subspace.of(factor)
+        return _Problem(block, factor, subspace, QuantileSolver(block.x, subspace, block.target, block.weights))
+
+    def solve(self, tau: float, start: Array | None) -> tuple[Array, Array]:
+        threads = single_blas_thread() if self.block.size > _SMALL else blas_threads_for(self.factor.rank)
+        with threads, np.errstate(all="ignore"):
+            return self.solver.solve(tau, start)
 
 
 def hall_sheather(tau: float, count: int) -> float:
@@ -104,47 +127,40 @@ def hall_sheather(tau: float, count: int) -> float:
     return width
 
 
-def _density_scores(design: Design, factor: Factor, coef: Array, tau: float) -> tuple[Scores, Array | None]:
+def _density_scores(design: Design, problem: _Problem, coef: Array, tau: float) -> tuple[Scores, Array | None]:
     """Each row's density is from how far its fitted quantile rises between two nearby τ (Hendricks and Koenker, 1992).
 
     Also gives a projection onto the directions in which no row has any density.
     """
-    block, subspace, width = design.joined(), Subspace.of(factor), hall_sheather(tau, design.count)
-    solver, start = QuantileSolver(block.x, subspace, block.target, block.weights), subspace.locate(factor, coef)
-    with blas_threads_for(max(factor.rank, 25 * (block.size > 2000))), np.errstate(all="ignore"):
-        (_, below), (_, above) = (solver.solve(tau + side * width, start) for side in (-1, 1))
-    rise = below - above
-    real = (
-        rise
-        > 1e-11 * np.maximum(np.abs(block.target - below), np.abs(block.target - above)) + 1e-11 * np.abs(rise).max()
-    )
-    scale = float(rise[real].mean()) / (2 * width) if real.any() else math.nan
-    densities = block.weighted(np.where(real, 2 * width * scale / np.where(real, rise, 1), 0))
-    axes = subspace.spread(subspace.locate(factor, factor.root))
-    values, vectors = np.linalg.eigh(axes.T @ np.asarray(solver.exact.x.gram(densities)) @ axes)
+    block, factor, subspace, width = problem.block, problem.factor, problem.subspace, hall_sheather(tau, design.count)
+    (_, below), (_, above) = (problem.solve(tau + side * width, subspace.locate(factor, coef)) for side in (-1, 1))
+    rise, sizes = below - above, np.maximum(np.abs(block.target - below), np.abs(block.target - above))
+    rising = rise > _ROUNDING * (sizes + np.abs(rise).max())
+    # Densities are relative to the mean one, whose inverse is the scale.
+    mean_rise = float(rise[rising].mean()) if rising.any() else math.nan
+    densities = block.weighted(np.divide(mean_rise, rise, out=np.zeros(len(rise)), where=rising))
+    axes, scale = subspace.spread(subspace.locate(factor, factor.root)), mean_rise / (2 * width)
+    values, vectors = np.linalg.eigh(axes.T @ np.asarray(problem.solver.exact.x.gram(densities)) @ axes)
     flat = values <= 1e-12 * values.max(initial=0)
-    inverse, noise = (
-        (vectors[:, ~flat] / values[~flat]) @ vectors[:, ~flat].T,
-        1e-11 * float(np.abs(block.target).mean()),
-    )
+    inverse = (vectors / np.where(flat, np.inf, values)) @ vectors.T
+    unknown = vectors[:, flat] @ vectors[:, flat].T if flat.any() else None
+    noise = _ROUNDING * float(sizes.mean())
 
     def of_block(block: Block) -> tuple[Array, None]:
         return scale * block.weighted(tau - (block.target - block.x.times(coef) < -noise)), None
 
-    classical = Covariance(scale, design.count - factor.rank)
-    unknown = vectors[:, flat] @ vectors[:, flat].T if flat.any() else None
-    return Scores(
-        design, of_block, factor.root, classical, design.count, factor.growth, "a quantile fit does not have", inverse
-    ), unknown
+    classical, no_leverage = Covariance(scale, design.count - factor.rank), "a quantile fit does not have"
+    return Scores(design, of_block, factor.root, classical, design.count, factor.growth, no_leverage, inverse), unknown
 
 
-def _local_density_covariance(design: Design, factor: Factor, coef: Array, tau: float) -> Covariance:
-    scores, unknown = _density_scores(design, factor, coef, tau)
+def _local_density_covariance(
+    design: Design, factor: Factor, coef: Array, tau: float, problem: _Problem | None
+) -> Covariance:
+    problem = problem or _Problem.of(design, factor)
+    (scores, unknown), weights = _density_scores(design, problem, coef, tau), problem.block.weights
     assert scores.inverse_jacobian is not None
-    if design.schema.reader.weights is None:
+    if weights is None:
         meat = scores.inverse_jacobian @ scores.inverse_jacobian
     else:
-        meat = scores.meat(
-            np.asarray(design.reduce(lambda block: scores.parts(block)[0].gram(block.weighted(block.weighted(1)))))
-        )
-    return replace(scores.classical, label="local density", meat=tau * (1 - tau) * meat, unknown=unknown)
+        meat = scores.meat(np.asarray(scores.parts(problem.block)[0].gram(weights * weights)))
+    return Covariance(scores.scale, scores.classical.df, "local density", tau * (1 - tau) * meat, unknown)

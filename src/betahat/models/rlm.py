@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.threads import blas_threads_for
+from betahat.data.threads import blas_threads_for, single_blas_thread
 from betahat.design.build import build_design
 from betahat.errors import BetahatError, DataError, check_choice
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
 from betahat.inference.scores import Scores
 from betahat.linalg.factor import Factor
-from betahat.linalg.matrices import QuadraticForm
+from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block, Rows, join
 from betahat.linalg.subspace import Subspace
 from betahat.models.formula_fit import TargetFit, target_estimates
-from betahat.solvers.m_estimation import S_TUNING, Loss, Regression, m_scale, median_size, s_start, search_sample
+from betahat.solvers.m_estimation import Loss, Regression, Reweighted, median_size
+from betahat.solvers.s_estimation import s_estimate
 
 if TYPE_CHECKING:
     import pandas as pd
 
 TUNING = {"huber": 1.345, "bisquare": 4.685}
+_SMALL = 2000
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -37,6 +39,9 @@ class RobustFit(TargetFit):
     iterations: int
     _seed: int | None
 
+    def _loss(self) -> Loss:
+        return Loss(self.loss, TUNING[self.loss])
+
     def _standardised(self, block: Block) -> tuple[Array, Any]:
         roots = 1.0 if block.weights is None else np.sqrt(block.weights)
         residuals = self._block_residuals(block) * roots
@@ -45,39 +50,27 @@ class RobustFit(TargetFit):
     @property
     def robustness_weights(self) -> pd.Series[float]:
         """How much each row counts in the end: near 0 for an outlier."""
-        loss = Loss(self.loss, TUNING[self.loss])
+        loss = self._loss()
         return self._per_row(self._design.collect(lambda block: loss.weights(self._standardised(block)[0])), "weight")
 
     def _scores(self) -> Scores:
-        loss, root = Loss(self.loss, TUNING[self.loss]), self._factor.root
+        loss, factor, subspace = self._loss(), self._factor, Subspace.of(self._factor)
 
         def of_block(block: Block) -> tuple[Array, None]:
             u, roots = self._standardised(block)
             return self.scale * roots * u * loss.weights(u), None
 
-        subspace = Subspace.of(self._factor)
-        gram = self._design.reduce(
-            lambda b: subspace.matrix(b.x).gram(b.weighted(loss.slopes(self._standardised(b)[0])))
-        )
-        axes = subspace.locate(self._factor, root)
-        inverse, classical = (
-            np.linalg.pinv(axes.T @ subspace.gram(gram) @ axes, hermitian=True),
-            Covariance(self.scale, self.df_resid),
-        )
-        return Scores(
-            self._design,
-            of_block,
-            root,
-            classical,
-            self.nobs,
-            self._factor.growth,
-            "a robust fit does not have",
-            inverse,
-        )
+        def jacobian(block: Block) -> Any:
+            return subspace.matrix(block.x).gram(block.weighted(loss.slopes(self._standardised(block)[0])))
+
+        axes = subspace.locate(factor, factor.root)
+        inverse = np.linalg.pinv(axes.T @ subspace.gram(self._design.reduce(jacobian)) @ axes, hermitian=True)
+        classical, no_leverage = Covariance(self.scale, self.df_resid), "a robust fit does not have"
+        return Scores(self._design, of_block, factor.root, classical, self.nobs, factor.growth, no_leverage, inverse)
 
     def _refit(self, rows: Rows, plain: Factor) -> Estimates:
-        coef = _estimate(rows, plain, Loss(self.loss, TUNING[self.loss]), self.method, self._seed)[0]
-        return target_estimates(self._design, plain, coef, Covariance(1, 1))
+        found = _estimate(rows, plain, self._loss(), self.method, self._seed)
+        return target_estimates(self._design, plain, Subspace.of(plain).lift(found.point), Covariance(1, 1))
 
     def _kind(self) -> str:
         return f"Robust regression ({self.method.upper()}, {self.loss})"
@@ -115,76 +108,46 @@ def rlm(
     factor, count, chosen = design.factorise(), design.count, Loss(name, TUNING[name])
     if count <= factor.rank:
         raise DataError(f"{count} rows cannot show outliers among {factor.rank} parameters. Use fewer terms.")
-    coef, residuals, scale, iterations = _estimate(design, factor, chosen, method, seed)
-    spread, df = 0.0, count - factor.rank
-    if scale:
-        # Huber's (1981) covariance, with his correction for small samples.
-        u = residuals / scale
-        slopes, pulls = chosen.slopes(u), u * chosen.weights(u)
-        mean = float(slopes.mean())
-        correction = 1 + factor.rank * float(slopes.var(ddof=1)) / (count * mean * mean)
-        spread = scale * math.sqrt(pulls @ pulls / df) * correction / mean
-    estimates = target_estimates(
-        design,
-        factor,
-        coef,
-        Covariance(spread, df, noise=1e-11 * float(np.hypot.reduce(coef * factor.norms, initial=0))),
-    )
+    found, df = _estimate(design, factor, chosen, method, seed), count - factor.rank
+    coef = Subspace.of(factor).lift(found.point)
+    covariance = Covariance(_spread(found, chosen, df), df, noise=1e-11 * length(coef * factor.norms))
     return RobustFit(
-        _estimates=estimates,
+        _estimates=target_estimates(design, factor, coef, covariance),
         nobs=count,
         df_resid=df,
         _design=design,
         _factor=factor,
         _coef=coef,
-        loss=name,
+        loss=chosen.name,
         method=method,
-        scale=scale,
-        iterations=iterations,
+        scale=found.scale,
+        iterations=found.iterations,
         _seed=seed,
     )
 
 
-def _estimate(rows: Rows, factor: Factor, loss: Loss, method: str, seed: int | None) -> tuple[Array, Array, float, int]:
+def _spread(found: Reweighted, loss: Loss, df: int) -> float:
+    """What takes the place of σ in Huber's (1981) covariance, with his correction for small samples."""
+    if not found.scale:
+        return 0.0
+    u = found.residuals / found.scale
+    slopes, pulls, rank = loss.slopes(u), u * loss.weights(u), len(u) - df
+    if (mean := float(slopes.mean())) <= 0:
+        return math.nan
+    correction = 1 + rank * float(slopes.var(ddof=1)) / (len(u) * mean * mean)
+    return found.scale * math.sqrt(pulls @ pulls / df) * correction / mean
+
+
+def _estimate(rows: Rows, factor: Factor, loss: Loss, method: str, seed: int | None) -> Reweighted:
     blocks, subspace = rows.reduce(lambda block: [block]), Subspace.of(factor)
-    with blas_threads_for(max(factor.rank, 25 * (rows.count > 2000))), np.errstate(all="ignore"):
+    with single_blas_thread() if rows.count > _SMALL else blas_threads_for(factor.rank), np.errstate(all="ignore"):
         regression = Regression(blocks, subspace)
         if method == "m" or not factor.rank:
-            start = subspace.locate(
-                factor, factor.solve(sum(block.x.cross(block.weighted(block.target)) for block in blocks))
-            )
-            point, residuals, scale, iterations = regression.solve(
-                loss, start, lambda residuals, _: median_size(residuals)
-            )
-        else:
-            point, residuals, scale, iterations = _s_estimate(
-                regression, join(blocks), factor, np.random.default_rng(seed)
-            )
-            if scale:
-                point, residuals, _, further = regression.solve(loss, point, lambda _, __: scale)
-                iterations += further
-    return subspace.lift(point), residuals, scale, iterations
-
-
-def _s_estimate(
-    regression: Regression, whole: Block, factor: Factor, rng: np.random.Generator
-) -> tuple[Array, Array, float, int]:
-    subspace, df = regression.subspace, whole.size - factor.rank
-    sample = search_sample(
-        whole, lambda: whole.weighted(whole.x.quadratic(QuadraticForm(factor.root))), factor.rank, rng
-    )
-    roots = 1.0 if sample.weights is None else np.sqrt(sample.weights)
-    # The columns are only scaled: rotating them would spread a few bad leverage points over all.
-    columns = subspace.cross(subspace.matrix(sample.x).dense()) * roots
-    sizes = np.abs(columns).mean(axis=1)
-    sizes[sizes == 0] = 1
-    start = s_start(columns / sizes[:, None], sample.target * roots, 1 - factor.rank / sample.size, rng) / sizes
-
-    def rescale(residuals: Array, scale: float) -> float:
-        if np.count_nonzero(np.abs(residuals) > regression.rounding) <= df / 2:
-            return 0.0
-        return float(
-            m_scale(residuals, scale if scale > 0 else median_size(residuals) or np.abs(residuals).mean(), df, 50)
-        )
-
-    return regression.solve(Loss("bisquare", S_TUNING), start, rescale)
+            cross = np.sum([block.x.cross(block.weighted(block.target)) for block in blocks], axis=0)
+            start = subspace.locate(factor, factor.solve(cross))
+            return regression.solve(loss, start, lambda residuals, _: median_size(residuals))
+        initial = s_estimate(regression, join(blocks), factor, np.random.default_rng(seed))
+        if not initial.scale:
+            return initial
+        found = regression.solve(loss, initial.point, lambda *_: initial.scale)
+        return replace(found, iterations=initial.iterations + found.iterations)

@@ -6,42 +6,68 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy.linalg import lapack
 
 from betahat.arrays import Array
 from betahat.errors import NotIdentifiedError, listing
 
+_SINGULAR = 1e-13
+_MOST_DAMPINGS = 30
+
 
 def damped_step(
-    jacobian: Array, residuals: Array, radius: float, size: float, size_at: Callable[[Array], float], tries: int = 40
+    jacobian: Array,
+    residuals: Array,
+    radius: float,
+    size: float,
+    size_at: Callable[[Array], float],
+    tries: int = 40,
+    noise: float = 1e-13,
 ) -> tuple[Array, float] | None:
     """A step of at most `radius` that lowers the residuals' length from `size`, and the next radius.
 
     The linear model is `residuals + jacobian @ step`; `size` may also hold a part that no step can change.
+    `noise` is the share of the squared size that rounding can hide. Call with floating-point warnings off.
     """
-    left, singular, right = np.linalg.svd(jacobian, full_matrices=False)
-    usable = singular > 1e-13 * singular.max(initial=0)
-    singular, right, along = singular[usable], right[usable], (residuals / size) @ left[:, usable]
-    for _ in range(tries if along.any() else 0):
-        damping, reach = 0.0, radius / size
-        while (norm := math.hypot(*(moves := along * singular / (singular**2 + damping)).tolist())) > 1.1 * reach:
-            damping += (norm / reach - 1) / float(np.square(moves / norm) @ (1 / (singular**2 + damping)))
-        step, promised = -size * (moves @ right), float((moves * singular) @ (2 * along - moves * singular))
-        gained = 1 - (size_at(step) / size) ** 2
-        if gained > 1e-4 * promised or (promised < 1e-13 and gained > -1e-13):
-            good = gained > 0.75 * promised or promised < 1e-13
-            return step, max(
-                radius, 3 * norm * size
-            ) if good else radius if gained > 0.25 * promised else norm * size / 2
-        radius = norm * size / 4
+    if not (math.isfinite(jacobian.sum()) and 0 < size < math.inf):
+        return None
+    left, singular, right, _ = lapack.dgesvd(jacobian, full_matrices=0)
+    rank = np.count_nonzero(singular > _SINGULAR * singular[0])
+    singular, right, along = singular[:rank], right[:rank], (residuals / size) @ left[:, :rank]
+    for _ in range(tries):
+        moves = _moves_within(singular, along, radius / size)
+        distance = size * math.hypot(*moves.tolist())
+        if not 0 < distance < math.inf:
+            break
+        step = -size * (moves @ right)
+        ratio = size_at(step) / size
+        gained, promised = 1 - ratio * ratio, float((moves * singular) @ (2 * along - moves * singular))
+        if gained > 0.75 * promised or (promised < noise and gained > -noise):
+            return step, max(radius, 3 * distance)
+        if gained > 1e-4 * promised:
+            return step, radius if gained > 0.25 * promised else distance / 2
+        radius = distance / 4
     return None
+
+
+def _moves_within(singular: Array, along: Array, reach: float) -> Array:
+    """The least damped moves along the singular vectors that are about within `reach` (Hebden's iteration)."""
+    squares, damping = singular * singular, np.float64(0)
+    for _ in range(_MOST_DAMPINGS):
+        moves: Array = along * singular / (squares + damping)
+        norm = np.float64(math.hypot(*moves.tolist()))
+        if not norm > 1.1 * reach:
+            break
+        damping += (norm / reach - 1) / (np.square(moves / norm) @ (1 / (squares + damping)))
+    return moves
 
 
 def not_identified(directions: Array, names: Sequence[str]) -> NotIdentifiedError:
     """`directions` are columns along which nothing changes, in units in which the parameters are comparable."""
-    sizes = np.abs(directions) / np.abs(directions).max(axis=0)
-    involved = [name for name, size in zip(names, sizes.max(axis=1), strict=True) if size > 1e-4]
-    how = "has no effect" if len(involved) == 1 else "can change together without any effect"
+    shares = (np.abs(directions) / np.abs(directions).max(axis=0)).max(axis=1)
+    involved = [name for name, share in zip(names, shares, strict=True) if share > 1e-4]
+    fault = "has no effect, so it is" if len(involved) == 1 else "can change together without any effect, so they are"
     return NotIdentifiedError(
-        f"The Jacobian is singular: {listing(involved)} {how}, so {'it is' if len(involved) == 1 else 'they are'} not "
-        "identified. Fix or remove a parameter. If the model should be identified, try other starting values."
+        f"The Jacobian is singular: {listing(involved)} {fault} not identified. Fix or remove a parameter. "
+        "If the model should be identified, try other starting values; there may also be no finite solution."
     )

@@ -12,40 +12,49 @@ from betahat.arrays import Array
 
 Found = TypeVar("Found")
 
+LEEWAY = 8
+"""A tuned change is within this factor of its target."""
+_MOST_ATTEMPTS = 40
+_PROPORTIONAL_ATTEMPTS = 6
+_WIDEST = 1e100
 
-def tuned(change: Callable[[float], tuple[float, Found]], target: float) -> tuple[float, float, Found]:
-    """A multiple of some step whose relative `change` is near `target`; that change; and what came with it.
+
+def tuned(change: Callable[[float], tuple[float, Found]], target: float) -> tuple[float, Found]:
+    """Look for a multiple of some step whose `change` is near `target`. Gives that change, and what came with it.
 
     The change is 0 where no step has any effect, and stays far above `target` where the function jumps.
     """
-    multiple, low, high, best = 1.0, 0.0, math.inf, None
-    for attempt in range(40):
+    multiple, too_short, too_long = 1.0, 0.0, math.inf
+    below = above = None
+    for attempt in range(_MOST_ATTEMPTS):
         size, found = change(multiple)
-        if target / 8 <= size <= 8 * target:
-            return multiple, size, found
+        if target / LEEWAY <= size <= target * LEEWAY:
+            return size, found
         if size < target:
-            low = multiple
+            too_short = multiple
+            below = (size, found) if below is None or size > 2 * below[0] else below
         else:
-            high = multiple
-        if best is None or (math.isfinite(size) and (size > target or not best[1] > target)):
-            best = multiple, size if math.isfinite(size) else 0.0, found
-        guess = multiple * (min(max(target / size, 1e-12), 1e12) if 0 < size < math.inf else 1e8 if size == 0 else 1e-8)
-        multiple = (
-            guess
-            if low < guess < high and (attempt < 6 or not low or high == math.inf)
-            else math.sqrt(low) * math.sqrt(high)
-        )
-        if high < 1.5 * low or not 1e-280 < multiple < 1e280:
+            too_long = multiple
+            above = (size, found) if math.isfinite(size) else above
+        multiple *= 1e8 if size == 0 else min(max(target / size, 1e-12), 1e12) if math.isfinite(size) else 1e-8
+        bracketed = too_short > 0 and too_long < math.inf
+        if bracketed and (attempt >= _PROPORTIONAL_ATTEMPTS or not too_short < multiple < too_long):
+            multiple = math.sqrt(too_short * too_long)
+        if too_long < 1.02 * too_short or not 1 / _WIDEST < multiple < _WIDEST:
             break
-    assert best is not None
-    return best
+    return above or below or (0.0, found)
 
 
 def first_steps(start: Array, share: float) -> Array:
-    """A guess for `tuned` to improve on: a column for each parameter."""
-    return np.diag(share * np.where(start != 0, np.abs(start), 1))
+    """A guess at each parameter's step, for `tuned` to improve on."""
+    return np.asarray(share * np.where(start != 0, np.abs(start), 1))
 
 
 def representable(point: Array, step: Array) -> Array:
     """The step that is really taken when `step` is added to `point`."""
     return np.asarray((point + step) - point)
+
+
+def nudged(point: Array, share: float) -> Array:
+    """Each parameter moved by an unrelated part of `share` of itself: the effect shows how large the terms are."""
+    return np.asarray(point * (1 + share * np.cos(2.4 * np.arange(len(point)))))

@@ -131,6 +131,13 @@ class Family:
         """Whether some responses are fitted best by an infinite linear predictor."""
         return self.kind in ("binomial", "poisson", "negative_binomial") and self.link_name not in ("identity", "sqrt")
 
+    @property
+    def has_edge(self) -> bool:
+        """Whether a finite linear predictor can take the mean to an end of its range that the likelihood allows."""
+        if self.kind == "binomial":
+            return self.link_name in ("log", "identity")
+        return self.kind in ("poisson", "negative_binomial") and self.link_name != "log"
+
     def escapes(self, y: Array) -> Array:
         """-1 or 1 where the response is fitted best by that infinity, and else 0."""
         upwards = self.kind == "binomial" and self.link_name != "log"

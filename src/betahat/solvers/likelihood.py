@@ -17,8 +17,13 @@ from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import cholesky_skipping, invert_upper, solve_definite
 from betahat.solvers.families import Family
 
-_TOLERANCE = 1e-20
+_PRECISION = 1e-20
 _CRAWLING = 1e-7
+"""A gain in deviance, per unit of a row's weight, below which only separation keeps Newton's method slow."""
+_MOST_STEPS = 200
+_MOST_FIRTH_STEPS = 2000  # its Hessian is only approximate
+_MOST_HALVINGS = 60
+_HALVINGS_AT_EDGE = 12
 
 
 @dataclass(frozen=True)
@@ -58,13 +63,22 @@ class Outcome:
         y, weights = self.observed(block)
         half_deviance, score, information = self.family.rows(y, eta, observed)
         if self.separation is not None:
-            inside = self.separation.sides(block) == 0
-            half_deviance, score, information = (
-                np.where(inside, part, 0) for part in (half_deviance, score, information)
-            )
+            separated = self.separation.sides(block) != 0
+            half_deviance[separated] = score[separated] = information[separated] = 0
         if weights is None:
             return half_deviance, score, information
         return half_deviance * weights, score * weights, information * weights
+
+
+@dataclass(frozen=True)
+class _Pulled(Outcome):
+    """Responses moved by the share `pull` towards 1/2, and so off the ends of their range."""
+
+    pull: float = 0.0
+
+    def observed(self, block: Block) -> tuple[Array, Array | None]:
+        y, weights = super().observed(block)
+        return y + self.pull * (0.5 - y), weights
 
 
 @dataclass(frozen=True)
@@ -141,9 +155,8 @@ class Likelihood:
 
         def products(block: Block) -> tuple[Array, Any]:
             y, weights = outcome.observed(block)
-            eta = outcome.family.start(
-                y, 1.0 if weights is None else weights if block.freq is None else weights / block.freq
-            )
+            trials = 1.0 if weights is None else weights if block.freq is None else weights / block.freq
+            eta = outcome.family.start(y, trials)
             _, score, information = outcome.rows(block, eta)
             pull = information * (eta if block.offset is None else eta - block.offset) + score
             usable, x = np.isfinite(pull), subspace.matrix(block.x)
@@ -154,12 +167,18 @@ class Likelihood:
         return np.asarray(anchor + _newton_step(hessian, subspace.cross(cross) - hessian @ anchor, free)[0])
 
     def maximise(
-        self, starts: Iterable[Array], free: Array | None = None, patient: bool = False, precision: float | None = None
+        self,
+        starts: Iterable[Array],
+        free: Array | None = None,
+        patient: bool = False,
+        precision: float | None = None,
+        edge: bool = False,
     ) -> Maximum:
         """From the first start that lies in the family's range, moving along `free`.
 
         It stops early where the steps crawl, as they do under separation, unless told to be `patient`.
         `precision` is the share of the deviance that the last step may still gain.
+        `edge` accepts a maximum at which some mean is at the end of its range.
         """
         family = self.outcome.family
         state = next((state for state in map(self.evaluate, starts) if state.objective < math.inf), None)
@@ -168,36 +187,59 @@ class Likelihood:
                 f"No starting values keep the {family.name} mean in its range under the {family.link_name} link. "
                 'Add an intercept, or use a link such as "log" or "logit".'
             )
+        found = self._newton(state, free, patient, precision)
+        if found is None and family.has_edge:
+            state = self.evaluate(self._from_inside(state.point, free))
+            found = self._newton(state, free, patient, precision)
+            if found is None and edge:
+                return Maximum(state, state.point, state.objective, 0, False)
+        if found is None:
+            place = "where a mean reaches the edge of its range" if family.has_edge else "at infinity"
+            raise ConvergenceError(
+                f"The {family.name} fit with the {family.link_name} link did not converge. "
+                f"Its maximum may lie {place}: try another link, or fewer terms."
+            )
+        return found
+
+    def _from_inside(self, point: Array, free: Array | None) -> Array:
+        """Newton's steps can jam at the edge of the mean's range. Responses pulled inwards act as a barrier there."""
+        outcome = self.outcome
+        for pull in 10.0 ** -np.arange(1, 10):
+            pulled = replace(self, outcome=_Pulled(outcome.family, outcome.level_values, outcome.separation, pull))
+            if found := pulled._newton(pulled.evaluate(point), free, True, pull / 1e4):
+                point = found.state.point
+        return point
+
+    def _newton(self, state: State, free: Array | None, patient: bool, precision: float | None) -> Maximum | None:
+        family = self.outcome.family
         watchful = family.can_separate and not self.firth and not patient
-        typical, previous = self.weight / max(self.rows.count, 1), math.inf
-        for iteration in range(1, 2000 if self.firth else 200):
+        row_weight, previous = self.weight / max(self.rows.count, 1), math.inf
+        for iteration in range(1, _MOST_FIRTH_STEPS if self.firth else _MOST_STEPS):
             step, definite = _newton_step(state.hessian, state.gradient, free)
             if not definite and not family.canonical:
                 step, definite = _newton_step(self.evaluate(state.point, observed=False).hessian, state.gradient, free)
-            decrement = float(step @ state.gradient)
-            scale = typical * self.rows.count if family.can_separate else state.deviance
-            rounding = 1e-26 * float(state.hessian.diagonal() @ np.square(state.point))
-            crawling = watchful and decrement < _CRAWLING * typical and (decrement > 0.05 * previous or not definite)
-            stalled = previous <= decrement < 1e-13 * scale + 1e3 * rounding
-            if decrement <= (precision or _TOLERANCE) * scale + 1e-3 * rounding or stalled or crawling:
-                return Maximum(state, state.point + step, state.objective - decrement, iteration, crawling)
-            slack = (
-                1e-11 * (abs(state.objective) + scale)
-                + 1e3 * rounding
-                + 1e-15 * math.sqrt(abs(state.objective) * rounding * 1e26)
-            )
-            for _ in range(60):
-                trial = self.evaluate(state.point + step)
-                if trial.objective <= state.objective + slack:
-                    break
-                step = step / 2
-            else:
+            gain = float(step @ state.gradient)
+            scale = self.weight if family.can_separate else state.deviance
+            # The squared length of the linear predictor's terms: rounding in them hides any gain far below this.
+            terms = float(np.abs(state.hessian.diagonal()) @ np.square(state.point))
+            converged = gain <= (precision or _PRECISION) * scale + 1e-29 * terms
+            stalled = previous <= gain < 1e-13 * scale + 1e-23 * terms
+            crawling = watchful and gain < _CRAWLING * row_weight and (gain > 0.05 * previous or not definite)
+            if converged or stalled or crawling:
+                return Maximum(state, state.point + step, state.objective - gain, iteration, crawling)
+            size = abs(state.objective)
+            rounding = 1e-11 * (size + scale) + 1e-23 * terms + 1e-15 * math.sqrt(size) * math.sqrt(terms)
+            if (trial := self._halving(state, step, state.objective + rounding)) is None:
                 break
-            state, previous = trial, decrement
-        raise ConvergenceError(
-            f"The {family.name} fit with the {family.link_name} link did not converge. Its maximum may lie where a "
-            'mean reaches the edge of its range: try a link such as "log" or "logit", or fewer terms.'
-        )
+            state, previous = trial, gain
+        return None
+
+    def _halving(self, state: State, step: Array, ceiling: float) -> State | None:
+        for _ in range(_HALVINGS_AT_EDGE if self.outcome.family.has_edge else _MOST_HALVINGS):
+            if (trial := self.evaluate(state.point + step)).objective <= ceiling:
+                return trial
+            step = step / 2
+        return None
 
 
 def _newton_step(hessian: Array, gradient: Array, free: Array | None) -> tuple[Array, bool]:

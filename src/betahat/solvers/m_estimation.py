@@ -1,4 +1,4 @@
-"""M-estimates of regression with Huber's or the bisquare loss, and the S-estimate that starts an MM-estimate."""
+"""M-estimates of regression with Huber's or the bisquare loss."""
 
 from __future__ import annotations
 
@@ -12,12 +12,16 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.data.threads import fold
 from betahat.errors import ConvergenceError
+from betahat.linalg.matrices import Matrix
 from betahat.linalg.rows import Block
 from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import solve_definite
 
-S_TUNING = 1.548
-_SEARCH_ROWS = 1500
+NORMAL_MAD = 0.6745
+_MOST_STEPS = 5000
+_PATIENCE = 20
+_NEAR = {"huber": 0.1, "bisquare": 0.005}
+"""The step, in units of the scale, below which Newton's method takes over."""
 
 
 @dataclass(frozen=True)
@@ -43,175 +47,102 @@ def median_size(residuals: Array) -> float:
     """The median absolute residual, scaled to estimate a normal σ."""
     sizes, count = np.abs(residuals), len(residuals)
     sizes.partition(count // 2)
-    return float(sizes[count // 2] + (sizes[count // 2] if count % 2 else sizes[: count // 2].max())) / (2 * 0.6745)
+    upper = sizes[count // 2]
+    return float(upper + (upper if count % 2 else sizes[: count // 2].max())) / (2 * NORMAL_MAD)
 
 
-def m_scale(residuals: Array, scale: Any, df: float, steps: int) -> Any:
-    """Newton steps on the last axis towards the s at which the bisquare ρ(r / s) add up to df / 2."""
-    for _ in range(steps):
-        share = np.minimum(np.square(residuals / (S_TUNING * np.asarray(scale)[..., None])), 1)
-        inside = np.square(1 - share)
-        excess = (1 - inside * (1 - share)).sum(axis=-1) - df / 2
-        change = np.clip(excess / np.maximum(6 * (share * inside).sum(axis=-1), 1e-300), -0.7, 0.7)
-        scale = scale * np.exp(change)
-        if np.abs(change).max() < 1e-8:
-            break
-    return scale
+@dataclass(frozen=True)
+class Reweighted:
+    point: Array
+    residuals: Array
+    scale: float
+    """0 where most rows are fitted exactly."""
+    iterations: int
+
+
+@dataclass(frozen=True)
+class _Part:
+    x: Matrix
+    y: Array
+    weights: Array | None
+    roots: Array | None
+    span: slice
 
 
 class Regression:
     """Rows in memory, each scaled by the root of its weight."""
 
     def __init__(self, blocks: list[Block], subspace: Subspace) -> None:
-        self.subspace = subspace
-        self.count = sum(block.size for block in blocks)
-        ends = np.cumsum([block.size for block in blocks]).tolist()
-        self._parts = [
-            (
-                subspace.matrix(b.x),
-                b.target,
-                b.weights,
-                None if b.weights is None else np.sqrt(b.weights),
-                slice(end - b.size, end),
-            )
-            for b, end in zip(blocks, ends, strict=True)
-        ]
-        sizes = np.abs(np.concatenate([block.target[:: 1 + self.count // 1000] for block in blocks]))
-        typical = math.sqrt(np.mean([1.0 if b.weights is None else b.weights.mean() for b in blocks if b.size]))
-        self.rounding = 1e-13 * typical * float(np.sort(sizes)[len(sizes) * 3 // 5] or 1e-3 * sizes.max())
+        self.subspace, self.count, self._parts = subspace, 0, []
+        for block in blocks:
+            span, self.count = slice(self.count, self.count + block.size), self.count + block.size
+            roots = None if block.weights is None else np.sqrt(block.weights)
+            self._parts.append(_Part(subspace.matrix(block.x), block.target, block.weights, roots, span))
+        every = slice(None, None, 1 + self.count // 1000)
+        sizes = np.abs(np.concatenate([p.y[every] * (1 if p.roots is None else p.roots[every]) for p in self._parts]))
+        self.rounding = 1e-13 * float(np.sort(sizes)[len(sizes) * 3 // 5] or 1e-3 * sizes.max())
 
     def residuals(self, point: Array) -> Array:
         coef, residuals = self.subspace.spread(point), np.empty(self.count)
 
-        def fill(part: Any) -> None:
-            x, y, _, roots, span = part
-            np.subtract(y, x.times(coef), out=residuals[span])
-            if roots is not None:
-                residuals[span] *= roots
+        def fill(part: _Part) -> None:
+            np.subtract(part.y, part.x.times(coef), out=residuals[part.span])
+            if part.roots is not None:
+                residuals[part.span] *= part.roots
 
         fold(fill, self._parts)
         return residuals
 
-    def products(
-        self, residuals: Array, scale: float, loss: Loss, curvature: Callable[[Array], Array] | None
-    ) -> tuple[Array, Array]:
-        """Z'ψ in the residuals' units, and Z'WZ under the weights `curvature(u)`, by default ψ(u) / u."""
+    def _products(self, residuals: Array, scale: float, loss: Loss, newton: bool) -> tuple[Array, Array]:
+        """Z'ψ(u), and Z'WZ under the weights ψ'(u) for Newton's method, or else ψ(u) / u."""
 
-        def of_part(part: Any) -> tuple[Array, Any]:
-            x, _, prior, roots, span = part
-            u = residuals[span] / scale
+        def of_part(part: _Part) -> tuple[Array, Any]:
+            u = residuals[part.span] / scale
             weights = loss.weights(u)
-            pulls, weights = weights * u, weights if curvature is None else curvature(u)
-            return (
-                (x.cross(pulls), x.gram(weights))
-                if prior is None
-                else (x.cross(pulls * roots), x.gram(weights * prior))
-            )
+            pulls, weights = weights * u, loss.slopes(u) if newton else weights
+            if part.weights is not None and part.roots is not None:
+                pulls, weights = pulls * part.roots, weights * part.weights
+            return part.x.cross(pulls), part.x.gram(weights)
 
         cross, gram = fold(of_part, self._parts)
-        return scale * self.subspace.cross(cross), self.subspace.gram(gram)
+        return self.subspace.cross(cross), self.subspace.gram(gram)
 
-    def solve(
-        self, loss: Loss, point: Array, rescale: Callable[[Array, float], float]
-    ) -> tuple[Array, Array, float, int]:
-        """The point, residuals, scale and iterations. The scale is 0 where most rows are fitted exactly.
+    def solve(self, loss: Loss, point: Array, rescale: Callable[[Array, float], float]) -> Reweighted:
+        """Reweighting picks the usual algorithm's minimum; once that is near, Newton's steps take over while they help.
 
-        Reweighting picks the same minimum as the usual algorithm; once it is near, Newton's steps take over while they help.
+        `rescale` gives the next scale from the residuals and the last one.
         """
-        scale, previous, newton, may_hurry, damping = math.nan, math.inf, False, True, 1.0
-        for iteration in range(1, 5000):
+        scale, last_size, last_step = math.nan, math.inf, point
+        newton, may_hurry, damping = False, True, 1.0
+        for iteration in range(1, _MOST_STEPS):
             residuals = self.residuals(point)
-            new = rescale(residuals, scale)
-            if new <= self.rounding:
-                return point, residuals, 0.0, iteration
-            drift, scale = abs(new / scale - 1), new if iteration == 1 else scale + damping * (new - scale)
-            cross, gram = self.products(residuals, scale, loss, loss.slopes if newton else None)
+            if (new := rescale(residuals, scale)) <= self.rounding:
+                return Reweighted(point, residuals, 0.0, iteration)
+            drift, scale = abs(new / scale - 1), new if damping == 1 else scale + damping * (new - scale)
+            cross, gram = self._products(residuals, scale, loss, newton)
             step, definite = solve_definite(gram, cross)
-            size = math.sqrt(abs(step @ (cross / scale)) / scale / self.count)
-            if newton and (not definite or size > 2 * previous):
-                newton, may_hurry = False, False
+            size, step = math.sqrt(abs(step @ cross) / self.count), scale * step
+            if newton and (not definite or size > 2 * last_size):
+                newton = may_hurry = False
                 continue
             point = point + step
             if size < 1e-11 + self.rounding / scale / 10 and not drift > 1e-9 + self.rounding / scale:
-                return point, self.residuals(point), scale, iteration
-            if iteration % 20 == 0:
+                return Reweighted(point, self.residuals(point), scale, iteration)
+            if iteration % _PATIENCE == 0:
                 # Newton's steps and the median can chase each other; so, rarely, can plain reweighting.
-                may_hurry, damping = False, damping if iteration < 200 else max(damping / 2, 0.05)
-            newton, previous = may_hurry and (newton or size < (0.1 if loss.name == "huber" else 0.005)), size
+                may_hurry = False
+                if (remaining := _remaining_steps(step, last_step, gram)) and not newton:
+                    point = point + remaining * step
+                elif iteration >= 10 * _PATIENCE:
+                    damping = max(damping / 2, 0.05)
+            newton, last_size, last_step = may_hurry and (newton or size < _NEAR[loss.name]), size, step
         raise ConvergenceError(
-            'The robust fit did not converge. Try loss="huber", which has one minimum, or method="mm".'
+            'The robust fit did not converge: its scale keeps changing. Try method="mm", or rq() for the median.'
         )
 
 
-def s_start(rows: Array, y: Array, df_share: float, rng: np.random.Generator) -> Array:
-    """A point near the S-estimate, for r x m well-conditioned `rows`: fast-S (Salibian-Barrera and Yohai, 2006)."""
-    rank, count = rows.shape
-    # Enough subsets for one to be free of 35% bad rows in 9,999 runs of 10,000, within a budget.
-    wanted = math.log(1e-4) / math.log1p(-max(0.65**rank, 1e-9))
-    tries = int(min(max(wanted, 150), 6000, max(2e9 / rank**3, 20)))
-    batch = max(1, 2**21 // max(rank * rank, count))
-    points = np.vstack(
-        [
-            _trimmed_start(rows, y),
-            *(_elemental_fits(rows, y, min(batch, tries - i), rng) for i in range(0, tries, batch)),
-        ]
-    )
-    scales = np.concatenate(
-        [
-            np.partition(np.abs(y - part @ rows), count // 2)[:, count // 2]
-            for part in np.array_split(points, 1 + len(points) // batch)
-        ]
-    )
-    scales[0], floor = min(scales[0], scales.min() * 1.01), 1e-14 * (np.abs(y).mean() or 1.0)
-    for kept, steps in ((max(3, min(40, int(3e8 / (rank * rank * count)))), 2), (5, 8), (1, 0)):
-        best = np.argsort(scales)[:kept]
-        points, scales = points[best], np.maximum(scales[best] / (0.6745 if steps == 2 else 1), floor)
-        for _ in range(steps):
-            residuals = y - points @ rows
-            scales = np.maximum(m_scale(residuals, scales, df_share * count, 1), floor)
-            weighted = rows * Loss("bisquare", S_TUNING).weights(residuals / scales[:, None])[:, None]
-            points = (
-                points
-                + np.linalg.solve(weighted @ rows.T + 1e-10 * np.eye(rank), weighted @ residuals[..., None])[..., 0]
-            )
-        if steps:
-            scales = m_scale(y - points @ rows, scales, df_share * count, 3)
-    return np.asarray(points[0])
-
-
-def _trimmed_start(rows: Array, y: Array) -> Array:
-    """Least squares on the most central rows. With many columns, random subsets are hardly ever all good."""
-    values = np.vstack([rows, y / (np.abs(y).mean() or 1.0)])
-    spread = np.abs(values - np.median(values, axis=1, keepdims=True))
-    typical = np.median(spread, axis=1, keepdims=True)
-    distances = np.square(spread / np.where(typical > 0, typical, np.inf)).sum(axis=0)
-    weighted = rows * np.where(distances <= np.median(distances), 1, 1e-9)
-    return np.asarray(np.linalg.lstsq(weighted @ rows.T, weighted @ y)[0])
-
-
-def _elemental_fits(rows: Array, y: Array, tries: int, rng: np.random.Generator) -> Array:
-    """Exact fits through random sets of rows. A row that adds no rank is replaced, so rare levels do no harm."""
-    rank, count = rows.shape
-    by_row, sizes = np.ascontiguousarray(rows.T), np.abs(rows).max(axis=0)
-    points, free = np.zeros((tries, rank)), np.tile(np.eye(rank), (tries, 1, 1))
-    for drawn in rng.integers(count, size=(rank, tries)):
-        direction, free = free[:, 0], free[:, 1:]
-        direction = direction / np.abs(direction).max(axis=1, keepdims=True)
-        moves = np.einsum("ij,ij->i", by_row[drawn], direction)
-        if (stuck := np.flatnonzero(np.abs(moves) <= 1e-7 * sizes[drawn])).size:
-            reach = direction[stuck] @ rows
-            drawn[stuck] = ((np.abs(reach) > 1e-7 * sizes) * rng.random(reach.shape)).argmax(axis=1)
-            moves[stuck] = np.where(np.abs(reach).max(axis=1) > 0, reach[np.arange(len(stuck)), drawn[stuck]], np.inf)
-        chosen, direction = by_row[drawn], direction / moves[:, None]
-        points += direction * (y[drawn] - np.einsum("ij,ij->i", chosen, points))[:, None]
-        free = free - (free @ chosen[..., None]) * direction[:, None]
-    return points
-
-
-def search_sample(block: Block, leverage: Callable[[], Array], rank: int, rng: np.random.Generator) -> Block:
-    """The rows on which starts are compared: a uniform sample, and enough of any rare level."""
-    size = max(_SEARCH_ROWS, 20 * rank)
-    if block.size <= 2 * size:
-        return block
-    chances = np.maximum(size / block.size, 5 * leverage())
-    return block.take(np.flatnonzero(rng.random(block.size) < chances))
+def _remaining_steps(step: Array, last: Array, gram: Array) -> float:
+    """Where steps shrink slowly along one line, as when the scale sinks to 0: their geometric series, in steps."""
+    overlap, square = step @ gram @ last, last @ gram @ last
+    ratio, straight = overlap / square, overlap * overlap > (1 - 1e-8) * square * (step @ gram @ step)
+    return float(0.999 * ratio / (1 - ratio)) if straight and 0.9 < ratio < 1 else 0.0

@@ -1,9 +1,13 @@
-"""Minimise the mean of a user's losses, for parameters of any scale and losses with or without kinks."""
+"""Minimise the mean of a user's losses, for parameters of any scale and losses with or without kinks.
+
+BFGS comes close. Newton's method then proves the minimum smooth and gives its sandwich; where it cannot, the
+ellipsoid method finishes, and the result is checked to be no mere stop on an endless flat.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,9 +17,13 @@ from betahat.errors import ConvergenceError
 from betahat.linalg.least_squares import length
 from betahat.linalg.products import cross_product
 from betahat.solvers.damped import not_identified
-from betahat.solvers.differences import first_steps, representable, tuned
+from betahat.solvers.differences import nudged
+from betahat.solvers.objective import STEP, Objective, root_mean_square
 
-_STEP = 1e-4
+_MOST_ROUNDS = 30
+_MOST_NEWTON_STEPS = 40
+_MOST_TURNS = 4
+_FLAT = 1e-3
 
 
 @dataclass(frozen=True)
@@ -23,227 +31,163 @@ class Minimum:
     point: Array
     value: float
     iterations: int
-    scores: Array | None = None
-    """k x n, along some steps; None at a kink or a bound."""
-    inverse: Array | None = None
-    """What takes the mean of these scores to a change in the parameters."""
-    at_bounds: tuple[int, ...] = ()
+    influence: Array | None = None
+    """Each row's part in the estimate's error, k x n; None at a kink or a bound."""
 
 
-class Objective:
-    def __init__(
-        self, loss: Callable[[Array], Array], start: Array, low: Array, high: Array, names: Sequence[str]
-    ) -> None:
-        self.loss, self.low, self.high, self.names = loss, low, high, names
-        self.point, self.losses, self.iterations = start, loss(start), 0
-        self.steps = np.diagonal(first_steps(start, _STEP)).copy()
-        self.least_size = 1e-10 * self._size(0)
+def minimise(objective: Objective, names: Sequence[str]) -> Minimum:
+    """Call with floating-point warnings off."""
+    start, settled = objective.point, False
+    for _ in range(_MOST_ROUNDS):
+        _descend(objective)
+        if (influence := _polish(objective, names)) is not None:
+            return Minimum(objective.point, objective.value, objective.iterations, influence)
+        if settled:
+            _check_isolated(objective, start, names)
+            return Minimum(objective.point, objective.value, objective.iterations)
+        before = objective.value
+        _shrink_ellipsoid(objective)
+        settled = before - objective.value <= 1e-12 * objective.size
+    raise _running_away()
 
-    def _size(self, least: float) -> float:
-        """The losses' spread, which a constant added to them all changes little."""
-        losses = self.losses
-        return max(length(losses - losses.mean()) / len(losses) ** 0.5 + 0.01 * abs(losses.mean()), least) or 1.0
 
-    def _within(self, point: Array) -> Array:
-        return np.clip(point, self.low, self.high)
+def _descend(objective: Objective) -> None:
+    """BFGS, started from the scores' own cross-products, which carry the parameters' scales and correlations.
 
-    def _value(self, point: Array) -> float:
-        value = float(self.loss(point).mean())
-        return value if not math.isnan(value) else math.inf
+    It works in units of the tuned steps and of the losses' size, which both change along the way.
+    """
+    count = len(objective.point)
+    hessian, slow = np.eye(count), 0
+    last: tuple[Array, Array, Array, float] | None = None
+    for _ in range(200 + 20 * count):
+        scores = objective.scores() / (objective.size * STEP)
+        point, units, size, gradient = objective.point, objective.steps / STEP, objective.size, scores.mean(axis=1)
+        if last is not None:
+            last_point, last_gradient, last_units, last_size = last
+            rescale, growth = units / last_units, last_size / size
+            hessian = hessian * np.outer(rescale, rescale) * growth
+            hessian = _bfgs_update(hessian, (point - last_point) / units, gradient - last_gradient * rescale * growth)
+        if fresh := last is None or not np.isfinite(hessian).all():
+            hessian = np.nan_to_num(cross_product(scores)) / scores.shape[1] + 1e-12 * np.eye(count)
+        free = ~(((point <= objective.low) & (gradient >= 0)) | ((point >= objective.high) & (gradient <= 0)))
+        direction = np.zeros(count)
+        direction[free] = -np.linalg.lstsq(hessian[np.ix_(free, free)], gradient[free], rcond=1e-15)[0]
+        before = objective.value
+        found = objective.line_search(direction * units) if -direction @ gradient > 1e-14 else None
+        if found is not None:
+            objective.move(found)
+        slow += before - objective.value < 1e-9 * size
+        if slow > 3 or (found is None and fresh):
+            return
+        last = None if found is None else (point, gradient, units, size)
 
-    def _pair(self, step: Array, limit: float = math.inf) -> tuple[Array, Array, Array, Array]:
-        """Points on either side along a tuned multiple of `step`, and the losses' changes there."""
-        size = self._size(self.least_size) * len(self.losses) ** 0.5
 
-        def change(multiple: float) -> tuple[float, tuple[Array, Array, Array, Array]]:
-            taken = representable(self.point, min(multiple, limit) * step)
-            ahead, behind = self._within(self.point + taken), self._within(self.point - taken)
-            up, down = self.loss(ahead) - self.losses, self.loss(behind) - self.losses
-            moved = float(np.maximum(length(up), length(down))) / size
-            return _STEP if multiple >= limit and moved < _STEP else moved, (ahead, behind, up, down)
+def _bfgs_update(hessian: Array, moved: Array, turned: Array) -> Array:
+    if not moved @ turned > 1e-10 * length(moved) * length(turned):
+        return hessian
+    pushed = hessian @ moved
+    gained, lost = np.outer(turned, turned / (moved @ turned)), np.outer(pushed, pushed / (moved @ pushed))
+    return np.asarray(hessian + gained - lost)
 
-        return tuned(change, _STEP)[2]
 
-    def _scores(self) -> Array:
-        """Each row's slope along each parameter, per step; the steps are tuned on the way."""
-        scores = np.zeros((len(self.point), len(self.losses)))
-        for j, axis in enumerate(np.diag(self.steps)):
-            ahead, behind, up, down = self._pair(axis)
-            if ahead[j] > behind[j] and np.isfinite(up - down).all():
-                self.steps[j] = max(ahead[j] - self.point[j], self.point[j] - behind[j])
-                scores[j] = (up - down) * (self.steps[j] / (ahead[j] - behind[j]))
-        return scores
-
-    def _blocked(self, gradient: Array) -> Array:
-        return np.asarray(((self.point <= self.low) & (gradient >= 0)) | ((self.point >= self.high) & (gradient <= 0)))
-
-    def _move(self, point: Array) -> None:
-        self.point, self.losses, self.iterations = point, self.loss(point), self.iterations + 1
-
-    def descend(self) -> None:
-        """BFGS, started from the scores' own cross-products, which carry the parameters' scales and correlations."""
-        hessian, last, slow = None, None, 0
-        for _ in range(200 + 20 * len(self.point)):
-            before, size = self.steps.copy(), self._size(self.least_size)
-            scores = self._scores() / (size * _STEP)
-            gradient, rescale = scores.mean(axis=1), self.steps / before
-            if hessian is None or last is None:
-                hessian = cross_product(scores) / scores.shape[1] + 1e-12 * np.eye(len(scores))
-            else:
-                hessian = hessian * np.outer(rescale, rescale) * (last[2] / size)
-                moved, turned = last[0] / rescale, gradient - last[1] * rescale * (last[2] / size)
-                if moved @ turned > 1e-10 * length(moved) * length(turned):
-                    pushed = hessian @ moved
-                    hessian += np.outer(turned, turned / (moved @ turned)) - np.outer(pushed, pushed / (moved @ pushed))
-            free, direction = ~self._blocked(gradient), np.zeros(len(gradient))
-            direction[free] = -np.linalg.lstsq(hessian[np.ix_(free, free)], gradient[free], rcond=1e-15)[0]
-            value, origin = float(self.losses.mean()), self.point
-            found = self._line_search(direction * self.steps / _STEP, value) if -direction @ gradient > 1e-14 else None
-            if found is None and (last is None or -direction @ gradient <= 1e-14):
-                return
-            if found is not None:
-                self._move(found)
-            slow += value - self.losses.mean() < 1e-9 * size
-            if slow > 3:
-                return
-            last = None if found is None else ((self.point - origin) / self.steps * _STEP, gradient, size)
-
-    def _line_search(self, step: Array, value: float) -> Array | None:
-        for halvings in range(30):
-            if (lower := self._value(self._within(self.point + step))) < value:
-                while not halvings and (further := self._value(self._within(self.point + 3 * step))) < lower:
-                    step, lower = 3 * step, further
-                if not math.isfinite(lower) or np.abs(step).max() > 1e250:
-                    raise ConvergenceError(
-                        "The loss falls without end, so it has no minimum. Check its sign, or give bounds=."
-                    )
-                return self._within(self.point + step)
-            step = step / 3
-        return None
-
-    def _curvature(self, steps: Array, limit: float) -> tuple[Array, Array, Array] | None:
-        """Tuned `steps`, the rows' slopes and the mean Hessian along them; None where the loss has kinks or a bound is near."""
-        pairs = [self._pair(step, limit) for step in steps.T]
-        steps = np.array([ahead - self.point for ahead, _, _, _ in pairs]).T
-        reach = 4 * np.abs(steps).max(axis=1)
-        if (self.point - reach < self.low).any() or (self.point + reach > self.high).any():
+def _polish(objective: Objective, names: Sequence[str]) -> Array | None:
+    """Newton's method. Gives the rows' influence if it ends at a smooth minimum."""
+    directions, turns = np.diag(objective.steps), 0
+    for _ in range(_MOST_NEWTON_STEPS):
+        if (local := objective.curvature(directions)) is None:
             return None
-        bends, scores = [up + down for _, _, up, down in pairs], []
-        rounding = 1e-14 * np.abs(self.losses).sum()
-        for step, bend, (_, _, up, down) in zip(steps.T, bends, pairs, strict=True):
-            far_up, far_down = (self.loss(self.point + side * step) - self.losses for side in (4, -4))
-            wider = (far_up + far_down) / 16
-            # At a kink the second difference grows as the step shrinks; elsewhere it stays.
-            if not np.abs(bend - wider).sum() <= 0.2 * np.abs(wider).sum() + rounding:
-                return None
-            if np.abs(wider).sum() <= rounding and np.abs(up).sum() > 1e6 * rounding:
-                return None
-            scores.append((64 * (up - down) - (far_up - far_down)) / 120)
-        hessian = np.diag([bend.mean() for bend in bends])
-        for i, j in zip(*np.triu_indices(len(hessian), 1), strict=True):
-            both = steps[:, i] + steps[:, j]
-            bend = (self.loss(self.point + both) - self.losses) + (self.loss(self.point - both) - self.losses)
-            hessian[i, j] = hessian[j, i] = (bend.mean() - hessian[i, i] - hessian[j, j]) / 2
-        return (steps, np.array(scores), hessian) if np.isfinite(hessian).all() else None
+        roots = np.sqrt(local.scales)
+        values, axes = np.linalg.eigh(local.hessian / np.outer(roots, roots))
+        axes, directions, sizes = axes / roots[:, None], local.steps, np.abs(values)
+        if sizes.min() < 0.01 * sizes.max() and turns < _MOST_TURNS:
+            # Differences along the principal axes resolve curvature that correlation hides.
+            directions, turns = directions @ (axes * np.median(roots) / np.sqrt(np.maximum(sizes, 1e-6))), turns + 1
+            continue
+        slopes = axes.T @ local.scores
+        if (flat := sizes <= _FLAT).any():
+            if np.abs(slopes[flat]).mean(axis=1).max() > np.median(roots):
+                return None  # the rows do change, in straight lines
+            raise not_identified(directions @ axes[:, flat] / objective.steps[:, None], names)
+        inverse = axes / sizes
+        newton = -inverse @ slopes.mean(axis=1)
+        if values[0] > 0 and length(newton) < 1:
+            objective.move(objective.point + directions @ newton)
+            if length(newton) < 1e-3:
+                return np.asarray(directions @ inverse @ slopes / -slopes.shape[1])
+            continue
+        if values[0] < 0:
+            newton = newton + math.copysign(100 * roots.min(), -slopes[0].mean()) * axes[:, 0]
+        if (found := objective.line_search(directions @ newton)) is None:
+            return None
+        objective.move(found)
+    return None
 
-    def polish(self) -> Minimum | None:
-        """Newton's method, which also proves the minimum smooth and gives its sandwich."""
-        steps, limit, turns = np.diag(self.steps), 1e6, 0
-        for _ in range(25):
-            if (found := self._curvature(steps, limit)) is None:
-                return None
-            steps, scores, hessian = found
-            floor = 3e-15 * float(np.abs(self.losses).mean()) + 1e-14 * self._size(self.least_size)
-            scales = np.sqrt(np.maximum(np.abs(hessian.diagonal()), floor))
-            values, axes = np.linalg.eigh(hessian / np.outer(scales, scales))
-            axes = axes / scales[:, None]
-            if values[0] < 0.01 * values[-1] and turns < 2:
-                steps, limit, turns = (
-                    steps @ (axes * np.median(scales) / np.sqrt(np.maximum(np.abs(values), 1e-6))),
-                    30,
-                    turns + 1,
-                )
-                continue
-            if (flat := np.abs(values) <= floor * np.square(axes).sum(axis=0)).any():
-                if (
-                    np.abs(scores.T @ axes[:, flat]).sum(axis=0).max()
-                    > 1e-4 * np.abs(scores).sum() * np.abs(axes[:, flat]).max()
-                ):
-                    return None
-                raise not_identified(steps @ axes[:, flat] / self.steps[:, None], self.names)
-            inverse = (axes / np.abs(values)) @ axes.T
-            newton = -inverse @ scores.mean(axis=1)
-            if length(newton) < 1e-3 and values[0] > 0:
-                self._move(self.point + steps @ newton)
-                return Minimum(self.point, float(self.losses.mean()), self.iterations, scores, steps @ inverse)
-            step = steps @ (newton if values[0] > 0 else newton + 100 * axes[:, 0] * scales.min())
-            point = (
-                self.point + step
-                if length(newton) < 1 and values[0] > 0
-                else self._line_search(step, float(self.losses.mean()))
-            )
-            if point is None:
-                return None
-            self._move(point)
+
+def _shrink_ellipsoid(objective: Objective) -> None:
+    """The ellipsoid method needs no smoothness, and its centres do not settle on kinks as a descent's points do."""
+    objective.scores()
+    count, low, high, steps = len(objective.point), objective.low, objective.high, objective.steps
+    centre, axes, best, lowest = objective.point, np.diag(steps / STEP), objective.point, objective.value
+    stretch = count / math.sqrt(count * count - 1) if count > 1 else 0.5
+    for _ in range(100 * count * (count + 1)):
+        beyond = np.maximum(low - centre, centre - high) / steps
+        if beyond.max() > 0:
+            worst = int(beyond.argmax())
+            cut = axes[worst] * (1 if centre[worst] > high[worst] else -1)
+        elif not math.isfinite(here := objective.value_at(centre)):
+            cut = np.linalg.lstsq(axes, centre - best)[0]
+        else:
+            if here < lowest:
+                best, lowest = centre, here
+            cut = np.array([_rise(objective, centre, here, 1e-3 * axis) for axis in axes.T])
+            if length(cut) <= 1e-16 * (objective.size + abs(here)):
+                break
+        if not 0 < length(cut) < math.inf:
+            break
+        cut = cut / length(cut)
+        along = axes @ cut
+        centre = centre - along / (count + 1)
+        axes = stretch * axes + (count / (count + 1) - stretch) * np.outer(along, cut)
+        objective.iterations += 1
+    near = 1e-4 * steps
+    on_bounds = np.where(best - low < near, low, np.where(high - best < near, high, best))
+    objective.move(on_bounds if objective.value_at(on_bounds) <= lowest + 1e-12 * objective.size else best)
+
+
+def _rise(objective: Objective, point: Array, value: float, step: Array) -> float:
+    """The loss's change over `step`, taken backwards where a bound is in the way."""
+    if objective.allows(point + step) and math.isfinite(ahead := objective.value_at(point + step)):
+        return ahead - value
+    return value - objective.value_at(objective.within(point - step))
+
+
+def _check_isolated(objective: Objective, start: Array, names: Sequence[str]) -> None:
+    """Without a Hessian to vouch for the minimum, see that the loss does rise in the directions most in doubt."""
+    objective.scores()
+    point, steps = objective.point, objective.steps
+    reach = np.maximum(1e3 * np.abs(point), 1e8 * steps)
+    rays = [*np.diag(reach), *np.diag(-reach)]
+    if (travelled := np.abs((point - start) / reach).max()) > 0:
+        rays.append((point - start) / travelled)
+    level = objective.value + 1e-12 * objective.size
+    if any(objective.allows(point + ray) and objective.value_at(point + ray) <= level for ray in rays):
         raise _running_away()
-
-    def shrink_ellipsoids(self) -> None:
-        """The ellipsoid method needs no smoothness, and its centres do not settle on kinks as a descent's points do."""
-        count = len(self.point)
-        for _ in range(30):
-            self._scores()
-            origin, value, size = self.point, float(self.losses.mean()), self._size(self.least_size)
-            centre, axes, best = origin, np.diag(self.steps / _STEP), (value, origin)
-            for _ in range(100 * count * (count + 1)):
-                beyond = np.maximum(self.low - centre, centre - self.high) / self.steps
-                if beyond.max() > 0:
-                    worst = int(beyond.argmax())
-                    cut = axes[worst] * (1 if centre[worst] > self.high[worst] else -1)
-                elif not math.isfinite(here := self._value(centre)):
-                    cut = np.linalg.solve(axes, centre - best[1])
-                else:
-                    best = (here, centre) if here < best[0] else best
-                    cut = np.array([self._slope(centre, here, 1e-3 * axis) for axis in axes.T])
-                    if not 1e-16 * (size + abs(here)) < length(cut) < math.inf:
-                        break
-                cut = cut / length(cut)
-                along = axes @ cut
-                centre = centre - along / (count + 1)
-                stretch = count / math.sqrt(count * count - 1) if count > 1 else 0.5
-                axes = stretch * axes + (count / (count + 1) - stretch) * np.outer(along, cut)
-                self.iterations += 1
-            self._move(best[1])
-            if value - best[0] <= 1e-12 * size:
-                return
-        raise _running_away()
-
-    def _slope(self, point: Array, value: float, step: Array) -> float:
-        ahead = point + step
-        return (
-            self._value(ahead) - value
-            if (self._within(ahead) == ahead).all()
-            else value - self._value(self._within(point - step))
+    if objective.jumps:
+        raise ConvergenceError(
+            "The loss moves in jumps, so no slope leads to its minimum. Smooth it, or search over a grid."
         )
-
-    def minimise(self) -> Minimum:
-        self.descend()
-        if (found := self.polish()) is None:
-            self.shrink_ellipsoids()
-            near = 1e-4 * self.steps
-            self._move(
-                np.where(
-                    self.point - self.low < near,
-                    self.low,
-                    np.where(self.high - self.point < near, self.high, self.point),
-                )
-            )
-            found = self.polish()
-        at_bounds = tuple(np.flatnonzero((self.point == self.low) | (self.point == self.high)).tolist())
-        return found or Minimum(self.point, float(self.losses.mean()), self.iterations, at_bounds=at_bounds)
+    # Slopes are taken a little way off, clear of the kinks that meet at the minimum.
+    aside = objective.within(point + (nudged(steps, 1) - steps))
+    there = objective.change_at(aside)
+    slopes = np.array([objective.change_at(objective.within(aside + 1e-3 * step)) - there for step in np.diag(steps)])
+    weakest = np.linalg.svd(np.nan_to_num(slopes.T), full_matrices=False)[2][-1]
+    for moved in (point + 100 * steps * weakest, point - 100 * steps * weakest):
+        if objective.allows(moved) and root_mean_square(objective.change_at(moved)) < 1e-5 * STEP * objective.size:
+            raise not_identified(weakest[:, None], names)
 
 
 def _running_away() -> ConvergenceError:
     return ConvergenceError(
-        "The loss keeps falling as the parameters grow, so it may have no finite minimum (as under separation). "
+        "The loss does not rise as the parameters grow, so it has no finite minimum (as under separation). "
         "Try other starting values, give bounds=, or add a penalty."
     )

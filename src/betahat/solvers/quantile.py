@@ -19,7 +19,12 @@ from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import cholesky_skipping, invert_upper, solve_definite
 
 _SIMPLEX_WORK = 60_000  # rows times columns up to which simplex steps alone are faster
+_SIMPLEX_COLUMNS = 30
 _NEAREST = 256
+_OPTIMAL = 1e-10
+_NO_MOVE = 1e-11
+_TINY = 1e-300
+_JITTERS = (1e-9, 1e-12, 1e-15)
 
 
 @dataclass(frozen=True)
@@ -111,64 +116,73 @@ def interior_point(program: Program, tau: float, start: Array, tolerance: float)
 
 
 def simplex(program: Program, tau: float, start: Array) -> tuple[Array, Array]:
-    """The optimal vertex and the rows it passes through. Each step goes down an edge for as long as the loss falls."""
-    weights, edges, point = program.weights, program.root.copy(), start
-    basis = np.full(edges.shape[1], -1)
-    residuals, upward = program.y - program.times(point), weights * tau
-    for step in range(100 * len(basis) + 1000):
-        held = basis[:step]
-        slopes = upward - weights * (residuals < 0)
-        slopes[held] = residuals[held] = 0
-        descents = program.cross(slopes) @ edges
-        if step < len(basis):
-            leaving, descent = step, abs(descents[step])
+    """The optimal vertex and the rows it passes through. Each step goes down an edge for as long as the loss falls.
+
+    The first steps bring one row each into the basis. Call with floating-point warnings off.
+    """
+    weights, metric, edges, point = program.weights, program.metric, program.root.T.copy(), start
+    rank, residuals = len(edges), program.y - program.times(point)
+    basis, basis_weights = np.zeros(rank, np.intp), np.zeros(rank)
+    # A row in the basis has no slope, and an infinite residual keeps it out of the line search.
+    slopes_below, slopes_above = weights * (tau - 1), weights * tau
+    for step in range(100 * rank + 1000):
+        descents = edges.dot(program.cross(np.where(residuals < 0, slopes_below, slopes_above)))
+        if step < rank:
+            leaving, gain = step, abs(descents[step])
         else:
             # A row that leaves the basis starts to cost, on the side that it moves to.
-            gains = np.maximum(descents - weights[basis] + upward[basis], -descents - upward[basis])
-            if not (gains > 1e-10 * weights[basis] + 1e-13 * np.abs(descents)).any():
+            gains = np.abs(descents - (0.5 - tau) * basis_weights) - (0.5 + _OPTIMAL) * basis_weights
+            if not rank or gains[gains.argmax()] <= 0:
                 return point, basis
-            leaving = int((gains / np.sqrt(np.einsum("ij,ij->j", edges, program.metric @ edges))).argmax())
-            descent = gains[leaving]
+            leaving = int((gains / np.sqrt(np.vecdot(edges, edges.dot(metric)))).argmax())
+            gain = gains[leaving]
         for sign in (1, -1) if descents[leaving] > 0 else (-1, 1):
-            direction = sign * edges[:, leaving]
-            moves = program.times(direction)
-            noise = 1e-11 * np.abs(moves).max()
-            moves[held] = 0
-            ahead = np.flatnonzero(np.where(residuals < 0, -moves, moves) > noise)
-            if len(ahead):
+            moves = program.times(edges[leaving] if sign > 0 else -edges[leaving])
+            if (entering := _crossing(moves, residuals, weights, gain)) is not None:
                 break
         else:
             break
-        entering = ahead[_crossing(residuals[ahead] / moves[ahead], weights[ahead] * np.abs(moves[ahead]), descent)]
         distance = residuals[entering] / moves[entering]
-        point, residuals = point + distance * direction, residuals - distance * moves
-        if basis[leaving] >= 0:
-            residuals[basis[leaving]] = -sign * max(distance, 1e-300)
-        along = program.row(entering) @ edges
-        edge = edges[:, leaving] / along[leaving]
-        edges -= edge[:, None] * along
-        edges[:, leaving], basis[leaving] = edge, entering
-    if not len(basis):
-        return point, basis
+        point = point + (sign * distance) * edges[leaving]
+        residuals -= distance * moves
+        if step >= rank:
+            left, weight = basis[leaving], basis_weights[leaving]
+            residuals[left] = -sign * max(distance, _TINY)
+            slopes_below[left], slopes_above[left] = weight * (tau - 1), weight * tau
+        residuals[entering], slopes_below[entering], slopes_above[entering] = np.inf, 0, 0
+        along = edges.dot(program.row(entering))
+        edge = edges[leaving] / along[leaving]
+        edges -= along[:, None] * edge
+        edges[leaving], basis[leaving], basis_weights[leaving] = edge, entering, weights[entering]
     raise ConvergenceError(
         "The quantile fit did not reach its minimum. Remove nearly collinear terms, or extreme weights."
     )
 
 
-def _crossing(distances: Array, costs: Array, descent: float) -> int:
-    """The row at which the loss stops falling: the costs of the rows passed add up to the `descent`."""
-    if len(distances) > 4 * _NEAREST:
-        nearest = np.argpartition(distances, _NEAREST)[:_NEAREST]
-        if costs[nearest].sum() >= descent:
-            return int(nearest[_crossing(distances[nearest], costs[nearest], descent)])
-    order = distances.argsort()
-    return int(order[min(costs[order].cumsum().searchsorted(descent), len(order) - 1)])
+def _crossing(moves: Array, residuals: Array, weights: Array, gain: float) -> int | None:
+    """The row at which the loss stops falling, as the rows passed use up the `gain`; None if no row lies ahead."""
+    sizes = np.abs(moves)
+    lateness = np.where(sizes > _NO_MOVE * sizes[sizes.argmax()], moves / -residuals, 0)  # -1 / distance
+    if len(moves) > 4 * _NEAREST:
+        nearest = lateness.argpartition(_NEAREST)[:_NEAREST]
+        order = nearest[lateness[nearest].argsort()]
+        if lateness[order[-1]] < 0 and sizes[order] @ weights[order] < gain:
+            ahead = np.flatnonzero(lateness < 0)
+            order = ahead[lateness[ahead].argsort()]
+        costs = sizes[order] * weights[order]
+    else:
+        order = lateness.argsort()
+        costs = (sizes * weights).take(order)
+    place = costs.cumsum().searchsorted(gain)
+    if place == len(order) or not lateness[order[place]] < 0:
+        place = np.count_nonzero(lateness[order] < 0) - 1
+    return int(order[place]) if place >= 0 else None
 
 
 def _vertex(program: Program, tau: float, start: Array | None) -> tuple[Array, Array]:
     if start is None:
         start = program.root @ (program.root.T @ program.cross(program.weights * program.y))
-    if len(program.y) * len(start) > _SIMPLEX_WORK or len(start) > 30:
+    if len(program.y) * len(start) > _SIMPLEX_WORK or len(start) > _SIMPLEX_COLUMNS:
         start = interior_point(program, tau, start, 1e-9)
     return simplex(program, tau, start)
 
@@ -181,29 +195,27 @@ class QuantileSolver:
         self._sample_size = int(3 * math.sqrt(subspace.size) * len(y) ** (2 / 3) / 4) + 30 * subspace.size
 
     @cached_property
-    def _jitter(self) -> Array:
+    def _jitter(self) -> tuple[Array, Array]:
+        """A random change of each response by up to its own size, and the residual that is only rounding."""
         sizes = np.abs(self.exact.y)
         some = np.sort(sizes[:: max(1, len(sizes) // 1000)])
-        typical = some[(3 * len(some)) // 4] or sizes.max() or 1.0
-        return np.asarray((sizes + typical) * (np.random.default_rng(0).random(len(sizes)) - 0.5))
+        sizes += some[(3 * len(some)) // 4] or sizes.max() or 1.0
+        return sizes * (np.random.default_rng(0).random(len(sizes)) - 0.5), 2e-14 * sizes
 
     def solve(self, tau: float, start: Array | None = None) -> tuple[Array, Array]:
-        """The minimiser and its residuals."""
-        exact = self.exact
-        for size in (1e-9, 1e-12, 1e-15):
-            program = exact.with_response(exact.y + size * self._jitter)
-            start, basis = (
-                self._with_few_rows(program, tau, start)
-                if 3 * self._sample_size < len(exact.y)
-                else _vertex(program, tau, start)
-            )
-            through = np.array([exact.row(place) for place in basis]).reshape(len(basis), len(start)) @ exact.root
-            point = start + exact.root @ np.linalg.solve(through, exact.y[basis] - exact.times(start)[basis])
+        """The minimiser and its residuals. Call with floating-point warnings off."""
+        exact, (jitter, rounding) = self.exact, self._jitter
+        find_vertex = self._with_few_rows if 0 < 3 * self._sample_size < len(exact.y) else _vertex
+        for size in _JITTERS:
+            program = exact.with_response(exact.y + size * jitter)
+            start, basis = find_vertex(program, tau, start)
+            fitted = exact.times(start)
+            through = exact.root.T @ exact.subspace.cross(exact.x.take(basis).dense())
+            point = start + exact.root @ np.linalg.solve(through.T, (exact.y[basis] - fitted[basis]))
             residuals = exact.y - exact.times(point)
-            residuals[np.abs(residuals) <= 1e-13 * np.abs(self._jitter) + 1e-14 * np.abs(exact.y).mean()] = 0
-            residuals[basis] = 0
+            residuals[np.abs(residuals) <= rounding] = residuals[basis] = 0
             # The jittered problem's proof of optimality carries over unless the jitter moved a row across the fit.
-            if (residuals * (program.y - program.times(start)) >= 0).all():
+            if (residuals * (program.y - fitted)).min() >= 0:
                 break
         return point, residuals
 

@@ -9,11 +9,14 @@ import numpy as np
 from scipy import special
 
 from betahat.arrays import Array
-from betahat.errors import ConvergenceError, DataError
+from betahat.errors import DataError
 from betahat.linalg.rows import Block
 from betahat.solvers.families import Family
 from betahat.solvers.likelihood import Likelihood, Outcome
 
+_FEW_COUNTS = 1 << 16
+_POISSON_SHAPE = 1e7
+"""A shape so many times the largest count cannot be told from infinity."""
 _RANGES = {
     "binomial": "between 0 and 1; give counts as cbind(successes, failures)",
     "poisson": "at least 0",
@@ -32,7 +35,7 @@ class Tally:
 
     @staticmethod
     def of(values: Array, weights: Array | None) -> Tally:
-        if len(values) and values.max() < 1 << 16 and ((codes := values.astype(np.intp)) == values).all():
+        if len(values) and values.max() < _FEW_COUNTS and ((codes := values.astype(np.intp)) == values).all():
             totals = np.bincount(codes, weights)
             return Tally(np.flatnonzero(totals) + 0.0, totals[totals > 0] + 0.0)
         distinct, codes = np.unique(values, return_inverse=True)
@@ -52,54 +55,55 @@ class Totals:
     """Binomial and Poisson: the log-likelihood of a perfect fit. Gamma and inverse Gaussian: Σ w log y."""
     fractional: bool
     tally: Tally | None
+    """Of the responses: for the negative binomial, and for other counts where few are distinct."""
 
     def __add__(self, other: Totals) -> Totals:
-        tally = self.tally and other.tally and self.tally + other.tally
-        sums = (
+        return Totals(
             self.weight + other.weight,
             self.total + other.total,
             self.nobs + other.nobs,
             self.saturated + other.saturated,
+            self.fractional or other.fractional,
+            self.tally and other.tally and self.tally + other.tally,
         )
-        return Totals(*sums, self.fractional or other.fractional, tally)
 
     @staticmethod
     def of(outcome: Outcome, block: Block, label: str) -> Totals:
-        kind, given = outcome.family.kind, block.response
-        y, weights = outcome.observed(block)
-        if kind != "gaussian" and block.size:
-            bad = (given < 0).any(axis=0) if given.ndim == 2 else y <= 0 if _RANGES[kind] == "positive" else y < 0
-            if kind == "binomial":
-                bad |= y > 1
-            if bad.any():
-                row = int(bad.argmax())
-                raise DataError(
-                    f"{label} is {', '.join(f'{v:g}' for v in np.atleast_1d(given[..., row]))} in {block.row_name(row)}. For "
-                    f"the {outcome.family.name} family, {'counts must be at least 0' if given.ndim == 2 else 'it must be ' + _RANGES[kind]}."
-                )
+        kind, (y, weights) = outcome.family.kind, outcome.observed(block)
+        _check_range(outcome.family, block, y, label)
         copies = np.ones(block.size) if block.freq is None else block.freq
-        every = copies if weights is None else weights
+        weights_or_ones = copies if weights is None else weights
+        weight, total = float(weights_or_ones.sum()), float(weights_or_ones @ y)
         saturated, fractional, tally = 0.0, False, None
-        if kind == "binomial" and (inner := np.flatnonzero(y * (1 - y))).size:
-            trials = given[0, inner] + given[1, inner] if given.ndim == 2 else every[inner] / copies[inner]
+        if kind == "binomial" and (inner := np.flatnonzero((y > 0) & (y < 1))).size:
+            given, weighted = block.response, weights_or_ones[inner]
+            trials = given[:, inner].sum(axis=0) if given.ndim == 2 else weighted / copies[inner]
             successes = trials * y[inner]
             fractional = bool((np.abs(successes - successes.round()) > 1e-3).any())
             each = _log_ratio(successes) + _log_ratio(trials - successes) - _log_ratio(trials)
-            saturated = float(each @ (every[inner] / np.where(trials > 0, trials, 1)))
+            saturated = float(each @ (weighted / trials))
+        elif kind == "binomial":
+            tally = Tally(np.array([0.0, 1.0]), np.array([float(weights_or_ones @ (1 - y)), total]))
         elif kind in ("poisson", "negative_binomial"):
             tally = Tally.of(y, weights)
             saturated, fractional = float(tally.weights @ _log_ratio(tally.values)), bool((tally.values % 1).any())
-            tally = tally if kind == "negative_binomial" else None
+            if kind == "poisson" and (fractional or tally.values.max(initial=0) >= _FEW_COUNTS):
+                tally = None
         elif kind in ("gamma", "inverse_gaussian"):
-            saturated = float(every @ np.log(y))
-        nobs = int(copies.sum() if given.ndim == 1 else copies @ (every > 0))
-        return Totals(float(every.sum()), float(every @ y), nobs, saturated, fractional, tally)
+            saturated = float(weights_or_ones @ np.log(y))
+        nobs = int(copies.sum() if block.response.ndim == 1 else copies @ (weights_or_ones > 0))
+        return Totals(weight, total, nobs, saturated, fractional, tally)
+
+    def null_level(self, family: Family) -> float:
+        """The linear predictor of the mean response."""
+        with np.errstate(all="ignore"):
+            return float(family.link.forward(np.float64(self.total / self.weight)))
 
     def loglik(self, family: Family, deviance: float, log_weights: float) -> float:
         """As R: a dispersion is taken at the deviance over the total weight, for the Gaussian over n."""
-        if family.name in ("binomial", "poisson"):
+        if family.fixed_dispersion and family.theta == math.inf:
             return self.saturated - deviance / 2
-        if self.tally is not None:
+        if family.name == "negative_binomial" and self.tally is not None:
             y, theta = self.tally.values, family.theta
             each = (
                 -special.betaln(theta, y + 1)
@@ -120,11 +124,27 @@ class Totals:
         return self.weight * (math.log(shape) + float(_log_ratio(np.array(shape))) - 0.5) - self.saturated
 
 
+def _check_range(family: Family, block: Block, y: Array, label: str) -> None:
+    if family.kind == "gaussian":
+        return
+    given, wanted = block.response, _RANGES[family.kind]
+    if given.ndim == 2:
+        bad, wanted = (given < 0).any(axis=0), "at least 0 in both counts"
+    elif family.kind == "binomial":
+        bad = (y < 0) | (y > 1)
+    else:
+        bad = y <= 0 if wanted == "positive" else y < 0
+    if bad.any():
+        row = int(bad.argmax())
+        values = ", ".join(f"{value:g}" for value in np.atleast_1d(given[..., row]))
+        raise DataError(f"{label} is {values} in {block.row_name(row)}. The {family.name} family needs it {wanted}.")
+
+
 def _log_ratio(count: Array) -> Array:
     """log(k^k e^-k / k!); by Stirling's series where the terms would cancel."""
     with np.errstate(all="ignore"):
         series = -np.log(2 * np.pi * count) / 2 - 1 / (12 * count) + 1 / (360 * count**3)
-    return np.where(count > 1000, series, special.xlogy(count, count) - count - special.gammaln(count + 1))
+    return np.asarray(np.where(count > 1000, series, special.xlogy(count, count) - count - special.gammaln(count + 1)))
 
 
 def theta_step(likelihood: Likelihood, point: Array, tally: Tally) -> float:
@@ -151,9 +171,4 @@ def theta_step(likelihood: Likelihood, point: Array, tally: Tally) -> float:
         slope = theta * (first + weights @ (special.digamma(y + theta) - special.digamma(theta)))
         curvature = theta**2 * (second + weights @ (special.zeta(2, y + theta) - special.zeta(2, theta))) + slope
         new = theta * math.exp(min(max(-slope / curvature if curvature < 0 else math.copysign(1, slope), -1), 1))
-    if not new < 1e7 * (1 + tally.values.max()):
-        raise ConvergenceError(
-            "The counts vary no more than Poisson counts do, so the negative binomial's theta is infinite. "
-            'Use family="poisson", or "quasipoisson" if they vary less.'
-        )
-    return float(new)
+    return float(new) if new < _POISSON_SHAPE * (1 + tally.values.max()) else math.inf

@@ -9,8 +9,8 @@ import numpy as np
 from betahat.arrays import Array, row_norms
 from betahat.design.design import Design
 from betahat.inference.covariance import unit_rows
-from betahat.linalg.factor import Factor
-from betahat.linalg.rows import Block
+from betahat.linalg.factor import Factor, Weigh
+from betahat.linalg.rows import Block, Rows
 from betahat.linalg.triangular import invert_upper, triangle_of
 from betahat.solvers.likelihood import Likelihood, Separation
 
@@ -35,13 +35,8 @@ class Cone:
             along_edges = (unit * signs[:, None]) @ np.linalg.inv(self.walls)
             wrong = along_edges.min(axis=1) < -1e-8 * np.abs(along_edges).max(axis=1)
         else:
-            wrong = np.array(
-                [
-                    np.linalg.norm(_project(self.walls, -row * sign)) > 1e-8
-                    for row, sign in zip(unit, signs, strict=True)
-                ],
-                bool,
-            )
+            against = -unit * signs[:, None]
+            wrong = np.array([np.linalg.norm(_project(self.walls, row)) > 1e-8 for row in against], bool)
         return np.where(wrong | (signs == 0), np.nan, signs)
 
 
@@ -59,50 +54,55 @@ def _project(walls: Array, vector: Array) -> Array:
 def find_separation(
     design: Design, full: Factor, likelihood: Likelihood, point: Array
 ) -> tuple[Separation, Cone] | None:
-    """`point` is far along Newton's path, so only rows that it all but fits can be separated; geometry decides which."""
+    """Far along Newton's path, only rows that `point` all but fits can be separated. Geometry decides which are."""
     outcome, coef, rows = likelihood.outcome, likelihood.subspace.lift(point), likelihood.rows
     limit = _NEARLY_FITTED * likelihood.weight / rows.count
 
-    def sides(block: Block) -> Array:
-        y, _ = outcome.observed(block)
-        return np.asarray(
-            outcome.family.escapes(y) * (np.abs(outcome.rows(block, block.with_offset(block.x.times(coef)))[1]) < limit)
-        )
+    def suspects(block: Block) -> tuple[Array, Array]:
+        """The side to which each row may escape, or 0; and which rows hold the fit in place."""
+        y, weights = outcome.observed(block)
+        scores = outcome.rows(block, block.with_offset(block.x.times(coef)))[1]
+        sides, present = outcome.family.escapes(y) * (np.abs(scores) < limit), weights is None or weights > 0
+        return sides * present, 1.0 * ((sides == 0) & present)
 
-    def present(block: Block) -> Array:
-        weights = outcome.observed(block)[1]
-        return np.ones(block.size) if weights is None else 1.0 * (weights > 0)
-
-    def weigh(block: Block) -> Array:
-        return np.asarray(present(block) * (sides(block) == 0))
-
-    rest = design.factorise(np.asarray(rows.reduce(lambda block: block.x.gram(weigh(block)))), weigh, rows)
-    axes = rest.null[:, full.kept[~rest.kept]]
-    if not axes.shape[1]:
+    rest = factor_under(design, rows, lambda block: suspects(block)[1])
+    free = rest.null[:, full.kept[~rest.kept]]
+    if not free.shape[1]:
         return None
-    axes = axes @ invert_upper(triangle_of(full.triangle @ axes))
+    free = free @ invert_upper(triangle_of(full.triangle @ free))
     zero = _ZERO / np.sqrt(design.moments.weight)
 
-    def candidates(block: Block) -> list[Array]:
-        side = sides(block) * present(block)
-        chosen = np.flatnonzero(side)
-        signed = (block.x.take(chosen).times(axes) * side[chosen]).T
+    def signed_rows(block: Block) -> list[Array]:
+        sides = suspects(block)[0]
+        chosen = np.flatnonzero(sides)
+        signed = (block.x.take(chosen).times(free) * sides[chosen]).T
         return [signed[row_norms(signed) > zero]]
 
-    signed = np.vstack(rows.reduce(candidates))
+    signed = np.vstack(rows.reduce(signed_rows))
     unit = unit_rows(signed, row_norms(signed))
-    walls = unit[np.unique((unit @ np.sqrt(np.arange(2, unit.shape[1] + 2))).round(12), return_index=True)[1]]
-    inside, separated = np.zeros(axes.shape[1]), np.zeros(len(walls), bool)
-    guess = (full.triangle @ axes).T @ (full.triangle @ coef)
-    if len(walls) and (walls @ guess > _ZERO * np.linalg.norm(guess)).all():
-        inside, separated[:] = guess, True
-    while not separated.all():
-        push = walls[~separated].sum(axis=0)
-        direction = _project(walls, push / (np.linalg.norm(push) or 1))
-        if not (new := ~separated & (walls @ direction > _ZERO)).any():
-            break
-        inside, separated = inside + direction, separated | new
+    fingerprints = (unit @ np.sqrt(np.arange(2, unit.shape[1] + 2))).round(12)
+    walls = unit[np.unique(fingerprints, return_index=True)[1]]
+    inside = _deepest_direction(walls, (full.triangle @ free).T @ (full.triangle @ coef))
     heights = (signed @ inside)[unit @ inside > _ZERO / 2]
     if not len(heights):
         return None
-    return Separation(axes @ inside, float(heights.min()) / 2, len(heights)), Cone(axes, walls, inside)
+    return Separation(free @ inside, float(heights.min()) / 2, len(heights)), Cone(free, walls, inside)
+
+
+def _deepest_direction(walls: Array, guess: Array) -> Array:
+    """A direction in the cone that lies strictly inside as many walls as any does."""
+    if len(walls) and (walls @ guess > _ZERO * np.linalg.norm(guess)).all():
+        return guess
+    inside, cleared = np.zeros(len(guess)), np.zeros(len(walls), bool)
+    while not cleared.all():
+        push = walls[~cleared].sum(axis=0)
+        direction = _project(walls, push / (np.linalg.norm(push) or 1))
+        if not (new := ~cleared & (walls @ direction > _ZERO)).any():
+            break
+        inside, cleared = inside + direction, cleared | new
+    return inside
+
+
+def factor_under(design: Design, rows: Rows, weigh: Weigh) -> Factor:
+    """The design's factor under other weights."""
+    return design.factorise(np.asarray(rows.reduce(lambda block: block.x.gram(weigh(block)))), weigh, rows)

@@ -1,0 +1,150 @@
+"""From a design to the maximum of its likelihood: starting values, separation, and the negative binomial's shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.design.design import Design
+from betahat.errors import ConvergenceError, DataError
+from betahat.inference.covariance import Covariance
+from betahat.inference.estimates import Estimates
+from betahat.linalg.factor import Factor
+from betahat.linalg.rows import Block, Rows
+from betahat.linalg.subspace import Subspace
+from betahat.solvers.likelihood import Likelihood, Maximum, Outcome
+from betahat.solvers.responses import Tally, Totals, theta_step
+from betahat.solvers.separation import Cone, factor_under, find_separation
+from betahat.solvers.warm_start import WarmStart
+
+_LARGE_FIT_PRECISION = 1e-17
+"""The last step is still taken, so this bounds only the error of the standard errors: about 1e-8."""
+_MOST_THETA_TURNS = 200
+
+
+@dataclass(frozen=True)
+class Estimated:
+    design: Design
+    likelihood: Likelihood
+    maximum: Maximum
+    totals: Totals
+    iterations: int
+    plain: Factor
+    """Of the design under its prior weights."""
+    cone: Cone | None = None
+
+    @property
+    def coef(self) -> Array:
+        return self.likelihood.subspace.lift(self.maximum.point)
+
+    def estimates(self, covariance: Covariance) -> tuple[Estimates, Factor]:
+        """With the factor of the expected information."""
+        likelihood, schema = self.likelihood, self.design.schema
+        outcome, subspace, coef = likelihood.outcome, likelihood.subspace, self.coef
+
+        def information(block: Block) -> Array:
+            return outcome.rows(block, block.with_offset(block.x.times(coef)))[2]
+
+        as_they_stand = subspace.kept is None and subspace.rotation is None
+        if outcome.family.canonical and not likelihood.firth and as_they_stand:
+            factor = self.design.factorise(self.maximum.state.hessian, information, likelihood.rows)
+        else:
+            factor = factor_under(self.design, likelihood.rows, information)
+        return Estimates.of(schema.names, schema.basis, factor, coef, covariance), factor
+
+    def null_deviance(self) -> float:
+        """Of the constant alone where the columns span it, and else of the offset alone."""
+        constant, rows, tally = constant_coefficients(self.design), self.likelihood.rows, self.totals.tally
+        outcome, has_offset = replace(self.likelihood.outcome, separation=None), bool(self.design.plan.offsets)
+        level = 0.0 if constant is None else self.totals.null_level(outcome.family)
+        if math.isinf(level):
+            return 0.0
+        if constant is not None and has_offset:
+            null = Likelihood(rows, outcome, Subspace(len(constant), rotation=constant[:, None]), self.totals.weight)
+            try:
+                return null.maximise([null.first_step(), np.array([level])], edge=True).state.deviance
+            except ConvergenceError:
+                return math.nan
+        if tally is not None and not has_offset:
+            with np.errstate(all="ignore"):
+                return 2 * float(
+                    tally.weights @ outcome.family.rows(tally.values, np.full_like(tally.values, level))[0]
+                )
+        return 2 * rows.reduce(lambda b: float(outcome.rows(b, b.with_offset(np.full(b.size, level)))[0].sum()))
+
+
+def estimate_glm(
+    design: Design, rows: Rows, plain: Factor, outcome: Outcome, firth: bool, find_theta: bool
+) -> Estimated:
+    """Fit on `rows`, whose factor under their prior weights is `plain`."""
+    label, likelihood = design.plan.response_label, Likelihood(rows, outcome, Subspace.of(plain), math.nan, firth)
+    warm = WarmStart.of(likelihood, plain, design.source.is_remote)
+    totals, gathered = rows.reduce(lambda block: (Totals.of(outcome, block, label), warm.gather(block)))
+    if not totals.weight:
+        raise DataError("There are no usable rows: none has any trials. Check the counts.")
+    likelihood, near = replace(likelihood, weight=totals.weight), warm.start(*gathered)
+
+    def starts() -> Iterator[Array]:
+        if near is not None:
+            yield near
+        yield likelihood.first_step()
+        if (constant := constant_coefficients(design)) is not None:
+            yield likelihood.subspace.locate(plain, constant * totals.null_level(outcome.family))
+
+    maximum = likelihood.maximise(starts(), precision=None if near is None else _LARGE_FIT_PRECISION)
+    found = Estimated(design, likelihood, maximum, totals, maximum.iterations, plain)
+    if maximum.crawling:
+        found = _in_the_limit(found)
+    if find_theta:
+        assert totals.tally is not None
+        found = _with_theta(found, totals.tally)
+    return found
+
+
+def constant_coefficients(design: Design) -> Array | None:
+    """The coefficients that give 1 in every row: by the formula's structure, or from columns such as one of ones."""
+    if design.schema.layout.constant is not None:
+        return design.schema.layout.constant
+    coef = design.factorise().solve(design.moments.totals)
+    return coef if coef @ design.moments.totals > (1 - 1e-11) * design.moments.weight else None
+
+
+def _in_the_limit(found: Estimated) -> Estimated:
+    """Newton's steps crawl. If that is from separation, fit the other rows; else keep going."""
+    likelihood, start, cone = found.likelihood, found.maximum.state.point, None
+    if separated := find_separation(found.design, found.plain, likelihood, start):
+        separation, cone = separated
+        outcome = replace(likelihood.outcome, separation=separation)
+
+        def unseparated(block: Block) -> Array:
+            weights = outcome.observed(block)[1]
+            return np.asarray((separation.sides(block) == 0) * (1.0 if weights is None else weights))
+
+        rest = factor_under(found.design, likelihood.rows, unseparated)
+        start = Subspace.of(rest).locate(rest, likelihood.subspace.lift(start))
+        likelihood = replace(likelihood, outcome=outcome, subspace=Subspace.of(rest))
+    maximum = likelihood.maximise([start], patient=True)
+    iterations = found.iterations + maximum.iterations
+    return replace(found, likelihood=likelihood, maximum=maximum, iterations=iterations, cone=cone)
+
+
+def _with_theta(found: Estimated, tally: Tally) -> Estimated:
+    """The shape and the coefficients are orthogonal, so taking turns converges quickly."""
+    likelihood, maximum, previous = found.likelihood, found.maximum, math.inf
+    for turn in range(1, _MOST_THETA_TURNS):
+        outcome, theta = likelihood.outcome, theta_step(likelihood, maximum.point, tally)
+        if theta == math.inf:
+            return found
+        change = abs(1 - theta / outcome.family.theta)
+        likelihood = replace(likelihood, outcome=replace(outcome, family=replace(outcome.family, theta=theta)))
+        # A large shape is only known up to rounding, and then its changes stop shrinking.
+        done = change < 1e-9 or previous <= change < 1e-4
+        precision = None if done else min(change, 0.1) ** 2 / 100
+        maximum, previous = likelihood.maximise([maximum.point], patient=True, precision=precision), change
+        if done:
+            return replace(found, likelihood=likelihood, maximum=maximum, iterations=found.iterations + turn)
+    raise ConvergenceError('The negative binomial shape did not converge. Give theta=, or use family="quasipoisson".')
