@@ -5,23 +5,26 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from betahat.arrays import Array, row_norms
+from betahat.data.source import Source
 from betahat.design.build import build_design
 from betahat.design.design import Design
 from betahat.errors import BetahatError
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates, Space
 from betahat.inference.linear import LeastSquares
+from betahat.inference.prediction import Predictor
 from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block
 from betahat.linalg.search import minimise_scalar
 from betahat.models.formula_fit import FormulaFit
 from betahat.models.lm import least_squares
+from betahat.present.summary import Summary, number_grid
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -109,7 +112,7 @@ class RidgeFit(FormulaFit):
 
     def _biased(self, *_: Any) -> NoReturn:
         raise BetahatError(
-            "Ridge estimates are biased, so tests, robust errors and the bootstrap mislead. Use lm() for inference."
+            "Ridge estimates are biased, so tests, intervals and the bootstrap mislead. Use lm() for inference."
         )
 
     def test(self, hypothesis: Any) -> NoReturn:
@@ -123,6 +126,11 @@ class RidgeFit(FormulaFit):
 
     _scores = _resampler = _biased
 
+    def _predictor(self, new: Any, interval: str | None, *options: Any) -> tuple[Predictor, Source | None]:
+        if interval is not None:
+            self._biased()
+        return super()._predictor(new, interval, *options)
+
     def _block_residuals(self, block: Block) -> Array:
         return np.asarray(block.response - block.with_offset(block.x.times(self._estimates.working.coef)))
 
@@ -131,6 +139,10 @@ class RidgeFit(FormulaFit):
 
     def _statistics(self) -> dict[str, float]:
         return {"penalty": self.penalty, "effective_df": self.effective_df, "gcv": self.gcv}
+
+    def summary(self, level: float = 0.95) -> Summary:
+        columns = {"estimate": self.coef.tolist(), "se": self.se.tolist()}
+        return replace(super().summary(level), grid=number_grid("term", list(self._estimates.names), columns))
 
     def _remarks(self) -> list[str]:
         notes = ["The estimates are shrunk towards 0, so they have no p-values or intervals."]

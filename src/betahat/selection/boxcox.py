@@ -92,6 +92,7 @@ class Profile:
             self._cells[cell] = gram, gram - along.T @ along
         return self._cells[cell]
 
+    @np.errstate(all="ignore")
     def __call__(self, lmbda: float) -> float:
         cell = round(lmbda / (2 * self.radius))
         gram, left = self._cell(cell)
@@ -101,8 +102,7 @@ class Profile:
         # Without a constant among the columns, the -1 in (y^λ - 1) / λ matters.
         level = 0.0 if self.spans_constant else self.log_mean / self._spread * special.exprel(-lmbda * self.log_mean)
         weights = np.concatenate([[level], [1 / x, *(series * step / x)] if cell else [0, *series]])
-        with np.errstate(all="ignore"):
-            value = self.nobs * float(np.log(max(weights @ left @ weights, 1e-15 * (weights @ gram @ weights))))
+        value = self.nobs * float(np.log(max(weights @ left @ weights, 1e-15 * (weights @ gram @ weights))))
         return value if math.isfinite(value) else math.inf
 
     def minimum(self) -> float:
@@ -151,7 +151,13 @@ class BoxCox(Summarised):
 
     def predict(self, new: Any = None, interval: str | None = None, level: float = 0.95, weights: Any = None) -> Any:
         """The median response on its original scale, not the mean; with `interval`, a table."""
-        return self.fit.predict(new, interval, level, weights, scale="response") * self._unit
+        found = self.fit.predict(new, interval, level, weights)
+        with np.errstate(all="ignore"):
+            # Past the end of the transform's range, the response is 0 or infinite.
+            medians = np.exp(np.log1p(np.maximum(self.lmbda * found, -1)) / self.lmbda if self.lmbda else found)
+            if interval is not None:
+                medians["se"] = found["se"] * medians["estimate"] ** (1 - self.lmbda)
+            return medians * self._unit
 
     def summary(self) -> Summary:
         low, high = self.interval()
@@ -176,6 +182,12 @@ def _check_power(option: str, value: Any) -> None:
         raise BetahatError(f"{option}={value!r} must be a finite number: the power of the response, or 0 for its log.")
 
 
+def _round_unit(log_mean: float, power: float) -> float:
+    """The geometric mean, to as few digits as leave the power of their ratio near 1."""
+    roundings = [float(f"{math.exp(log_mean):.{digits}g}") for digits in range(1, 18)]
+    return next((unit for unit in roundings if abs(power * (math.log(unit) - log_mean)) < 1), roundings[-1])
+
+
 def boxcox(
     formula: Any,
     data: Any,
@@ -197,8 +209,8 @@ def boxcox(
     power, response, unit = best if lmbda is None else float(lmbda), plan.response_text, 1.0
     notes = ["λ was estimated; these standard errors take it as known."] if lmbda is None else []
     if profile.spans_constant and not _SAFE_LOG_POWERS[0] < power * profile.log_mean < _SAFE_LOG_POWERS[1]:
-        unit = float(f"{math.exp(profile.log_mean):.1g}")
-        response = f"({response}) / {unit:g}"
-        notes.append(f"The response is divided by {unit:g} first: in its own units, its power would lose its digits.")
+        unit = _round_unit(profile.log_mean, power)
+        response = f"({response}) / {unit!r}"
+        notes.append(f"The response is divided by {unit!r} first: in its own units, its power would lose its digits.")
     fit = fit_design(rebuild_design(design, plan.formula_text(response=f"boxcox({response}, {power!r})")))
     return BoxCox(power, replace(fit, _notes=tuple(notes)), best, profile, unit)

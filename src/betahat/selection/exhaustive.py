@@ -20,7 +20,7 @@ from betahat.selection.criterion import Criterion
 
 MOST_TERMS = 60
 MOST_AWKWARD_TERMS = 30
-_MOST_INFLATION = 1e5
+_MOST_INFLATION = 1e7  # the variance inflation up to which updating an inverse Gram matrix keeps 9 digits
 
 
 def best_of_each_size(candidates: Candidates, criterion: Criterion, keep: frozenset[int]) -> list[Model]:

@@ -52,7 +52,7 @@ def by_parameter(result: Any, truth: Mapping[str, Any]) -> Mapping[str, Any]:
 def _of_number(given: Any, truth: float) -> list[float]:
     """A number, or a pair of an estimate and its standard error, which gets a normal interval."""
     if not isinstance(given, tuple):
-        return [float(given), math.nan, math.nan, math.nan]
+        return [np.asarray(given, np.float64).item(), math.nan, math.nan, math.nan]
     estimate, se = map(float, given)
     margin = t_critical(0.025, math.inf) * se
     return _judged(estimate, se, estimate - margin, estimate + margin, truth)

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from betahat.simulation.tally import Draws
 from betahat.solvers.families import Family
 
 _NOT_ESTIMABLE = "the design does not determine every coefficient"
-_NO_MAXIMUM = "no finite estimate: separation, or a coefficient that the design does not determine"
+_NO_MAXIMUM = "no finite estimate: separation, a mean at the end of its range, or a coefficient that is not estimable"
 _MOST_STEPS = 50
 
 
@@ -37,6 +38,7 @@ class Projector:
     """r x n, with orthonormal rows."""
     root: Any
     """p x r: from coordinates in the basis to coefficients. A row is NaN where its coefficient is not estimable."""
+    _sandwiches: dict[str, Array] = field(default_factory=dict)
 
     @staticmethod
     def of(columns: Array, to_user: Array) -> Projector:
@@ -59,18 +61,29 @@ class Projector:
         residuals += y
         return apply(self.root, effects), residuals, xp.sum(residuals * residuals, axis=0)
 
+    @cached_property
+    def _weights(self) -> Any:
+        """p x n: from responses to coefficients."""
+        return self.root @ self.basis
+
+    def _sandwich(self, kind: str) -> Array:
+        """p x n: from squared residuals to variances."""
+        squares, (rank, size) = np.square(self._weights), self.basis.shape[-2:]
+        if kind not in ("HC2", "HC3", "HC4"):
+            return np.asarray(squares / (self.df / size if kind == "HC1" else 1))
+        leverage = np.square(self.basis).sum(axis=-2, keepdims=True)
+        on_exact_rows = (squares * (leverage >= 1 - LEVERAGE_ONE)).sum(axis=-1, keepdims=True)
+        unknown = on_exact_rows > 1e-14 * squares.sum(axis=-1, keepdims=True)
+        return np.where(unknown, np.nan, squares / leverage_divisor(kind, leverage, size / rank))
+
     def variances(self, kind: str, residuals: Array, rss: Array) -> Array:
         """The coefficients' estimated variances: "ols", "HC0" to "HC4", or "HAC"."""
         if kind == "ols":
             return np.asarray(by_replication(np.square(self.root).sum(axis=-1)) * (rss / self.df))
-        weights, (rank, size) = self.root @ self.basis, self.basis.shape[-2:]
-        squares, divisor = np.square(weights), np.array(self.df / size if kind == "HC1" else 1.0)
-        if kind in ("HC2", "HC3", "HC4"):
-            leverage = np.square(self.basis).sum(axis=-2, keepdims=True)
-            on_exact_rows = (squares * (leverage >= 1 - LEVERAGE_ONE)).sum(axis=-1, keepdims=True)
-            unknown = on_exact_rows > 1e-14 * squares.sum(axis=-1, keepdims=True)
-            divisor = np.where(unknown, np.nan, leverage_divisor(kind, leverage, size / rank))
-        variances = apply(squares / divisor, residuals * residuals)
+        weights, size = self._weights, self.basis.shape[-1]
+        if kind not in self._sandwiches:
+            self._sandwiches[kind] = self._sandwich(kind)
+        variances = apply(self._sandwiches[kind], residuals * residuals)
         lags = default_lags(size) if kind == "HAC" else 0
         for lag in range(1, lags + 1):
             covariances = apply(weights[..., lag:] * weights[..., :-lag], residuals[lag:] * residuals[:-lag])
@@ -99,14 +112,16 @@ def linear_draws(
     return [coefficients, Draws(rss / np.array([[df], [len(residuals)]]), unknown, covered, unknown)]
 
 
-def glm_draws(projector: Projector, family: Family, y: Array, offset: Any, truth: Array) -> Draws:
-    points, roots = _maximise(projector.basis, family, y, np.broadcast_to(offset, y.shape))
+def glm_draws(projector: Projector, family: Family, y: Array, mean: Array, offset: Any, truth: Array) -> Draws:
+    """The search starts from the true linear predictor, `mean`, which is sure to be in the link's range."""
+    start = np.broadcast_to(apply(projector.basis, mean - offset), (projector.basis.shape[-2], y.shape[1]))
+    points, roots = _maximise(projector.basis, family, y, np.broadcast_to(offset, y.shape), start)
     variances = sum(np.square(apply(projector.root, roots[:, j])) for j in range(len(roots)))
     draws = Draws.judged(apply(projector.root, points), np.sqrt(variances), truth, t_critical(0.025, math.inf))
     return _with_reason(draws, _NO_MAXIMUM)
 
 
-def _maximise(basis: Array, family: Family, y: Array, offset: Array) -> tuple[Array, Array]:
+def _maximise(basis: Array, family: Family, y: Array, offset: Array, point: Array) -> tuple[Array, Array]:
     """The estimates' coordinates and the roots of their covariances; NaN where the likelihood has no maximum.
 
     Fisher scoring with step halving, on the replications that have not converged yet.
@@ -125,11 +140,10 @@ def _maximise(basis: Array, family: Family, y: Array, offset: Array) -> tuple[Ar
     def solved(root: Array, cross: Array) -> Array:
         return np.asarray(np.einsum("ijb,jb->ib", root, np.einsum("ijb,ib->jb", root, cross)))
 
-    eta = family.start(y, 1.0)
-    _, score, information = family.rows(y, eta)
-    point = solved(inverse_root(basis, information), apply(basis, information * (eta - offset) + score))
     found, roots = np.full((rank, reps), np.nan), np.full((rank, rank, reps), np.nan)
-    active, step, best = np.arange(reps), np.zeros_like(point), np.full(reps, np.inf)
+    active: Array = np.arange(reps)
+    step: Array = np.zeros(point.shape)
+    best: Array = np.full(reps, np.inf)
     for _ in range(_MOST_STEPS):
         own = basis if products is not None else basis[active]
         half_deviance, score, information = family.rows(y, apply(own.mT, point) + offset)

@@ -13,7 +13,8 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.design.design import Design
 from betahat.errors import BetahatError, check_choice
-from betahat.models.covariances import AR1, KnownMatrix, Scaling, Structure, Whitening, square_matrix
+from betahat.models.covariances import AR1, Structure
+from betahat.models.whitening import KnownMatrix, Scaling, Whitening, square_matrix
 
 DEFAULTS = {"normal": 0.0, "t": 5.0, "skewed": 2.0, "heteroskedastic": 0.5, "ar1": 0.5}
 _RANGES = {
@@ -75,11 +76,10 @@ class Errors:
 
     def spreads(self, columns: Array) -> Array:
         """Heteroskedastic errors' sd: exp(value z), z the first column that varies, scaled to a mean variance of 1."""
-        varying = np.ptp(columns, axis=-1).reshape(-1, columns.shape[-2]).all(axis=0)
-        if not varying.any():
-            raise BetahatError("Heteroskedastic errors need a term that varies. Add one, or give errors a function.")
+        varying = np.ptp(columns, axis=-1).reshape(-1, columns.shape[-2]).any(axis=0)
         column = columns[..., int(varying.argmax()), :]
-        standardised = (column - column.mean(axis=-1, keepdims=True)) / column.std(axis=-1, keepdims=True)
+        sd = np.where(np.ptp(column, axis=-1, keepdims=True), column.std(axis=-1, keepdims=True), np.inf)
+        standardised = (column - column.mean(axis=-1, keepdims=True)) / sd
         spreads = np.exp(self.value * standardised)
         return np.asarray(spreads / np.sqrt(np.square(spreads).mean(axis=-1, keepdims=True)))
 

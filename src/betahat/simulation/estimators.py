@@ -60,7 +60,8 @@ def as_frame(table: Table) -> pd.DataFrame:
     def plain(column: Column) -> Any:
         if not isinstance(column, Categories):
             return column
-        values = pd.Categorical.from_codes(column.codes, pd.Index(list(column.levels)))
+        levels: Any = pd.Index(list(column.levels))
+        values = pd.Categorical.from_codes(column.codes, levels)
         return values if column.declared and not column.is_boolean else np.asarray(values)
 
     return pd.DataFrame({name: plain(table.column(name)) for name in table.names})

@@ -58,6 +58,8 @@ def simulate(
     noise, seed = Errors.of(errors), root_seed(seed)
     response = _read_family(family, link, sigma, noise)
     pilot, size = _pilot(formula, design, seed)
+    if noise.kind == "heteroskedastic" and not pilot.plan.labels:
+        raise BetahatError("Heteroskedastic errors need a term that varies. Add one, or give errors a function.")
     truth = np.ravel(by_name(coef, pilot.schema.names, "coef"))
     chosen = read_estimators(estimators, response)
     runner = _Runner(Simulation(design, pilot, truth, float(sigma), noise, response, chosen, seed), reps, size)
@@ -104,7 +106,9 @@ class _Runner:
         batched = all(each in BATCHED for each in simulation.estimators.values())
         # Python code, the user's or a model's, gains nothing from threads and may not be safe in them.
         self.threaded = batched and not drawn and simulation.errors.function is None
-        self.step = max(1, _BATCH_VALUES // (size * (len(simulation.coef) if drawn else 1)))
+        width = max(len(simulation.coef), 1)
+        # A large fixed design is read once for each batch, so the responses should take as much room as it does.
+        self.step = max(1, _BATCH_VALUES // (size * width)) if drawn else max(_BATCH_VALUES // size, min(width, 32))
         self.kept: list[Batch] = []
 
     def _batches(self, task: Callable[[Batch], Any]) -> Iterator[Any]:

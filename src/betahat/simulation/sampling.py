@@ -91,7 +91,7 @@ class Simulation:
                 ordinary = ordinary or stage.ordinary.least_squares(target)
                 found[name] = linear_draws(stage.ordinary, ordinary, estimator, self.coef, variance)
             elif estimator == "glm" and self.family is not None:
-                found[name] = [glm_draws(stage.ordinary, self.family, y, stage.offset, self.coef)]
+                found[name] = [glm_draws(stage.ordinary, self.family, y, stage.mean, stage.offset, self.coef)]
             else:
                 found[name] = [self._one_by_one(estimator, stage, y)]
         return found

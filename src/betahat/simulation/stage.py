@@ -17,7 +17,7 @@ from betahat.design.design import Design
 from betahat.errors import DataError
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
-from betahat.models.covariances import Whitening
+from betahat.models.whitening import Whitening
 from betahat.simulation.engine import Projector, by_replication
 from betahat.simulation.errors import Errors
 
@@ -92,7 +92,13 @@ def drawn_stages(pilot: Design, tables: list[Table], coef: Array, errors: Errors
 
     def design_of(table: Table) -> Design:
         plan, sample = make_plan(pilot.plan.formula, table, "none")
-        return survey_design(*make_reader(plan, table, sample), pilot.schema.levels)
+        try:
+            return survey_design(*make_reader(plan, table, sample), pilot.schema.levels)
+        except DataError as error:
+            raise DataError(
+                "A drawn design has a factor level that the first ones lacked, or values that cannot be fitted. "
+                f"Make every level likely to occur, and every value finite. In detail: {error}"
+            ) from error
 
     needs_own_rows = pilot.plan.transforms or errors.structure is not None
     if len(tables) > 1 and not needs_own_rows and len({table.size for table in tables}) == 1:

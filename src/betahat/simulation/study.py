@@ -113,6 +113,7 @@ def study(
     if checkpoint is not None and seed is None:
         raise BetahatError("A study without a seed cannot be resumed. Give a seed, such as seed=1.")
     cells = _cells_of({} if grid is None else grid)
+    _check_arguments(generate, cells[0])
     truths = [_truth_of(truth, cell) for cell in cells]
     experiment = Experiment(generate, named, cells, truths, int(reps), root_seed(seed), jobs)
     finished = _run(experiment, None if checkpoint is None else _resumed(checkpoint, experiment))
@@ -142,6 +143,16 @@ def _cells_of(grid: Any) -> list[dict[str, Any]]:
     if not cells:
         raise BetahatError('grid must give some values for each of the generator\'s arguments, as in {"n": [20, 50]}.')
     return [dict(zip(grid, values, strict=True)) for values in cells]
+
+
+def _check_arguments(generate: Callable[..., Any], cell: dict[str, Any]) -> None:
+    try:
+        inspect.signature(generate).bind(None, **cell)
+    except TypeError as error:
+        call = ", ".join(["rng", *(f"{name}=..." for name in cell)])
+        raise BetahatError(f"The generator is called as generate({call}): {error}. Match it to the grid.") from error
+    except ValueError:  # a compiled function that does not tell its signature
+        return
 
 
 def _truth_of(truth: Any, cell: dict[str, Any]) -> Mapping[str, Any]:

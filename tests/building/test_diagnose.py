@@ -1,0 +1,125 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import betahat as bh
+
+
+def auxiliary(target, columns):
+    """n R² and its df."""
+    columns = np.column_stack([np.ones(len(target)), columns])
+    coef, _, rank, _ = np.linalg.lstsq(columns, target, rcond=1e-10)
+    return [len(target) * np.var(columns @ coef) / np.var(target), rank - 1]
+
+
+def with_products(x):
+    first, second = np.triu_indices(x.shape[1])
+    return np.column_stack([x, x[:, first] * x[:, second]])
+
+
+def sample(rng, n):
+    d = pd.DataFrame(rng.normal(size=(n, 3)) + 1, columns=["x", "z", "y"])
+    return d.assign(y=d.y + d.x, w=rng.uniform(0.5, 2, n), g=rng.choice(list("abc"), n), dummy=1.0 * (d.z > 1))
+
+
+def test_equals_r(penguins):
+    fit = bh.lm("body_mass_g ~ flipper_length_mm + bill_length_mm + species", penguins.dropna())
+    expected = {  # lmtest's bptest(m), bptest(m, ~ squares and products), bgtest(m), resettest(m); shapiro.test
+        "breusch_pagan": [3.67819060543, 4, 0.45130591905],
+        "white": [10.45161042082, 11, 0.49027923885],
+        "breusch_godfrey": [8.7764055807076, 1, 0.0030515192142],
+        "reset": [4.8801583160127, 2, 0.0081598503282],
+    }
+    found = fit.diagnose()
+    assert_allclose(found.loc[list(expected)], list(expected.values()), rtol=1e-8)
+    assert_allclose(found.loc["shapiro_wilk"], [0.99296214215, np.nan, 0.12014893815], rtol=1e-5)
+    assert_allclose(found.loc["jarque_bera", ["statistic", "p_value"]], stats.jarque_bera(fit.residuals))
+
+
+@pytest.mark.parametrize(
+    ("n", "statistic", "p_value"),
+    [(12, 1.85651140335, 0.84431869321), (30, 2.45405751612, 0.20891905925), (60, 2.555913209308, 0.026891788984)],
+)
+def test_durbin_watson_is_exact(penguins, n, statistic, p_value):
+    # dwtest(lm(body_mass_g ~ flipper_length_mm, d[1:n, ]), alternative = "two.sided", exact = TRUE, iterations = 100)
+    found = bh.lm("body_mass_g ~ flipper_length_mm", penguins.dropna()[:n]).diagnose().loc["durbin_watson"]
+    assert_allclose([found.statistic, found.p_value], [statistic, p_value], rtol=1e-7)
+
+
+def test_durbin_watson_approximation_joins_the_exact_distribution(rng, monkeypatch):
+    fit = bh.lm("y ~ x + g + t", sample(rng, 600).assign(t=np.arange(600)), weights="w")
+    exact = fit.diagnose().p_value["durbin_watson"]
+    monkeypatch.setattr("betahat.diagnostics.durbin_watson.EXACT_ROWS", 0)
+    assert_allclose(fit.diagnose().p_value["durbin_watson"], exact, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("formula", "n", "weights"),
+    [
+        ("y ~ x + z + g", 60, "w"),
+        ("y ~ 0 + x + z", 60, None),
+        ("y ~ x + z + I(x + z)", 60, None),
+        ("y ~ x + z + w", 120_000, None),
+        ("y ~ x + dummy", 120_000, None),
+    ],
+)
+def test_variance_tests_equal_their_auxiliary_regressions(rng, formula, n, weights):
+    d = sample(rng, n)
+    fit = bh.lm(formula, d, weights=weights)
+    squares, x = fit.residuals.to_numpy() ** 2 * (d.w.to_numpy() if weights else 1), fit.design_matrix().to_numpy()
+    found = fit.diagnose()[["statistic", "df"]]
+    assert_allclose(found.loc["breusch_pagan"], auxiliary(squares, x), rtol=1e-8)
+    assert_allclose(found.loc["white"], auxiliary(squares, with_products(x)), rtol=1e-6)
+
+
+def test_weighted_reset_is_the_f_test_of_the_powers(rng):
+    d = sample(rng, 50)
+    fit = bh.lm("y ~ x + g", d, weights="w")
+    test = bh.compare(fit, bh.lm("y ~ x + g + I(m^2) + I(m^3)", d.assign(m=fit.fitted), weights="w"))
+    assert_allclose(fit.diagnose().loc["reset"], [test.statistic, 2, test.p_value])
+
+
+def test_gls_is_checked_on_its_whitened_rows(rng):
+    d = sample(rng, 50)
+    columns = np.column_stack([np.ones(50), d.x, d.y])
+    whitened = np.vstack([columns[:1], (columns[1:] - 0.6 * columns[:-1]) / 0.8])
+    rows = ["durbin_watson", "breusch_godfrey", "shapiro_wilk", "jarque_bera"]
+    expected = bh.lm(whitened[:, 2], whitened[:, :2], intercept=False).diagnose().loc[rows]
+    assert_allclose(bh.gls("y ~ x", d, cov=bh.AR1(0.6)).diagnose().loc[rows], expected)
+
+
+def test_a_restricted_fit_is_checked_as_its_reparameterisation(rng):
+    d = sample(rng, 50)
+    expected = bh.lm("y ~ I(x + z) + g", d).diagnose().iloc[2:]
+    assert_allclose(bh.lm("y ~ x + z + g", d, restrict="x = z").diagnose().iloc[2:], expected)
+
+
+def test_units_and_origins_change_nothing(rng):
+    d = sample(rng, 80)
+    moved = d.assign(y=1e-12 * (d.y + 1e3), x=1.7e9 + 1e4 * d.x, z=1e12 * d.z, w=1e-20 * d.w)
+    assert_allclose(*(bh.lm("y ~ x + z", rows, weights="w").diagnose() for rows in (d, moved)), rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("formula", "rows", "test", "reason"),
+    [
+        ("y ~ 1", 30, "breusch_pagan", "no terms"),
+        ("y ~ 1", 30, "reset", "constant"),
+        ("y ~ g", 30, "reset", "already fit"),
+        ("y ~ x + z", 6, "white", "as many columns"),
+        ("I(2 * x) ~ x", 30, "jarque_bera", "no residual"),
+        ("y ~ x", 5001, "shapiro_wilk", "5,000 rows"),
+    ],
+)
+def test_a_test_that_does_not_apply_says_why(rng, formula, rows, test, reason):
+    found = bh.lm(formula, sample(rng, rows)).diagnose()
+    assert found.loc[test].isna().all()
+    assert reason in found.attrs["reasons"][test]
+    assert reason in " ".join(str(found).split())
+
+
+def test_a_failed_check_prints_its_remedy(rng):
+    d = sample(rng, 300)
+    assert 'fit.robust("HC3")' in str(bh.lm("I(y * exp(x)) ~ x", d).diagnose())
