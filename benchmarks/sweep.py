@@ -214,7 +214,7 @@ SWEEP = [
     *job(
         "lm: restrict",
         frames(),
-        lambda d: bh.lm(formula(4), d, restrict="x1 + x2 = 1").coef[["x1", "x3"]],
+        Python(lambda d: bh.lm(formula(4), d, restrict="x1 + x2 = 1").coef, lambda coef: coef[["x1", "x3"]]),
         {"R lm": R("coef(summary(lm(y - x2 ~ I(x1 - x2) + x3 + x4, d)))[2:3, 1]")},
     ),
     *method("predict", lambda m, d: m.predict(d), "predict(m, d)"),

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy import linalg
 from scipy.linalg import blas, lapack
 
 from betahat.arrays import Array
 from betahat.data.threads import blas_threads_for
+
+_BLOCK = 64  # columns of workspace that let LAPACK use its blocked algorithms
 
 
 def cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
@@ -67,9 +68,25 @@ def solve_upper_transposed(triangle: Array, right: Array) -> Array:
 
 
 def qr(columns: Array, mode: str = "economic", pivoting: bool = False) -> tuple[Array, ...]:
-    """As `scipy.linalg.qr`."""
-    with blas_threads_for(min(columns.shape) if mode != "full" else len(columns)):
-        return tuple(linalg.qr(columns, mode=mode, pivoting=pivoting, check_finite=False))
+    """As `scipy.linalg.qr`, whose own checks cost more than a small factorisation."""
+    (height, width), full = columns.shape, mode == "full"
+    size = height if full else min(height, width)
+    if not columns.size:
+        return (np.eye(height, size), np.zeros((size, width)), np.arange(width))[: 2 + pivoting]
+    with blas_threads_for(size):
+        if pivoting:
+            packed, order, reflectors, _, _ = lapack.dgeqp3(columns, lwork=_BLOCK * (width + 2))
+        else:
+            packed, reflectors, _, _ = lapack.dgeqrf(columns, lwork=_BLOCK * width)
+        frame = np.zeros((height, size), order="F")
+        frame[:, :width] = packed[:, :size]
+        basis = lapack.dorgqr(frame, reflectors, lwork=_BLOCK * size, overwrite_a=1)[0]
+    triangle = _upper(packed[:size])
+    return (basis, triangle, order - 1) if pivoting else (basis, triangle)
+
+
+def _upper(packed: Array) -> Array:
+    return np.where(np.arange(len(packed))[:, None] > np.arange(packed.shape[1]), 0.0, packed)
 
 
 def triangle_of(columns: Array) -> Array:
@@ -77,8 +94,8 @@ def triangle_of(columns: Array) -> Array:
     if not columns.size:
         return np.zeros((0, columns.shape[1]))
     with blas_threads_for(columns.shape[1]):
-        packed: Array = lapack.dgeqrf(columns, lwork=64 * columns.shape[1])[0]
-    return np.triu(packed[: columns.shape[1]])
+        packed: Array = lapack.dgeqrf(columns, lwork=_BLOCK * columns.shape[1])[0]
+    return _upper(packed[: columns.shape[1]])
 
 
 def orthonormal_basis(columns: Array, tolerance: float = 1e-9, complement: bool = True) -> tuple[Array, Array]:
