@@ -33,9 +33,8 @@ class LinearModel(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     def _table(self, X: Any, reset: bool) -> dict[str, Any]:
         if self.formula is not None and hasattr(X, "columns"):
             validate_data(self, X, reset=reset, skip_check_array=True)
-            return {
-                str(name): X[name].to_numpy() if not hasattr(X[name], "array") else X[name].array for name in X.columns
-            }
+            # A pandas column goes without its labels, since scikit-learn matches rows by position.
+            return {str(name): getattr(X[name], "array", X[name]) for name in X.columns}
         array = validate_data(self, X, reset=reset, dtype=np.float64)
         names = getattr(self, "feature_names_in_", [f"x{j + 1}" for j in range(array.shape[1])])
         return dict(zip(names, array.T.copy() if reset else array.T, strict=True))
@@ -43,7 +42,9 @@ class LinearModel(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> LinearModel:
         target = validate_data(self, y=y, y_numeric=True)
         table = self._table(X, reset=True)
-        response = "y" + "_" * max((len(name) for name in table if name.rstrip("_") == "y"), default=0)
+        response = "y"
+        while response in table:
+            response += "_"
         weights = None if sample_weight is None else np.array(sample_weight, np.float64)
         if weights is not None and weights.ndim != 1:
             raise DataError("sample_weight must hold one weight for each row.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from typing import Any, NoReturn
 
 from betahat import __version__
@@ -37,6 +38,11 @@ FILE_OPTIONS = (
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        # Before Python 3.13, "--coef -1,2" would be taken for two options.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"betahat: {message}. See '{self.prog} --help'.\n")
 
@@ -84,7 +90,7 @@ def _add_fit(commands: Any) -> Any:
     add("--model", choices=["lm", "glm", "rq", "rlm"], help="by default lm; glm with --family; rq with --tau")
     add("--family", help="for glm: binomial, poisson, gamma, negative_binomial, ...")
     add("--link", help="for glm")
-    add("--firth", action="store_true", help="for glm: Firth's correction")
+    add("--firth", action="store_true", default=None, help="for glm: Firth's correction")
     add("--tau", type=float, help="for rq: the quantile (0.5)")
     add("--loss", choices=["huber", "bisquare"], help="for rlm")
     add("--method", choices=["m", "mm"], help="for rlm")

@@ -15,11 +15,9 @@ from betahat.errors import BetahatError
 from betahat.present.summary import Summary, estimate_grid, number_grid
 
 
-def table_summary(title: str, table: Any, level: float = 0.95, lines: Sequence[str] = ()) -> Summary:
-    if table is None:
-        return Summary(title, lines)
+def table_summary(title: str, table: Any, level: float = 0.95) -> Summary:
     labels = [", ".join(map(level_label, key if isinstance(key, tuple) else (key,))) for key in table.index]
-    corner = ", ".join(name or "" for name in table.index.names)
+    corner = ", ".join(str(name or "") for name in table.index.names)
     if "estimable" in table:
         grid = estimate_grid(corner, labels, {name: column.to_numpy() for name, column in table.items()}, level)
     else:
@@ -56,30 +54,26 @@ def _inert(text: str) -> str:
     return text
 
 
+def _series(name: str, column: Column) -> Any:
+    import polars as pl
+
+    if not isinstance(column, Categories):
+        return pl.Series(_inert(name), column, nan_to_null=True)
+    words = [*(_inert(level_label(level)) for level in column.levels), None]
+    return pl.Series(_inert(name), words, pl.String).gather(column.codes.astype(np.int64) % len(words))
+
+
 def write_rows(batches: Iterable[Mapping[str, Column]], file: BinaryIO, path: str) -> None:
     """CSV, or TSV or gzip by the ending of `path`. A missing value is NA, so that no row is a blank line."""
     import gzip
 
     import polars as pl
 
-    def series(name: str, column: Column) -> Any:
-        if not isinstance(column, Categories):
-            return pl.Series(_inert(name), column, nan_to_null=True)
-        words = [*(_inert(level_label(level)) for level in column.levels), None]
-        return pl.Series(_inert(name), words, pl.String).gather(column.codes.astype(np.int64) % len(words))
-
-    ending = path.lower().removesuffix(".gz")
-    if ending.endswith((".parquet", ".xlsx", ".json", ".dta", ".sav")):
+    name = path.lower().removesuffix(".gz")
+    if name.endswith((".parquet", ".xlsx", ".json", ".dta", ".sav")):
         raise BetahatError(f"Predictions are written as text. Name the output .csv, .tsv or .csv.gz, not {path!r}.")
-    with (
-        gzip.GzipFile(fileobj=file, mode="wb", compresslevel=3, filename="")
-        if ending != path.lower()
-        else nullcontext(file) as stream
-    ):
+    separator, is_compressed = "\t" if name.endswith(".tsv") else ",", name != path.lower()
+    with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file) if is_compressed else nullcontext(file) as stream:
         for number, batch in enumerate(batches):
-            frame = pl.DataFrame([series(name, column) for name, column in batch.items()])
-            stream.write(
-                frame.write_csv(
-                    include_header=not number, separator="\t" if ending.endswith(".tsv") else ",", null_value="NA"
-                ).encode()
-            )
+            frame = pl.DataFrame([_series(*item) for item in batch.items()])
+            stream.write(frame.write_csv(include_header=not number, separator=separator, null_value="NA").encode())

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from betahat.data.source import Source
 from betahat.data.table import Table
 
 _BINS = 4096
+_CHUNK_ROWS = 2**18
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class _Histogram:
     @staticmethod
     def of(values: Array, low: float, high: float) -> _Histogram:
         inside = values[(values >= low) & (values <= high)]
+        # Halves, since the width of the range may overflow.
         bins = ((inside / 2 - low / 2) / (high / 2 - low / 2) * (_BINS - 1)).astype(np.intp)
         lows, highs = np.full(_BINS, np.inf), np.full(_BINS, -np.inf)
         np.minimum.at(lows, bins, inside)
@@ -38,6 +42,30 @@ class _Histogram:
         )
 
 
+class _Bracket(NamedTuple):
+    """A range that holds an order statistic, and its rank among the values in that range."""
+
+    low: float
+    high: float
+    rank: int
+
+    def narrowed(self, histogram: _Histogram) -> _Bracket:
+        ends = np.cumsum(histogram.counts)
+        place = min(int(ends.searchsorted(self.rank, side="right")), _BINS - 1)
+        low, high, count = histogram.lows[place], histogram.highs[place], histogram.counts[place]
+        rank = int(self.rank - ends[place] + count)
+        if rank == 0:
+            return _Bracket(low, low, 0)
+        return _Bracket(high, high, 0) if rank == count - 1 else _Bracket(low, high, rank)
+
+
+def _histograms(
+    values: Callable[[Chunk], Array], ranges: Sequence[tuple[float, float]], chunk: Chunk
+) -> tuple[_Histogram, ...]:
+    numbers = values(chunk)
+    return tuple(_Histogram.of(numbers, low, high) for low, high in ranges)
+
+
 def quantiles(
     source: Source,
     names: Sequence[str],
@@ -45,31 +73,18 @@ def quantiles(
     probabilities: Array,
     outline: tuple[int, float, float],
 ) -> Array:
-    """R's type 7 quantiles of `values`, whose count, least and greatest are `outline`. Each pass narrows them 4096-fold."""
+    """R's type 7 quantiles of `values`, whose count, least and greatest are `outline`."""
     if isinstance(source, Table):
         return np.asarray(np.quantile(values(source.chunk(names)), probabilities))
     count, low, high = outline
     places = probabilities * (count - 1)
     below, above = np.floor(places).astype(np.int64), np.ceil(places).astype(np.int64)
-    # For each rank: the range that holds it, and its rank within that range.
-    brackets = {rank: (low, high, rank) for rank in {*below.tolist(), *above.tolist()}}
+    brackets = {rank: _Bracket(low, high, rank) for rank in {*below.tolist(), *above.tolist()}}
     while ranges := list({(low, high) for low, high, _ in brackets.values() if low < high}):
-
-        def histograms(chunk: Chunk, ranges: list[tuple[float, float]] = ranges) -> tuple[_Histogram, ...]:
-            numbers = values(chunk)
-            return tuple(_Histogram.of(numbers, *ends) for ends in ranges)
-
-        found = dict(zip(ranges, source.reduce(names, histograms, rows=2**18), strict=True))
-        for rank, (low, high, within) in brackets.items():
-            if histogram := found.get((low, high)):
-                ends = np.cumsum(histogram.counts)
-                place = min(int(ends.searchsorted(within, side="right")), _BINS - 1)
-                within, low, high = (
-                    int(within - ends[place] + histogram.counts[place]),
-                    histogram.lows[place],
-                    histogram.highs[place],
-                )
-                last = within == histogram.counts[place] - 1
-                brackets[rank] = (low, low, 0) if not within else (high, high, 0) if last else (low, high, within)
-    lower, upper = (np.array([brackets[rank][0] for rank in ranks.tolist()]) for ranks in (below, above))
+        histograms = source.reduce(names, partial(_histograms, values, ranges), rows=_CHUNK_ROWS)
+        found = dict(zip(ranges, histograms, strict=True))
+        for rank, bracket in brackets.items():
+            if histogram := found.get((bracket.low, bracket.high)):
+                brackets[rank] = bracket.narrowed(histogram)
+    lower, upper = (np.array([brackets[rank].low for rank in ranks.tolist()]) for ranks in (below, above))
     return np.asarray(lower + (upper - lower) * (places - below))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from betahat.data.columns import Categories, Chunk, Column, as_categories, concatenate
+from betahat.data.columns import Categories, Chunk, Column, as_categories, concatenate, is_missing
 from betahat.data.convert import to_column
 from betahat.data.files.file import Batch, Work
 from betahat.data.source import CHUNK_ROWS, Result, Source
@@ -68,8 +68,10 @@ class Streamed(Attaching):
 
     def _read(self, names: Sequence[str]) -> Iterator[tuple[Chunk, float | None]]:
         start = 0
+        is_factor: dict[str, bool] = {}
         with progress(self.description) as report:
             for (columns, size), share in _ahead(self._batches(self._own(names))):
+                _check_kinds(columns, is_factor, start)
                 given = {name: self._attached[name][start : start + size] for name in names if name in self._attached}
                 # An array that is too short is reported at the end, when the number of rows is known.
                 if size and all(len(column) == size for column in given.values()):
@@ -107,6 +109,17 @@ class Streamed(Attaching):
         return Chunk({name: join_columns([part.pop(name) for part in parts]) for name in names}, count)
 
 
+def _check_kinds(columns: dict[str, Column], is_factor: dict[str, bool], start: int) -> None:
+    """Typed files of one source may disagree on a column. `is_factor` holds what earlier batches have shown."""
+    for name, column in columns.items():
+        kind = isinstance(column, Categories)
+        if is_factor.get(name) != kind and not is_missing(column).all() and is_factor.setdefault(name, kind) != kind:
+            raise DataError(
+                f"{name!r} holds numbers in some files and text in others, from row {start} on. "
+                "Give it one type in all of them."
+            )
+
+
 def _ahead(work: Iterable[Work]) -> Iterator[tuple[Batch, float | None]]:
     """The batches in order, with the next few being made in other threads."""
     work = iter(work)
@@ -130,8 +143,10 @@ def _ahead(work: Iterable[Work]) -> Iterator[tuple[Batch, float | None]]:
 def join_columns(parts: list[Column]) -> Column:
     if len(parts) == 1:
         return parts[0]
-    numbers = [part for part in parts if not isinstance(part, Categories)]
-    return np.concatenate(numbers) if len(numbers) == len(parts) else concatenate(list(map(as_categories, parts)))
+    # A part that is all missing shows no kind of its own.
+    if any(isinstance(part, Categories) and part.levels for part in parts):
+        return concatenate([as_categories(part) for part in parts if len(part)] or [as_categories(parts[0])])
+    return np.concatenate([np.full(len(part), np.nan) if isinstance(part, Categories) else part for part in parts])
 
 
 def physical_memory() -> float:

@@ -23,24 +23,29 @@ def atomic_write(path: Any, inputs: Iterable[str] = ()) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is complete."""
     given = os.path.expanduser(os.fspath(path))
     check_output(given, inputs)
-    target = os.path.realpath(given)
-    in_place = os.path.exists(given) and not os.path.isfile(given)  # a device or a pipe cannot be replaced
-    draft = given if in_place else os.path.join(os.path.dirname(target), f".betahat-{os.urandom(6).hex()}.tmp")
+    is_device = os.path.exists(given) and not os.path.isfile(given)  # or a pipe: neither can be replaced
     try:
-        with open(draft, "wb" if in_place else "xb") as file:
-            if not in_place and os.path.exists(target):
-                shutil.copymode(target, draft)
+        with open(given, "wb") if is_device else _replacing(os.path.realpath(given)) as file:
             yield file
-            file.flush()
-            if not in_place:
-                os.fsync(file.fileno())
-        if not in_place:
-            os.replace(draft, target)
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise BetahatError(
             f"Cannot write {given!r}: {error.strerror}. Check the folder, its permissions and its free space."
         ) from error
+
+
+@contextmanager
+def _replacing(target: str) -> Iterator[BinaryIO]:
+    draft = os.path.join(os.path.dirname(target), f".betahat-{os.urandom(6).hex()}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            if os.path.exists(target):
+                shutil.copymode(target, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
     finally:
-        if not in_place:
-            with suppress(OSError):
-                os.unlink(draft)
+        with suppress(OSError):
+            os.unlink(draft)

@@ -39,6 +39,7 @@ from betahat.models.nls import Curve, NonlinearFit
 from betahat.models.quantile import QuantileFit
 from betahat.models.ridge import RidgeFit, Shrinkage
 from betahat.models.rlm import RobustFit
+from betahat.models.whitening import Whitening
 from betahat.solvers.families import Family
 from betahat.solvers.likelihood import Outcome, Separation
 
@@ -97,12 +98,12 @@ def _encode(value: Any) -> Any:
         return {"type": "mapping", "items": _encode(list(value.items()))}
     if isinstance(value, (Rows, Basis)):
         return {"type": "design" if isinstance(value, Rows) else "basis"}
-    if isinstance(value, (covariances.Whitening, Curve)):
+    if isinstance(value, (Whitening, Curve)):
         return None
     if isinstance(value, Spectra):
         raise BetahatError(
-            f"With more than {QUARTIC_RANK} columns, CR2's degrees of freedom need the clusters' rows, which a saved fit "
-            'does not hold. Save it with "CR1" or "CR3".'
+            f"With more than {QUARTIC_RANK} columns, CR2's degrees of freedom need the clusters' rows, "
+            'which a saved fit does not hold. Save it with "CR1" or "CR3".'
         )
     if isinstance(value, Estimates):
         value = value.with_covariance(value.covariance)
@@ -192,7 +193,8 @@ def load(path: Any) -> Any:
             )
         if saved["version"] > VERSION:
             raise DataError(
-                f"{name!r} has format version {saved['version']}, newer than the {VERSION} that this betahat reads. Upgrade betahat."
+                f"{name!r} has format version {saved['version']}, and this betahat reads up to {VERSION}. "
+                "Upgrade betahat."
             )
         if saved["version"] != VERSION or saved["sha256"] != _digest({"design": saved["design"], "fit": saved["fit"]}):
             raise ValueError("its content does not match its checksum")

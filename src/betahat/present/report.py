@@ -13,6 +13,17 @@ from betahat.present.numbers import digits_for, number
 from betahat.present.summary import escaped, printable
 
 _STATISTICS = {"r2": "R²", "adj_r2": "Adjusted R²", "loglik": "Log-likelihood", "aic": "AIC", "bic": "BIC"}
+_MARKDOWN = str.maketrans(
+    {
+        **{character: "\\" + character for character in "\\`*_[]|"},
+        # Not every dialect takes a backslash before these.
+        "&": "&amp;",
+        "<": "&lt;",
+        ">": "&gt;",
+        "$": "&#36;",
+        "~": "&#126;",
+    }
+)
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -36,8 +47,7 @@ class Report:
 
     def to_markdown(self) -> str:
         def cell(text: str) -> str:
-            text = re.sub(r"([\\`*_\[\]|~$!#])", r"\\\1", printable(text))
-            return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+            return printable(text).translate(_MARKDOWN)
 
         rows = [[cell(text) for text in row] for row in (self.header, *self.estimates, *self.statistics)]
         widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
@@ -73,8 +83,10 @@ class Report:
             )
 
         return (
-            f'<table class="betahat tex2jax_ignore mathjax_ignore">\n<thead>{rows([self.header], "th")}</thead>\n'
-            f'<tbody>{rows(self.estimates, "td")}</tbody>\n<tbody style="border-top:1px solid">{rows(self.statistics, "td")}</tbody>\n'
+            '<table class="betahat tex2jax_ignore mathjax_ignore">\n'
+            f"<thead>{rows([self.header], 'th')}</thead>\n"
+            f"<tbody>{rows(self.estimates, 'td')}</tbody>\n"
+            f'<tbody style="border-top:1px solid">{rows(self.statistics, "td")}</tbody>\n'
             f'<tfoot><tr><td colspan="{len(self.header)}">{escaped(self.note)}</td></tr></tfoot>\n</table>\n'
         )
 
@@ -88,27 +100,35 @@ def report(fits: Any) -> Report:
     models = list(fits.values())
     if not models or not all(hasattr(fit, "covariance_kind") for fit in models):
         raise BetahatError('report() takes fits: a list of them, or a dict such as {"simple": fit_a, "full": fit_b}.')
-    tables, estimates, marked = [fit.table().to_dict("index") for fit in models], [], False
+    estimates = _estimate_rows(models)
+    note = "Standard errors in parentheses."
+    if any(cell.endswith("†") for row in estimates for cell in row[1:]):
+        note += " † Not estimable on its own."
+    return Report(["", *map(str, fits)], estimates, _statistic_rows(models), note)
+
+
+def _estimate_rows(fits: Sequence[Any]) -> list[list[str]]:
+    """Two for each term: the estimates, and their standard errors."""
+    tables, rows = [fit.table().to_dict("index") for fit in fits], []
     for term in dict.fromkeys(term for table in tables for term in table):
-        cells = [_cells(table[term]) if term in table else ("", "") for table in tables]
-        estimates += [[term, *(top for top, _ in cells)], ["", *(bottom for _, bottom in cells)]]
-        marked |= any(top.endswith("†") for top, _ in cells)
-    figures = [fit._statistics() for fit in models]
-    statistics = [["Model", *(fit._title().partition(": ")[0] for fit in models)]]
-    statistics.append(["Response", *(getattr(fit, "formula", "").partition("~")[0].strip() for fit in models)])
-    statistics.append(["n", *(f"{fit.nobs:,}" for fit in models)])
+        estimates, errors = zip(*(_cells(table[term]) if term in table else ("", "") for table in tables), strict=True)
+        rows += [[term, *estimates], ["", *errors]]
+    return rows
+
+
+def _statistic_rows(fits: Sequence[Any]) -> list[list[str]]:
+    rows = [
+        ["Model", *(fit._title().partition(": ")[0] for fit in fits)],
+        ["Response", *(getattr(fit, "formula", "").partition("~")[0].strip() for fit in fits)],
+        ["n", *(f"{fit.nobs:,}" for fit in fits)],
+    ]
+    figures = [fit._statistics() for fit in fits]
     for name in dict.fromkeys(name for own in figures for name in own):
+        digits = 6 if name in ("loglik", "aic", "bic") else 4  # it is their differences that matter
         values = (own.get(name, math.nan) for own in figures)
-        digits = 6 if name in ("loglik", "aic", "bic") else 4
-        statistics.append(
-            [
-                _STATISTICS.get(name, name.replace("_", " ").capitalize()),
-                *("" if math.isnan(v) else number(v, digits) for v in values),
-            ]
-        )
-    statistics.append(["Standard errors", *(fit.covariance_kind for fit in models)])
-    note = "Standard errors in parentheses." + " † Not estimable on its own." * marked
-    return Report(["", *map(str, fits)], estimates, statistics, note)
+        label = _STATISTICS.get(name, name.replace("_", " ").capitalize())
+        rows.append([label, *("" if math.isnan(value) else number(value, digits) for value in values)])
+    return [*rows, ["Standard errors", *(fit.covariance_kind for fit in fits)]]
 
 
 def _cells(row: Mapping[str, Any]) -> tuple[str, str]:

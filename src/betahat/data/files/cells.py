@@ -103,6 +103,10 @@ def present(cells: Iterable[str], options: FileOptions) -> list[str]:
     return [cell for cell in stripped if cell.lower() not in MISSING_VALUES and cell not in options.missing]
 
 
+def any_present(cells: Iterable[str], options: FileOptions) -> bool:
+    return any(present([cell], options) for cell in cells)
+
+
 def infer(name: str, cells: Sequence[str], options: FileOptions, strict: bool) -> Meaning:
     """From some of a column's cells. The decimal mark is left to `decimal_mark`.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,15 +12,17 @@ from itertools import islice
 from typing import Any
 
 from betahat.data.files.blocks import HEAD_BYTES, TextFile, count_byte
-from betahat.data.files.cells import Meaning, present, shown_marks
+from betahat.data.files.cells import Meaning, any_present, present, shown_marks
 from betahat.data.files.file import SAMPLE_ROWS, Batch, Expectations, File, Work
 from betahat.data.files.header import FOOTER_ROWS, Candidate, Header, find_header, footer_length, no_header_error
 from betahat.data.files.options import option
+from betahat.data.files.spellings import plain_numbers
 from betahat.errors import DataError
 
 _SEPARATORS = (",", ";", "\t", "|", " ")
 _BLOCK_BYTES = 2**22
 _LEAST_HEAD_LINES = 30
+_FEW_ROWS = 30
 _PLAIN_PYTHON_BYTES = 2**15
 _USUAL_COMPRESSION = 5
 
@@ -30,16 +32,29 @@ class _Cells:
     """The rows of a block, column by column."""
 
     columns: list[Sequence[str]]
-    place: Callable[[int], str]
-    """Where a row is in the file, in words."""
+    offset: int
+    """How many bytes of the file come before the block."""
+    lines: Sequence[int]
+    """The line of the block on which each row starts."""
 
 
 def _reader(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def _lines(text: bytes) -> io.StringIO:
-    return io.StringIO(text.decode(), newline="")
+def _lines(text: bytes) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(text), "utf-8", newline="")
+
+
+def _last_lines(text: bytes) -> Iterator[bytes]:
+    """From the last that is not empty, backwards, without copying the rest."""
+    end = len(text)
+    while end and text[end - 1] in b"\r\n":
+        end -= 1
+    while end >= 0:
+        start = text.rfind(b"\n", 0, end) + 1
+        yield text[start:end]
+        end = start - 1
 
 
 class DelimitedFile(File):
@@ -57,16 +72,16 @@ class DelimitedFile(File):
         self._head = head[self._start :]
         if self._head_is_all:
             self._head = self._without_footer(self._head)
+        self._is_tiny = self._head_is_all and self._head.count(b"\n") < SAMPLE_ROWS
 
     def _find_header(self, head: bytes) -> int:
         """Settle the separator and the header together, and return where the header ends."""
         given, wanted = self.options.header_line, self.expectations.wanted
-        lines = _lines(head).readlines()
         skipped = given - 1 if given else 0
         choices: list[tuple[str, Candidate]] = []
         for separator in self.options.separator or [s for s in _SEPARATORS if s == "," or s.encode() in head]:
             with suppress(csv.Error):  # the wrong separator can make a field too long
-                rows = _reader(islice(lines, skipped, None), separator)
+                rows = _reader(islice(_lines(head), skipped, None), separator)
                 if header := find_header(islice(rows, 1) if given else rows, wanted):
                     choices.append((separator, header))
                     if header.found >= len(wanted) > 1:
@@ -75,20 +90,21 @@ class DelimitedFile(File):
             raise no_header_error(self.label)
         self.separator, header = max(choices, key=lambda c: (c[1].found, c[0] != " ", c[1].filled, -c[1].place))
         self.header = Header(header.cells, self.label)
-        rows = _reader(islice(lines, skipped, None), self.separator)
+        rows = _reader(islice(_lines(head), skipped, None), self.separator)
         next(islice(rows, header.place, None))
-        return len("".join(lines[: skipped + rows.line_num]).encode())
+        return len("".join(islice(_lines(head), skipped + rows.line_num)).encode())
 
     def _without_footer(self, text: bytes) -> bytes:
         count, width = self.options.skip_footer, len(self.header.cells)
         if width == 1 and not count:
             return text.rstrip(b"\r\n")
-        lines = text.rstrip(b"\r\n").rsplit(b"\n", (count or 0) + FOOTER_ROWS)
+        lines = list(islice(_last_lines(text), (count or 0) + FOOTER_ROWS))
         if count is None:
-            rows = [next(_reader(_lines(line), self.separator), []) for line in lines[-FOOTER_ROWS:]]
-            ends_a_long_cell = lines[-1].count(b'"') % 2
-            count = 0 if ends_a_long_cell else footer_length(rows, width, self.label)
-        return b"\n".join(lines[:-count]) if count else text
+            if lines[0].count(b'"') % 2:  # the end of a cell of several lines
+                return text
+            rows = (next(_reader(line.decode().splitlines(), self.separator), []) for line in lines)
+            count = footer_length(rows, width, self.label)
+        return text.rstrip(b"\r\n")[: -sum(len(line) + 1 for line in lines[:count])] if count else text
 
     def _bodies(self) -> Iterator[tuple[bytes, int, float]]:
         """Blocks of the table's own lines, the number of bytes before each, and the share done."""
@@ -119,13 +135,13 @@ class DelimitedFile(File):
         if rows and reader.line_num == len(rows) and set(map(len, rows)) == {width}:
             columns: list[Sequence[str]] = list(zip(*rows, strict=True))
             if any(all(map(str.strip, column)) for column in columns):  # so no row is blank
-                return _Cells(columns, lambda row: self._place(offset, row + 1))
+                return _Cells(columns, offset, range(1, len(rows) + 1))
         rows, lines = self._tidy_rows(text, offset, most)
-        return _Cells(list(zip(*rows, strict=True)) or [()] * width, lambda row: self._place(offset, lines[row]))
+        return _Cells(list(zip(*rows, strict=True)) or [()] * width, offset, lines)
 
     def _tidy_rows(self, text: bytes, offset: int, most: int | None) -> tuple[list[list[str]], list[int]]:
         """The rows that are not blank, each as wide as the header, and the line on which each starts."""
-        lines, width = _lines(text).readlines(), len(self.header.cells)
+        lines, width = list(_lines(text)), len(self.header.cells)
         reader, done = _reader(lines, self.separator), 0
         rows, starts = [], []
         for row in islice(reader, most):
@@ -155,13 +171,19 @@ class DelimitedFile(File):
         return self._split(self._head, self._start, SAMPLE_ROWS)
 
     @cached_property
+    def _few_rows(self) -> _Cells:
+        return self._first_rows if self._is_tiny else self._split(self._head, self._start, _FEW_ROWS)
+
+    @cached_property
     def _marks_shown(self) -> set[str]:
         return set().union(*map(shown_marks, self._first_rows.columns))
 
     def _meaning(self, name: str) -> Meaning:
         place = self.header.place(name)
-        cells = self._first_rows.columns[place]
-        if name not in self.expectations.meanings and not any(present([cell], self.options) for cell in cells):
+        cells = self._few_rows.columns[place]
+        if not (plain_numbers(cells) and shown_marks(cells)):  # a few fractions settle it, and spare the rest
+            cells = self._first_rows.columns[place]
+        if name not in self.expectations.meanings and not any_present(cells, self.options):
             cells = [*cells, *self._later_values(place)]
         return self.meaning(name, cells, lambda: self._marks_shown)
 
@@ -176,14 +198,17 @@ class DelimitedFile(File):
         return []
 
     def _convert(self, cells: _Cells, meanings: list[Meaning]) -> Batch:
+        def place(row: int) -> str:
+            return self._place(cells.offset, cells.lines[row])
+
         columns = {}
         for meaning in meanings:
             own = cells.columns[self.header.place(meaning.name)]
-            columns[meaning.name] = self.with_decimal_mark(meaning, own).column(own, cells.place)
+            columns[meaning.name] = self.with_decimal_mark(meaning, own).column(own, place)
         return columns, len(cells.columns[0])
 
     def _parse(self, text: bytes, offset: int, meanings: list[Meaning]) -> Batch:
-        """Polars parses what is regular. The csv module takes small blocks, sparing that import, and explains faults."""
+        """Polars parses what is regular. The csv module spares small blocks that import, and explains faults."""
         if len(text) > _PLAIN_PYTHON_BYTES and meanings:
             from betahat.data.files.polars_csv import parse
 
@@ -196,7 +221,7 @@ class DelimitedFile(File):
 
     def batches(self, names: Sequence[str]) -> Iterator[Work]:
         meanings = list(map(self._meaning, names))
-        if self._head_is_all and self._head.count(b"\n") < SAMPLE_ROWS:
+        if self._is_tiny:
             yield partial(self._convert, self._first_rows, meanings), 1.0
             return
         for text, offset, share in self._bodies():

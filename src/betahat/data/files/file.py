@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from betahat.data.columns import Column
-from betahat.data.files.cells import Meaning, decimal_mark, infer
+from betahat.data.files.cells import Meaning, any_present, decimal_mark, infer
 from betahat.data.files.header import Header
 from betahat.data.files.options import FileOptions
 
@@ -57,10 +57,10 @@ class File(ABC):
         return make()
 
     def meaning(self, name: str, cells: Sequence[str], marks_elsewhere: Callable[[], set[str]]) -> Meaning:
-        """The first file with rows decides a column's kind. Each has its own decimal mark."""
+        """The first file with values in a column decides its kind. Each has its own decimal mark."""
         decided = self.expectations.meanings
         meaning = decided.get(name) or infer(name, cells, self.options, name in self.expectations.strict)
-        if cells:
+        if any_present(cells, self.options):
             decided[name] = meaning
         return self.with_decimal_mark(meaning, cells, marks_elsewhere)
 

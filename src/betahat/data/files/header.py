@@ -87,21 +87,23 @@ class Header:
         )
 
 
-def footer_length(rows: Sequence[Sequence[str]], width: int, label: str) -> int:
-    """How many of a table's last `rows` are blank, or notes under it. A row of totals is an error."""
-    certain = 0
-    for count, row in enumerate(reversed(rows)):
+def footer_length(backwards: Iterable[Sequence[str]], width: int, label: str) -> int:
+    """How many of a table's rows, from its last, are blank or notes under it. A row of totals is an error."""
+    rows, certain = iter(backwards), 0
+    doubtful: list[str] = []
+    for count, row in enumerate(rows):
         filled = [cell.strip() for cell in row if cell.strip()]
-        if len(filled) > 1 and _TOTAL.fullmatch(filled[0]) and sum(filled[0] in other for other in rows) == 1:
+        if len(filled) > 1 and _TOTAL.fullmatch(filled[0]) and not any(filled[0] in other for other in rows):
             raise DataError(
                 f"The last row of {label} looks like a summary, {filled[0]!r}. "
                 f"Leave it out with {option('skip_footer', count + 1)}, or keep it with 0."
             )
         if filled and not (len(filled) == 1 and width > 1 and _WORD.search(row[0])):
             # Text in the first cell alone may be a row with missing values, unless it is prose under numbers.
-            doubtful = rows[len(rows) - count : len(rows) - certain]
-            are_notes = not _WORD.search(row[0]) and all(" " in note[0].strip() for note in doubtful)
+            are_notes = not _WORD.search(row[0]) and all(" " in text for text in doubtful)
             return count if are_notes else certain
-        if not filled or (len(row) == 1 and certain == count):
-            certain = count + 1
+        if not filled or (len(row) == 1 and not doubtful):
+            certain, doubtful = count + 1, []
+        else:
+            doubtful.append(filled[0])
     return certain

@@ -4,36 +4,72 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
 
 import polars as pl
 
+from betahat.data.columns import Column
 from betahat.data.convert import from_polars
 from betahat.data.files.file import SAMPLE_ROWS, Batch, Expectations, File, Work, batch_rows
 from betahat.data.files.header import Header
+from betahat.errors import warn
+
+_SMALL_BYTES = 2**21
+_SMALL_ROWS = 2**15
+_WRITERS_THAT_ORDER_LEVELS = {"pandas", "r"}
 
 
 class ParquetFile(File):
     def __init__(self, path: str, expectations: Expectations) -> None:
         super().__init__(path, expectations)
-        names = self._scan().collect_schema().names()
-        self.header = Header(names, self.label)
-        self._count = int(self._scan().select(pl.len()).collect().item())
-        self.expansion = 8 * self._count * len(names) / os.path.getsize(path)
+        size, self._scan = os.path.getsize(path), pl.scan_parquet(path, glob=False)
+        # Each query has a fixed cost, so a small file gets only one.
+        start = self._scan.head(_SMALL_ROWS).collect() if size <= _SMALL_BYTES else None
+        self._whole = start if start is not None and start.height < _SMALL_ROWS else None
+        self._schema = self._scan.collect_schema() if start is None else start.schema
+        self._count = self._scan.select(pl.len()).collect().item() if self._whole is None else self._whole.height
+        self.header = Header(self._schema.names(), self.label)
+        self.expansion = 8 * self._count * len(self._schema) / size
 
-    def _scan(self) -> pl.LazyFrame:
-        return pl.scan_parquet(self.path, glob=False)
+    def _declared_levels(self, names: Sequence[str]) -> dict[str, pl.Enum]:
+        """The order that pandas or R gave to categories, which polars does not keep."""
+        stored, types = self._schema.names(), self._schema.dtypes()
+        own = {name: stored[place] for name in names if types[place := self.header.place(name)] == pl.Categorical}
+        if not own or _WRITERS_THAT_ORDER_LEVELS.isdisjoint(pl.read_parquet_metadata(self.path)):
+            return {}
+        if not find_spec("pyarrow"):
+            warn(f"The categories in {self.label} are sorted. To keep their declared order, install pyarrow.")
+            return {}
+        from pyarrow import parquet
 
-    def _slice(self, names: Sequence[str], start: int, count: int) -> Batch:
-        chosen = [pl.nth(self.header.place(name)).alias(name) for name in names]
-        frame = self._scan().slice(start, count).select(chosen).collect()
-        return {column.name: from_polars(column, column.name) for column in frame}, min(count, self._count - start)
+        with parquet.ParquetFile(self.path) as file:
+            first = next(file.iter_batches(1, columns=list(set(own.values()))), None)
+        return {name: pl.Enum(first[column].dictionary.to_pylist()) for name, column in own.items()} if first else {}
+
+    def _slice(self, names: Sequence[str], levels: dict[str, pl.Enum], start: int, count: int) -> Batch:
+        places = [self.header.place(name) for name in names]
+        if self._whole is None:
+            chosen = (pl.nth(place).alias(name) for place, name in zip(places, names, strict=True))
+            found = self._scan.slice(start, count).select(chosen).collect().get_columns()
+        else:
+            found = [self._whole.to_series(place).slice(start, count) for place in places]
+        columns = {name: _column(values, name, levels.get(name)) for name, values in zip(names, found, strict=True)}
+        return columns, min(count, self._count - start)
 
     def sample(self, names: Sequence[str]) -> Batch:
-        return self._slice(names, 0, SAMPLE_ROWS)
+        return self._slice(names, {}, 0, SAMPLE_ROWS)
 
     def batches(self, names: Sequence[str]) -> Iterator[Work]:
         # Slices, not polars' own batches: those read ahead of a slow consumer, and keep the whole file mapped.
-        step, end = 2 * batch_rows(names), max(self._count, 1)
+        levels, step, end = self._declared_levels(names), 2 * batch_rows(names), max(self._count, 1)
         for start in range(0, end, step):
-            yield partial(self._slice, names, start, step), min((start + step) / end, 1)
+            yield partial(self._slice, names, levels, start, step), min((start + step) / end, 1)
+
+
+def _column(values: pl.Series, name: str, levels: pl.Enum | None) -> Column:
+    if levels is not None:
+        with suppress(pl.exceptions.InvalidOperationError):  # row groups with levels of their own declare no order
+            values = values.cast(levels)
+    return from_polars(values, name)

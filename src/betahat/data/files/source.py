@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from betahat.data.columns import Chunk
+from betahat.data.columns import Chunk, is_missing
 from betahat.data.files.cells import Meaning
 from betahat.data.files.delimited import DelimitedFile
 from betahat.data.files.file import Batch, Expectations, File, Work
 from betahat.data.files.options import FileOptions, option
 from betahat.data.source import Source
-from betahat.data.streamed import LoadedTable, Streamed
+from betahat.data.streamed import LoadedTable, Streamed, join_columns
 from betahat.errors import BetahatError, DataError, check_choice, check_count, suggestion
 
 SMALL_BYTES = 2**25
@@ -202,11 +202,19 @@ class FileSource(Streamed):
             self._check(path)
 
     def sample(self, names: Sequence[str]) -> Chunk:
+        """From as many files as it takes for every column to show a value, and so its kind."""
+        own = self._own(names)
+        batches: list[Batch] = []
+        unseen = set(own)
         for file in self._files():
-            columns, size = _made(file.path, partial(file.sample, self._own(names)))
-            if size:
+            columns, size = _made(file.path, partial(file.sample, own))
+            seen = {name for name in unseen if not is_missing(columns[name]).all()}
+            if seen or not batches:
+                batches.append((columns, size))
+            if not (unseen := unseen - seen):
                 break
-        return Chunk(columns, size)
+        joined = {name: join_columns([columns[name] for columns, _ in batches]) for name in own}
+        return Chunk(joined, sum(size for _, size in batches))
 
     def _batches(self, names: Sequence[str]) -> Iterator[Work]:
         done = 0

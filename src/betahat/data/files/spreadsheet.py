@@ -65,7 +65,7 @@ class Spreadsheet(File):
         """The places of the rows under the header that are neither blank nor notes."""
         footer = self.options.skip_footer
         if footer is None:
-            footer = footer_length(texts.tail(FOOTER_ROWS).rows(), texts.width, self.label)
+            footer = footer_length(texts.tail(FOOTER_ROWS).rows()[::-1], texts.width, self.label)
         body = texts.head(max(texts.height - footer, 0))
         return body.select(pl.any_horizontal(pl.all().str.strip_chars() != "")).to_series().arg_true()
 

@@ -1,0 +1,116 @@
+"""Parquet, spreadsheets, and the files of Stata, SPSS and SAS."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pyreadstat
+import pytest
+import xlsxwriter
+
+import betahat as bh
+
+FORMULA = "y ~ g + x + day"
+
+
+@pytest.fixture
+def table(rng):
+    table = pd.DataFrame(
+        {
+            "g": rng.choice(["low", "mid", "high"], 60),
+            "x": rng.normal(size=60) * 1e-11,
+            "day": pd.Timestamp("2023-01-01") + pd.to_timedelta(rng.integers(0, 700, 60), "D"),
+            "y": rng.normal(size=60),
+        }
+    )
+    table.loc[4, "x"], table.loc[9, "g"] = np.nan, None
+    return table
+
+
+def assert_same(fit, expected):
+    assert fit.nobs == expected.nobs
+    pd.testing.assert_frame_equal(fit.table(), expected.table(), rtol=1e-10, atol=0)
+
+
+def workbook(path, **sheets):
+    with xlsxwriter.Workbook(path) as book:
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for place, row in enumerate(rows):
+                sheet.write_row(place, 0, row)
+    return path
+
+
+WRITERS = {
+    "parquet": lambda table, path: table.to_parquet(path),
+    "xlsx": lambda table, path: table.to_excel(path, engine="xlsxwriter", startrow=3, startcol=1),
+    "dta": lambda table, path: table.to_stata(path, write_index=False),
+    "sav": lambda table, path: pyreadstat.write_sav(table, path),
+    "xpt": lambda table, path: pyreadstat.write_xport(table, path),
+    "xls": lambda table, path: table.to_csv(path, sep="\t"),  # as many web sites export
+}
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_a_format_gives_the_frames_result(suffix, table, tmp_path):
+    WRITERS[suffix](table.rename(columns={"x": "X"}), path := tmp_path / f"data.{suffix}")
+    fit = bh.lm(FORMULA, path)
+    assert_same(fit, bh.lm(FORMULA, table))
+    assert_same(pickle.loads(pickle.dumps(fit)).robust(cluster="day"), fit.robust(cluster="day"))
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "xlsx", "dta", "sav"])
+def test_a_damaged_file_is_an_error(suffix, table, tmp_path):
+    WRITERS[suffix](table, path := tmp_path / f"data.{suffix}")
+    path.write_bytes(path.read_bytes()[:-300])
+    with pytest.raises(bh.DataError, match=f"Cannot read data.{suffix}"):
+        bh.lm(FORMULA, path)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "dta", "sav"])
+def test_batches_give_the_same(suffix, table, tmp_path, monkeypatch):
+    monkeypatch.setattr("betahat.data.files.source.SMALL_BYTES", 0)
+    monkeypatch.setattr("betahat.data.files.file._BATCH_VALUES", 1)
+    monkeypatch.setattr("betahat.data.files.file._LEAST_BATCH_ROWS", 10)
+    WRITERS[suffix](table, path := tmp_path / f"data.{suffix}")
+    assert_same(bh.lm(FORMULA, path).robust(), bh.lm(FORMULA, table).robust())
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_parquet_keeps_the_order_of_categories(ordered, table, tmp_path):
+    table["g"] = pd.Categorical(table.g, ["mid", "low", "high"], ordered)
+    table.to_parquet(path := tmp_path / "data.parquet")
+    assert_same(bh.lm(FORMULA, path), bh.lm(FORMULA, table))
+
+
+@pytest.mark.parametrize(("suffix", "write"), [("dta", pyreadstat.write_dta), ("sav", pyreadstat.write_sav)])
+def test_value_labels_are_levels_in_the_order_of_their_codes(suffix, write, table, tmp_path):
+    labels = {1: "low", 2: "mid", 3: "high"}
+    coded = table.assign(g=table.g.map({label: code for code, label in labels.items()}), age=np.arange(60.0))
+    write(coded, path := tmp_path / f"data.{suffix}", variable_value_labels={"g": labels, "age": {99: "refused"}})
+    assert_same(bh.lm(FORMULA, path), bh.lm(FORMULA, table.assign(g=pd.Categorical(table.g, list(labels.values())))))
+    with pytest.warns(bh.BetahatWarning, match="99 = 'refused'"):
+        assert bh.lm("y ~ age", path).rank == 2
+
+
+def test_the_sheet_is_found_by_its_columns(tmp_path):
+    rows = [["A title"], [], ["x", "y"], [1, 2], [], [2, 4], [3, 7], [], ["Source: a survey"]]
+    path = workbook(tmp_path / "one.xlsx", notes=[["About x"]], data=rows)
+    assert bh.lm("y ~ x", path).coef["x"] == pytest.approx(2.5)
+    path = workbook(tmp_path / "two.xlsx", old=[["x", "y"], [1, 1], [2, 0], [3, 2]], new=rows)
+    with pytest.raises(bh.DataError, match="sheet='old'"):
+        bh.lm("y ~ x", path)
+    for sheet in ("new", 2):
+        assert bh.lm("y ~ x", bh.read(path, sheet=sheet, header_line=3)).coef["x"] == pytest.approx(2.5)
+
+
+def test_a_stray_word_in_a_sheet_is_named(tmp_path):
+    path = workbook(tmp_path / "data.xlsx", data=[["x", "y"], [1, 2], [2, 3], ["two", 4], [3, 7]])
+    with pytest.raises(bh.DataError, match=r"row 4 of data\.xlsx has 'two'"):
+        bh.lm("y ~ x", path)
+
+
+def test_decimal_commas_in_text_cells_leave_true_numbers_alone(tmp_path):
+    rows = [["a", "b", "c", "y"], ["1,5", "1.200", 1.234, 1], ["2,25", "300", 2.345, 2]]
+    columns = bh.lm("y ~ 0 + a + b + c", workbook(tmp_path / "data.xlsx", data=rows)).design_matrix()
+    assert columns.to_dict("list") == {"a": [1.5, 2.25], "b": [1200, 300], "c": [1.234, 2.345]}
