@@ -85,6 +85,11 @@ def test_other_models_resample_their_errors(rng, name, kind):
     assert_allclose(fit.bootstrap(150, kind, seed=1).se, expected, rtol=0.2)
 
 
+def test_skewed_residuals_do_not_shift_a_robust_fit(rng):
+    fit = bh.rlm("y ~ 1", {"y": rng.lognormal(size=300)})
+    assert abs(fit.bootstrap(100, "residual", seed=1).draws.Intercept.mean() - fit.coef.iloc[0]) < 0.4 * fit.se.iloc[0]
+
+
 @pytest.mark.parametrize(("kind", "cluster"), [("pairs", None), ("residual", None), ("wild", "school")])
 def test_a_frequency_counts_as_repeated_rows(rng, kind, cluster):
     d = sample(rng)

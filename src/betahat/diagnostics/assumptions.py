@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from betahat.diagnostics.variance_tests import VarianceTests
 from betahat.inference.distributions import Test
 from betahat.inference.linear import LeastSquares
 from betahat.linalg.least_squares import length
+from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
 from betahat.present.summary import Summary, number_grid
 
@@ -75,6 +77,24 @@ def _as_row(result: Result) -> tuple[float, float, float]:
     return (math.nan, math.nan, math.nan) if isinstance(result, str) else result
 
 
+class _Addition(NamedTuple):
+    """Columns that might be added to the model."""
+
+    squares: Array
+    gram: Array
+    """After the model's own columns have been regressed out."""
+    cross: Array
+    """With the residuals."""
+
+    def explained(self) -> tuple[float, int]:
+        """The residuals' sum of squares that they would account for, and the rank they would add."""
+        norms = np.sqrt(np.where(self.squares > 0, self.squares, 1))
+        values, axes = np.linalg.eigh(self.gram / np.outer(norms, norms))
+        real = values > 1e-11
+        effects = axes[:, real].T @ (self.cross / norms)
+        return float(np.sum(effects * effects / values[real])), int(real.sum())
+
+
 class _Checks:
     """`errors` are the whitened residuals, in units of sigma."""
 
@@ -102,53 +122,57 @@ class _Checks:
     def _counted(self, values: Array) -> Array:
         return values if self.freq is None else values * self.freq
 
-    def _beyond_design(self, values: Array) -> Array:
-        """The Gram matrix of k x n standardised values, after the design has been regressed out."""
-        counted = self._counted(values)
+    def _additions(self) -> tuple[_Addition, _Addition]:
+        """The lagged residuals, and the powers of the fitted values, which share a pass over the rows."""
+        columns = np.empty((3, len(self.errors)))
+        columns[0, 0], columns[0, 1:] = 0, self.errors[:-1]
+        fitted = self.fitted - self.fitted.mean() if self.solved.centred else self.fitted.copy()
+        size = max(fitted.max(), -fitted.min())
+        fitted *= 1 / size if size > 1e-12 * (abs(self.fitted[0]) + self.residual_size) else 0
+        np.multiply(fitted, fitted, out=columns[1])
+        np.multiply(fitted, columns[1], out=columns[2])
+        if not self.plain:
+            columns[1:] = self._standardised(columns[1:])
+        counted = self._counted(columns)
         along = self.solved.root.T @ self.rows.cross(counted if self.spreads is None else counted * self.spreads)
-        return np.asarray(counted @ values.T - along.T @ along)
+        gram, cross = cross_product(columns, self.freq), counted @ self.errors
+        left = gram - along.T @ along
+        lag, powers = (_Addition(gram.diagonal()[own], left[own, own], cross[own]) for own in (slice(1), slice(1, 3)))
+        return lag, powers
 
     def all(self) -> dict[str, Result]:
         variance = VarianceTests(self.design, self.solved.factor if self.plain else None, self.errors**2, self.freq)
+        lag, powers = self._additions()
         unordered = "" if self.freq is None else "rows with frequencies have no order"
         return {
             "breusch_pagan": variance.breusch_pagan(),
             "white": variance.white(),
             "durbin_watson": unordered or self.durbin_watson(),
-            "breusch_godfrey": unordered or self.breusch_godfrey(),
-            "reset": self.reset(),
+            "breusch_godfrey": unordered or self.breusch_godfrey(lag),
+            "reset": self.reset(powers),
             "shapiro_wilk": self.shapiro_wilk(),
             "jarque_bera": self.jarque_bera(),
         }
 
     def durbin_watson(self) -> tuple[float, float, float]:
-        statistic = (length(np.diff(self.errors)) / length(self.errors)) ** 2
+        steps = np.diff(self.errors)
+        statistic = float(steps @ steps / (self.errors @ self.errors))
         return statistic, math.nan, durbin_watson.p_value(statistic, self.rows, self.solved.root)
 
-    def breusch_godfrey(self) -> Test | str:
-        lagged = np.append(0, self.errors[:-1])
-        left = self._beyond_design(lagged[None])[0, 0]
-        if left <= 1e-10 * self.solved.df:
+    def breusch_godfrey(self, lag: _Addition) -> Test | str:
+        explained, count = lag.explained()
+        if not count:
             return "the lagged residuals are a linear function of the terms"
-        return Test.chi_square(self.solved.nobs * (lagged @ self.errors) ** 2 / (left * self.solved.df), 1)
+        return Test.chi_square(self.solved.nobs * explained / self.solved.df, 1)
 
-    def reset(self) -> Test | str:
-        fitted = self.fitted - self.fitted.mean() if self.solved.centred else self.fitted
-        size = np.abs(fitted).max()
-        if size <= 1e-12 * np.abs(self.fitted).max() + 1e-12 * self.residual_size:
+    def reset(self, powers: _Addition) -> Test | str:
+        if not powers.squares.any():
             return "the fitted values are constant"
-        fitted = fitted / size
-        squares = fitted * fitted
-        powers = self._standardised(np.array([squares, squares * fitted]))
-        norms = np.sqrt(np.einsum("ij,ij->i", self._counted(powers), powers))
-        values, axes = np.linalg.eigh(self._beyond_design(powers) / np.outer(norms, norms))
-        real = values > 1e-11
-        if not (count := int(real.sum())):
+        explained, count = powers.explained()
+        if not count:
             return "the terms already fit any curve through the fitted values"
         if (df := self.solved.df - count) < 1:
             return "too few rows are left to test a curve"
-        effects = axes[:, real].T @ (self._counted(powers) @ self.errors / norms)
-        explained = float(np.sum(effects * effects / values[real]))
         return Test.f(explained / count / (max(self.solved.df - explained, 1e-300) / df), count, df)
 
     def shapiro_wilk(self) -> tuple[float, float, float] | str:

@@ -208,7 +208,7 @@ def bootstrap(
     if (df := resampler.size - estimates.user.root.shape[1]) < 1:
         raise BetahatError("There are as many parameters as rows, so there is nothing to resample. Use fewer terms.")
     if kind == "residual" and errors is not None:
-        errors = (errors - errors.mean()) * math.sqrt(count / df)
+        errors = (errors - errors.mean() if resampler.mean_zero_errors else errors) * math.sqrt(count / df)
     scheme = Scheme(resampler, kind, codes, count, errors, root_seed(seed))
     draws = scheme.batches(reps, scheme.draw)
     result = Bootstrap(estimates, coef, np.where(np.isfinite(coef) & np.isfinite(draws), draws, np.nan), scheme)

@@ -23,6 +23,8 @@ class Resampler:
     batched = False
     dependent_rows = False
     """Whether rows are correlated, so that only whole clusters of them may be drawn."""
+    mean_zero_errors = True
+    """Whether the model's errors have mean 0. A robust fit's residuals are centred in its own sense already."""
     copies: Array | None = None
     """Where rows have frequencies: the row behind each of the copies that are resampled."""
 
@@ -80,6 +82,8 @@ def usable_coefficients(estimates: Estimates, rank: int) -> Array:
 
 class RefitResampler(Resampler):
     """For a model with a design, which `refit` fits on any rows, given their factor."""
+
+    mean_zero_errors = False
 
     def __init__(
         self,
