@@ -24,7 +24,7 @@ def _geometry(schema: Schema, factor: Factor) -> Estimates:
 
 
 def inflation(schema: Schema, factor: Factor) -> pd.DataFrame:
-    """GVIF is 1 / ∏(1 - ρ²) over the canonical correlations ρ of a term with the rest (Fox and Monette, 1992)."""
+    """GVIF is 1 / ∏(1 - ρ²) over the canonical correlations ρ of a term with the rest."""
     layout, estimates = schema.layout, _geometry(schema, factor)
     constant = np.zeros((factor.rank, 0))
     if layout.constant is not None:
@@ -50,7 +50,7 @@ def inflation(schema: Schema, factor: Factor) -> pd.DataFrame:
 
 
 def condition_indices(schema: Schema, factor: Factor) -> pd.DataFrame:
-    """A row for each singular value of the design with columns of unit length, not centred (Belsley, 1991)."""
+    """A row for each singular value of the design with columns of unit length, not centred."""
     import pandas as pd
 
     columns: Array = schema.basis.raw_columns(factor.triangle).T

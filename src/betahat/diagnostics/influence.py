@@ -58,7 +58,7 @@ class Deletion:
     def of_correlated(
         solved: LeastSquares, design: Design, precision_times: Callable[[Array], Array], precisions: Array
     ) -> Deletion:
-        """Leaving out a correlated row is leaving out its innovation given all the others (Haslett, 1999)."""
+        """Leaving out a correlated row is leaving out its innovation given all the others."""
         values = design.collect(lambda block: np.vstack([block.x.times(solved.root), solved.residuals(block)]))
         innovations = precision_times(values)
         leverage = np.einsum("ij,ij->j", values[:-1], innovations[:-1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from betahat.arrays import Array
+from betahat.arrays import Array, label_index
 from betahat.linalg.factor import Factor
 from betahat.linalg.rows import Block
 from betahat.models.formula_fit import FormulaFit
@@ -31,7 +31,7 @@ class CheckedFit(FormulaFit):
 
         from betahat.diagnostics.influence import COLUMNS
 
-        return pd.DataFrame(self._deletion().influence().T, self._design.index(), list(COLUMNS), copy=False)
+        return pd.DataFrame(self._deletion().influence().T, self._design.index(), label_index(COLUMNS), copy=False)
 
     def dfbetas(self) -> pd.DataFrame:
         """For each row: the change in each coefficient when the row is left out, in standard errors."""

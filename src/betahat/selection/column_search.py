@@ -25,9 +25,9 @@ class _Nodes(NamedTuple):
 
     inverse: Array
     slopes: Array
-    bits: Array
-    """Each free column's bit in `mask`."""
+    columns: Array
     mask: Array
+    """A bit for each column in the model, free or not."""
     size: Array
     rss: Array
 
@@ -68,25 +68,45 @@ class _Queues:
         return _Nodes(*(values[:wanted] for values in nodes))
 
 
-def search_columns(triangle: Array, limits: Array, report: Callable[[float], None]) -> list[int]:
+def search_columns(triangle: Array, limits: Array, report: Callable[[float], None], every_size: bool) -> list[int]:
     """Bit masks of the best subset of each size, where its RSS is under that size's limit.
 
-    `triangle` is R of the columns and the response.
+    `triangle` is R of the columns and the response. With `every_size`, the other sizes get some subset too.
     """
     count, root = len(triangle) - 1, invert_upper(triangle[:-1, :-1])
-    bits = 1 << np.arange(count, dtype=np.int64)
-    top = (root @ root.T, root @ triangle[:-1, -1], bits, bits.sum(), count, triangle[-1, -1] ** 2)
+    inverse = root @ root.T
+    slopes, least = root @ triangle[:-1, -1], triangle[-1, -1] ** 2
+    top = (inverse, slopes, np.arange(count), 2**count - 1, count, least)
+    # Every node's inverse is at most this diagonal matrix, so dropping columns costs at least Σ slope² / cap.
+    spreads = np.sqrt(inverse.diagonal())
+    caps = inverse.diagonal() * np.linalg.eigvalsh(inverse / np.outer(spreads, spreads))[-1]
     queues, limits = _Queues(count), limits * (1 + _MARGIN)
     queues.push(_Nodes(*(np.array([values]) for values in top)))
-    found: dict[int, int] = {}
+    found = {0: 0}
+    for mask, rss in _backward_path(inverse, slopes, least):
+        if rss < limits[size := mask.bit_count()] or every_size:
+            limits[size], found[size] = min(rss, limits[size]), mask
     while queues:
         report(1 - queues.share())
-        for children in _expand(queues.pop(), limits, found):
+        for children in _expand(queues.pop(), caps, limits, found):
             queues.push(children)
-    return [*found.values(), 0]
+    return list(found.values())
 
 
-def _expand(nodes: _Nodes, limits: Array, found: dict[int, int]) -> Iterator[_Nodes]:
+def _backward_path(inverse: Array, slopes: Array, rss: float) -> Iterator[tuple[int, float]]:
+    """Backward elimination, whose models give bounds that are often the optima already."""
+    columns = list(range(len(slopes)))
+    mask = 2 ** len(columns) - 1
+    while len(columns) > 1:
+        costs = slopes[columns] ** 2 / inverse.diagonal()[columns]
+        dropped = columns.pop(int(costs.argmin()))
+        multiples = inverse[dropped] / inverse[dropped, dropped]
+        inverse, slopes = inverse - multiples[:, None] * inverse[dropped], slopes - multiples * slopes[dropped]
+        mask, rss = mask ^ 1 << dropped, rss + costs.min()
+        yield mask, rss
+
+
+def _expand(nodes: _Nodes, caps: Array, limits: Array, found: dict[int, int]) -> Iterator[_Nodes]:
     """Record the nodes' children in `limits` and `found`, and give those whose own subtrees may still win."""
     free = nodes.slopes.shape[1]
     variances = nodes.inverse.diagonal(axis1=1, axis2=2).copy()
@@ -95,7 +115,7 @@ def _expand(nodes: _Nodes, limits: Array, found: dict[int, int]) -> Iterator[_No
     rss = nodes.rss[:, None] + np.take_along_axis(costs, order, axis=1)
     for row in np.flatnonzero(rss[:, -1] < limits[nodes.size - 1]).tolist():
         if rss[row, -1] < limits[size := int(nodes.size[row]) - 1]:
-            limits[size], found[size] = rss[row, -1], int(nodes.mask[row] ^ nodes.bits[row, order[row, -1]])
+            limits[size], found[size] = rss[row, -1], int(nodes.mask[row] ^ 1 << nodes.columns[row, order[row, -1]])
     ceilings = np.maximum.accumulate(limits[::-1])[::-1]
     places, parents = np.nonzero((rss[:, :-1] < ceilings[nodes.size[:, None] - free + np.arange(free - 1)]).T)
 
@@ -105,20 +125,21 @@ def _expand(nodes: _Nodes, limits: Array, found: dict[int, int]) -> Iterator[_No
     multiples = pivot_rows / variances[parents, dropped][:, None]
     slopes = nodes.slopes[parents] - multiples * nodes.slopes[parents, dropped][:, None]
     later = np.argsort(order, axis=1)[parents] > places[:, None]
-    further = np.full(later.shape, np.inf)
-    np.divide(slopes**2, variances[parents] - multiples * pivot_rows, out=further, where=later)
-    further.sort(axis=1)
+    squares = np.where(later, slopes**2, np.inf)
+    singly = np.sort(squares / np.where(later, variances[parents] - multiples * pivot_rows, 1), axis=1)
+    together = np.sort(squares / caps[nodes.columns][parents], axis=1).cumsum(axis=1)
+    further = np.maximum(singly, together)
     limits_below = limits[np.maximum(np.arange(len(limits))[:, None] - 2 - np.arange(free), 0)]
     alive = np.flatnonzero((rss[:, None] + further < limits_below[nodes.size[parents]]).any(axis=1))
 
     places, parents, dropped, rss = places[alive], parents[alive], dropped[alive], rss[alive]
     in_order = order[parents]
     slopes, multiples, pivot_rows = (values[alive[:, None], in_order] for values in (slopes, multiples, pivot_rows))
-    bits, row_starts = nodes.bits[parents[:, None], in_order], (parents[:, None] * free + in_order) * free
-    masks, sizes = nodes.mask[parents] ^ nodes.bits[parents, dropped], nodes.size[parents] - 1
+    columns, row_starts = nodes.columns[parents[:, None], in_order], (parents[:, None] * free + in_order) * free
+    masks, sizes = nodes.mask[parents] ^ 1 << nodes.columns[parents, dropped], nodes.size[parents] - 1
     for start, stop in pairwise([*np.flatnonzero(np.diff(places, prepend=-1)).tolist(), len(alive)]):
         rows = slice(start, stop)
         left = rows, slice(places[start] + 1, None)
         inverse = nodes.inverse.take(row_starts[left][:, :, None] + in_order[left][:, None])
         inverse -= multiples[left][:, :, None] * pivot_rows[left][:, None]
-        yield _Nodes(inverse, slopes[left].copy(), bits[left].copy(), masks[rows], sizes[rows], rss[rows])
+        yield _Nodes(inverse, slopes[left].copy(), columns[left].copy(), masks[rows], sizes[rows], rss[rows])

@@ -34,9 +34,13 @@ def best_of_each_size(candidates: Candidates, criterion: Criterion, keep: frozen
         )
     with progress("Searching subsets") as report:
         search = _Search(candidates, criterion, simple, report)
-        search.seed(keep)
-        search.branch(keep, candidates.fit(keep | free), 1.0)
-    return [candidates.fit(terms) for terms in search.best.values()]
+        if free == simple and free:
+            search.offer([candidates.fit(keep | free)])
+            search.search_simple(keep, sorted(free), 1.0)
+        else:
+            search.seed(keep)
+            search.branch(keep, candidates.fit(keep | free), 1.0)
+    return list(search.best.values())
 
 
 def _simple_terms(candidates: Candidates, free: frozenset[int]) -> frozenset[int]:
@@ -57,13 +61,13 @@ class _Search:
     ) -> None:
         self.candidates, self.criterion, self.simple, self.report = candidates, criterion, simple, report
         self.scores = np.full(len(candidates.terms) + 1, np.inf)
-        self.best: dict[int, frozenset[int]] = {}
+        self.best: dict[int, Model] = {}
         self.done = 0.0
 
     def offer(self, models: list[Model]) -> None:
         for model, score in zip(models, self.criterion.of(models).tolist(), strict=True):
             if score < self.scores[size := len(model.terms)] or size not in self.best:
-                self.scores[size], self.best[size] = score, model.terms
+                self.scores[size], self.best[size] = score, model
 
     def seed(self, keep: frozenset[int]) -> None:
         """Greedy searches from both ends give bounds that are usually the optima already."""
@@ -96,19 +100,20 @@ class _Search:
             return self.advance(share)
         awkward = [(model.rss, term) for model, term in zip(drops, open_terms, strict=True) if term not in self.simple]
         if not awkward:
-            return self._search_simple(fixed, open_terms, share)
+            return self.search_simple(fixed, open_terms, share)
         term = max(awkward)[1]
         self.branch(fixed | {term} | candidates.below[term], largest, share / 2)
         return self.branch(fixed, candidates.fit(largest.terms - {term} - candidates.above[term]), share / 2)
 
-    def _search_simple(self, fixed: frozenset[int], terms: list[int], share: float) -> None:
+    def search_simple(self, fixed: frozenset[int], terms: list[int], share: float) -> None:
         candidates = self.candidates
         rest, rank = candidates.residualised(fixed)
         sizes = np.arange(len(terms) + 1)
         limits = self.criterion.rss_at(self.scores[len(fixed) + sizes], rank + sizes)
         limits[limits <= candidates.floor * (1 + 1e-6)] = 0
         triangle = triangle_of(rest[:, [*candidates.columns(terms), -1]])
-        masks = search_columns(triangle, limits, lambda done: self.report(self.done + share * done, ""))
+        unseeded = len(self.best) == 1
+        masks = search_columns(triangle, limits, lambda done: self.report(self.done + share * done, ""), unseeded)
         subsets = [fixed | {term for bit, term in enumerate(terms) if mask >> bit & 1} for mask in masks]
         self.offer([candidates.fit(subset) for subset in subsets])
         self.advance(share)
