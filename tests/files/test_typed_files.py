@@ -114,3 +114,16 @@ def test_decimal_commas_in_text_cells_leave_true_numbers_alone(tmp_path):
     rows = [["a", "b", "c", "y"], ["1,5", "1.200", 1.234, 1], ["2,25", "300", 2.345, 2]]
     columns = bh.lm("y ~ 0 + a + b + c", workbook(tmp_path / "data.xlsx", data=rows)).design_matrix()
     assert columns.to_dict("list") == {"a": [1.5, 2.25], "b": [1200, 300], "c": [1.234, 2.345]}
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_missing_and_text_hold_for_every_format(suffix, table, tmp_path):
+    table["k"] = np.arange(60.0) % 3
+    WRITERS[suffix](table.fillna({"x": -99, "g": "refused"}), path := tmp_path / f"data.{suffix}")
+    fit, expected = (
+        bh.lm("y ~ g + x + k", bh.read(path, missing=[-99, "refused"], text="k")),
+        bh.lm("y ~ g + x + C(k)", table),
+    )
+    np.testing.assert_allclose(fit.coef, expected.coef, rtol=1e-9)
+    with pytest.raises(bh.DataError, match="text='kk' is not a column"):
+        bh.lm("y ~ k", bh.read(path, text="kk"))

@@ -102,7 +102,9 @@ class DelimitedFile(File):
         if count is None:
             if lines[0].count(b'"') % 2:  # the end of a cell of several lines
                 return text
-            rows = (next(_reader(line.decode().splitlines(), self.separator), []) for line in lines)
+            rows: Iterable[list[str]] = (
+                next(_reader(line.decode().splitlines(), self.separator), []) for line in lines
+            )
             count = footer_length(rows, width, self.label)
         return text.rstrip(b"\r\n")[: -sum(len(line) + 1 for line in lines[:count])] if count else text
 

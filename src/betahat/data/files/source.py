@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from betahat.data.columns import Chunk, is_missing
+from betahat.data.columns import Chunk, as_categories, is_missing
 from betahat.data.files.cells import Meaning
 from betahat.data.files.delimited import DelimitedFile
 from betahat.data.files.file import Batch, Expectations, File, Work
@@ -136,9 +136,13 @@ def _explained(path: str) -> Iterator[None]:
         ) from error
 
 
-def _made(path: str, make: Callable[[], Batch]) -> Batch:
-    with _explained(path):
-        return make()
+def _made(file: File, make: Callable[[], Batch]) -> Batch:
+    with _explained(file.path):
+        columns, size = make()
+    for name, column in columns.items():
+        column = file.options.without_missing(column)
+        columns[name] = as_categories(column) if name in file.options.text else column
+    return columns, size
 
 
 class _Stamp(NamedTuple):
@@ -164,6 +168,8 @@ class FileSource(Streamed):
         self._expectations = Expectations(given.options, wanted)
         self._first = _open(self._paths[0], self._expectations)
         super().__init__(self._first.header.names(wanted))
+        if unknown := [name for name in given.options.text if name not in self.names]:
+            raise DataError(f"text={unknown[0]!r} is not a column of the data. {suggestion(unknown[0], self.names)}")
         self.description = f"Reading {self._first.label if len(self._paths) == 1 else f'{len(self._paths)} files'}"
 
     @property
@@ -207,7 +213,7 @@ class FileSource(Streamed):
         batches: list[Batch] = []
         unseen = set(own)
         for file in self._files():
-            columns, size = _made(file.path, partial(file.sample, own))
+            columns, size = _made(file, partial(file.sample, own))
             seen = {name for name in unseen if not is_missing(columns[name]).all()}
             if seen or not batches:
                 batches.append((columns, size))
@@ -222,5 +228,5 @@ class FileSource(Streamed):
             size = self._stamps[file.path].size
             with _explained(file.path):
                 for make, share in file.batches(names):
-                    yield partial(_made, file.path, make), share and (done + share * size) / self._bytes
+                    yield partial(_made, file, make), share and (done + share * size) / self._bytes
             done += size

@@ -13,6 +13,7 @@ from betahat.data.columns import Categories, Column, as_categories, level_label
 from betahat.data.convert import from_polars
 from betahat.data.files.file import Batch, Expectations, File, Work, batch_rows
 from betahat.data.files.header import Header
+from betahat.data.files.options import option
 from betahat.errors import import_extra, listing, warn
 
 _READERS = {
@@ -49,11 +50,12 @@ class StatisticalFile(File):
 
     def _column(self, values: pl.Series, name: str) -> Column:
         is_text = values.dtype == pl.String
-        column = from_polars(values.replace("", None) if is_text else values, name)
+        column = self.options.without_missing(from_polars(values.replace("", None) if is_text else values, name))
         # Stata labels its missing values .a to .z too, under codes that are letters.
         labels = {
             code: label for code, label in self._labels.get(values.name, {}).items() if isinstance(code, str) == is_text
         }
+        labels = {code: label for code, label in labels.items() if level_label(code) not in self.options.missing}
         if not labels or not self._is_factor.get(name, True):
             return column
         factor = as_categories(column)
@@ -81,7 +83,7 @@ def _mostly_labelled(factor: Categories, labels: dict[Any, str], name: str) -> b
     named = listing(f"{level_label(code)} = {label!r}" for code, label in labels.items())
     warn(
         f"Only some values of {name!r} have labels ({named}), so it is read as numbers. "
-        "Set any codes for missing values to missing."
+        f"Name any codes for missing values with {option('missing', [level_label(max(labels))])}."
     )
     return False
 
