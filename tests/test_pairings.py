@@ -134,3 +134,15 @@ def test_groups_in_a_file(tmp_path):
     FRAME.to_csv(tmp_path / "data.csv", index=False)
     expected = [np.polyfit(rows.x, rows.y, 1)[::-1] for _, rows in FRAME.groupby("g")]
     assert_allclose(bh.lm("y ~ x", tmp_path / "data.csv", by="g").coef, expected, rtol=1e-9)
+
+
+def test_weights_with_an_estimated_correlation_equal_scaled_rows():
+    roots = np.sqrt(FRAME.w)
+    fit = bh.gls("y ~ x", FRAME, cov=bh.AR1(group="g"), weights="w", method="ml")
+    scaled = FRAME.assign(y=FRAME.y * roots, x=FRAME.x * roots, one=roots)
+    expected = bh.gls("y ~ 0 + one + x", scaled, cov=bh.AR1(group="g"), method="ml")
+    assert_allclose([fit.coef, fit.se], [expected.coef, expected.se], rtol=1e-6)
+    assert_allclose(fit.loglik, expected.loglik + np.log(roots).sum())
+    assert_allclose(fit.influence(), expected.influence(), rtol=1e-5, atol=1e-8)
+    order = ["durbin_watson", "breusch_godfrey", "jarque_bera"]
+    assert_allclose(fit.diagnose().loc[order], expected.diagnose().loc[order], rtol=1e-5)

@@ -90,7 +90,7 @@ def check_choice(option: str, value: object, choices: Collection[object]) -> Non
 
 
 def check_probability(option: str, value: float) -> None:
-    if not 0 < value < 1:
+    if not hasattr(value, "__float__") or not 0 < value < 1:
         raise BetahatError(f"{option}={value!r} must lie strictly between 0 and 1: write 95% as 0.95.")
 
 

@@ -191,3 +191,12 @@ def test_a_design_too_large_is_refused_by_name(formula, term, rng):
     with pytest.raises(bh.BetahatError, match="too large") as caught:
         bh.lm(formula, frame)
     assert term in str(caught.value)
+
+
+def test_an_identifier_in_a_long_table_is_refused_from_its_first_rows():
+    with pytest.raises(bh.DataError, match="term id makes the design too large: at least"):
+        bh.lm("y ~ id", {"y": np.zeros(600_000), "id": np.arange(600_000).astype(str)})
+
+
+def test_a_hinge():
+    assert_allclose(bh.lm("y ~ 0 + pmax(x - 3, 0)", FRAME).design_matrix().iloc[:, 0], (FRAME.x - 3).clip(lower=0))

@@ -194,3 +194,13 @@ def test_editing_the_data_never_changes_a_fit(rng, n):
         fit.robust()
     with pytest.raises(AttributeError):
         fit.nobs = 3
+
+
+def test_numbers_read_as_text_get_a_warning(rng):
+    with pytest.warns(bh.BetahatWarning, match="all except 'oops' are numbers"):
+        bh.lm("y ~ x", {"x": ["oops", *map(str, range(29))] * 2, "y": rng.normal(size=60)})
+
+
+def test_swapped_arguments(rng):
+    with pytest.raises(bh.FormulaError, match="formula comes first"):
+        bh.lm(mixed_frame(rng, 9), "y ~ x")

@@ -113,7 +113,7 @@ def as_numbers(column: Column, name: str) -> Array:
     if not isinstance(column, Categories):
         return np.asarray(column, np.float64)
     if column.levels and not column.is_boolean:
-        example = next((level for level in column.levels if not _reads_as_number(level)), column.levels[0])
+        example = next((level for level in column.levels if not reads_as_number(level)), column.levels[0])
         raise DataError(
             f"{name!r} holds text or categories, such as {example!r}, where numbers are needed. "
             "Convert the column to numbers, or use it as a factor."
@@ -122,7 +122,7 @@ def as_numbers(column: Column, name: str) -> Array:
     return numbers
 
 
-def _reads_as_number(level: Level) -> bool:
+def reads_as_number(level: Level) -> bool:
     try:
         float(level)
     except ValueError:

@@ -51,6 +51,10 @@ class Table(Source):
         """The rows at these positions, under their labels."""
         return _Subset(self, rows)
 
+    def head(self, count: int) -> Table | None:
+        """The first rows, where they can be had without converting the rest."""
+        return None
+
     def sample(self, names: Sequence[str]) -> Chunk:
         step = self.size // SAMPLE_ROWS
         if step < 2:
@@ -150,6 +154,9 @@ class PandasTable(Table):
         names, self._places = of_index(frame.columns, _names_and_places)
         super().__init__(names, len(index := frame.index), index)
 
+    def head(self, count: int) -> Table:
+        return PandasTable(self._frame.iloc[:count])
+
     def holds(self, name: str) -> bool:
         return name in self._places or name in self._columns
 
@@ -173,6 +180,9 @@ class PolarsTable(Table):
         self._frame = frame.clone()
         super().__init__(frame.columns, frame.height)
 
+    def head(self, count: int) -> Table:
+        return PolarsTable(self._frame.head(count))
+
     def _convert(self, name: str) -> Column:
         return from_polars(self._frame.get_column(name), name)
 
@@ -192,6 +202,9 @@ class MappingTable(Table):
             lengths = " and ".join(f"{name!r} has {size:,} values" for size, name in sizes.items())
             raise DataError(f"The columns differ in length: {lengths}. Give each one value for every row.")
         super().__init__(list(self._given), next(iter(sizes), 0), index)
+
+    def head(self, count: int) -> Table:
+        return MappingTable({name: getattr(v, "iloc", v)[:count] for name, v in self._given.items()})
 
     def _convert(self, name: str) -> Column:
         return to_column(self._given[name], name)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, Chunk, Level
+from betahat.data.columns import Categories, Chunk, Level, reads_as_number
 from betahat.data.matrix import response_and_matrix
 from betahat.data.opening import open_source
 from betahat.data.source import Source
@@ -21,15 +21,21 @@ from betahat.design.schema import Schema, block_rows, fits_densely
 from betahat.design.structure import structure_of
 from betahat.design.survey import Survey
 from betahat.design.variables import evaluate_factor, factor_column
-from betahat.errors import FormulaError, suggestion
+from betahat.errors import DataError, FormulaError, listing, suggestion, warn
 from betahat.formula.evaluate import CONSTANTS, FACTOR_CALLS, Evaluator, State, learn
 from betahat.formula.plan import Plan, names_used, plan_of
 from betahat.formula.syntax import quote
-from betahat.formula.terms import Formula, parse_formula
+from betahat.formula.terms import MAX_COLUMNS, Formula, parse_formula
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.products import cross_product
 
 _MOST_SUMS_PER_ROW = 400
+_LONG_TABLE = 500_000
+
+
+def check_argument_order(data: Any) -> None:
+    if isinstance(data, str) and "~" in data:
+        raise FormulaError(f"The formula comes first, and the data second, as in lm({data!r}, data).")
 
 
 def formula_and_source(
@@ -37,6 +43,7 @@ def formula_and_source(
 ) -> tuple[Formula, Source]:
     """Read either `(formula, data)` or `(y, X)`. Those `options` that are text name further columns."""
     if not isinstance(formula, str):
+        check_argument_order(data)
         source, responses, predictors, has_constant = response_and_matrix(formula, data)
         left = quote(responses[0]) if len(responses) == 1 else f"cbind({', '.join(map(quote, responses))})"
         first = "1" if intercept and not has_constant else "0"
@@ -68,9 +75,26 @@ def make_plan(formula: Formula, source: Source, response: str, not_in_dot: Seque
         source.expect(
             strict=set(used) - {node.args[0].value for node in calls if node.calls(*FACTOR_CALLS) and node.args}
         )
+    if isinstance(source, Table) and not source.paths and source.size > _LONG_TABLE:
+        _refuse_identifiers(formula, dot, response, source.head(2 * MAX_COLUMNS), used)
     sample = source.sample(used)
     categorical = frozenset(name for name, column in sample.columns.items() if isinstance(column, Categories))
     return plan_of(formula, dot, categorical, response), sample
+
+
+def _refuse_identifiers(
+    formula: Formula, dot: tuple[str, ...], response: str, head: Table | None, used: list[str]
+) -> None:
+    """Coding millions of distinct words takes seconds, and the first rows show already that it is in vain."""
+    if head is not None and all(name in head.names for name in used):
+        try:
+            factors = {name: column for name in used if isinstance(column := head.column(name), Categories)}
+        except (DataError, TypeError):  # the whole table will tell
+            return
+        if any(len(column.levels) > MAX_COLUMNS for column in factors.values()):
+            plan = plan_of(formula, dot, frozenset(factors), response)
+            known = [factors.get(spec.values.value) if spec.values.kind == "name" else None for spec in plan.factors]
+            plan.check_size([2 if column is None else len(column.levels) for column in known], "at least ")
 
 
 def make_reader(
@@ -186,10 +210,24 @@ def _dense_products(schema: Schema, chunk: Chunk) -> Array:
         return cross_product(schema.layout.augmented(frame.values, schema.codes(frame, chunk)), frame.weights)
 
 
+def _warn_of_stray_words(name: str, levels: tuple[Level, ...]) -> None:
+    """A table's text is a factor by definition, but one word can make another library read numbers as text."""
+    if isinstance(middle := levels[len(levels) // 2], str) and reads_as_number(middle):
+        words = [level for level in levels if not reads_as_number(level)]
+        if 0 < 5 * len(words) < len(levels):
+            warn(
+                f"{name!r} is text, so it is a factor of {len(levels):,} levels, but all except "
+                f"{listing(map(repr, words), 3)} are numbers. Convert it, or write C({name}) to mean a factor."
+            )
+
+
 def _design(schema: Schema, source: Source, survey: Survey, products: Array) -> Design:
     layout = schema.layout
     target = len(products) - 1 if len(schema.plan.responses) == 1 else None
     moments = Moments.of(products, layout.width, layout.unit, target)
     if not math.isfinite(moments.gram.trace()):
         raise overflow_error()
+    for spec, levels in zip(schema.plan.factors, schema.levels, strict=False):
+        if len(levels) >= 10 and spec.label == spec.values.value and not source.paths:
+            _warn_of_stray_words(spec.label, levels)
     return Design(schema, source, survey.counts, moments, survey.checksum)

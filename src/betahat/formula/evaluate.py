@@ -24,7 +24,12 @@ State = Mapping[str, Constants]
 CONSTANTS = {"pi": math.pi, "np.pi": math.pi, "numpy.pi": math.pi, **TRUTH}
 """Names that have a value where no column has the name."""
 FACTOR_CALLS = ("C", "factor", "as.factor")
-_KNOWN_CALLS = ("I", "offset", "cbind", "boxcox", *FUNCTIONS, *TRANSFORMS, *FACTOR_CALLS)
+_OF_TWO: dict[str, Callable[[Any, Any], Any]] = {
+    **dict.fromkeys(("pmax", "maximum"), np.maximum),
+    **dict.fromkeys(("pmin", "minimum"), np.minimum),
+    "power": operator.pow,
+}
+_KNOWN_CALLS = ("I", "offset", "cbind", "boxcox", *FUNCTIONS, *_OF_TWO, *TRANSFORMS, *FACTOR_CALLS)
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -117,6 +122,12 @@ class Evaluator:
             return transform_of(node).apply(self.number(node.args[0]), self.state[node.key])
         if name == "log" and "base" in (given := bind(node, ("base",))):
             return apply("log", self.number(node.args[0])) / apply("log", self.number(given["base"]))
+        if name in _OF_TWO and len(node.args) == 2 and not node.keywords:
+            first, second = map(self.number, node.args)
+            if name != "power" and Dual in (type(first), type(second)):
+                # The larger of two is their mean plus half their distance, which has a derivative.
+                return (first + second + apply("abs", first - second) * (1 if "max" in name else -1)) / 2
+            return _OF_TWO[name](first, second)
         if name == "boxcox":
             power = constant(given["lmbda"]) if (given := bind(node, ("lmbda",))) else None
             if not isinstance(power, float):
@@ -127,7 +138,7 @@ class Evaluator:
             bind(node, ())
             return self.value(node.args[0]) if name == "I" else apply(name, self.number(node.args[0]))
         if name in (*_KNOWN_CALLS, "c"):
-            raise node.error(f"{name}() cannot be used inside this calculation.")
+            raise node.error(f"{name}() does not take these arguments, or cannot be used inside a calculation.")
         raise _unknown_function(node)
 
     def _logical(self, node: Node) -> Categories:

@@ -153,13 +153,13 @@ class Plan:
         parts = [*([] if self.intercept else ["0"]), *parts, *(f"offset({node.text})" for node in self.offsets)]
         return f"{response or self.response_text} ~ {' + '.join(parts) or '1'}"
 
-    def check_size(self, level_counts: Sequence[int]) -> int:
+    def check_size(self, level_counts: Sequence[int], qualifier: str = "") -> int:
         """The number of columns, if that is within the limit."""
         counts = tuple(level_counts)
         if (checked := self._checked)[0] != counts:
             widths = [term.width(counts) for term in self.terms]
             if sum(widths) > MAX_COLUMNS:
-                raise DataError(too_large(self.terms[widths.index(max(widths))].label, f"{sum(widths):,}"))
+                raise DataError(too_large(self.terms[widths.index(max(widths))].label, f"{qualifier}{sum(widths):,}"))
             checked = self._checked = counts, sum(widths)
         return checked[1]
 

@@ -103,7 +103,7 @@ class Estimates:
             )
         slack = ESTIMABILITY_TOLERANCE * np.abs(null) + np.outer(row_norms(root), factor.null_tolerance)
         noise = np.outer(row_norms(user_root), factor.null_error) + 4 * EPS * basis.magnitudes(null)
-        noise[~factor.kept] = np.where(np.abs(null[~factor.kept]) == 1, 0, noise[~factor.kept])
+        noise[~factor.kept, np.arange(null.shape[1])] = 0
         user = aliased_at_zero(user_coef, user_root, basis.to_user(null), noise)
         return Estimates(names, Space(coef, root, null, slack), user, covariance, basis)
 
@@ -141,11 +141,15 @@ class Estimates:
 
 def aliased_at_zero(coef: Array, root: Array, null: Array, noise: Array, fixed_below: Array | None = None) -> Space:
     """R's convention: each null vector ends, with a 1, in its own aliased column, whose coefficient is then 0."""
-    reduced = echelon(null.T[:, ::-1], noise.T[:, ::-1])
-    count = len(reduced.pivots)
-    null = reduced.rows[:count][::-1, ::-1].T
-    noise = reduced.noise[:count][::-1, ::-1].T
-    aliased = len(coef) - 1 - np.array(reduced.pivots[::-1], np.intp)
+    real = np.abs(null) > noise
+    aliased = len(coef) - 1 - real[::-1].argmax(axis=0)
+    ends = null[aliased, np.arange(len(aliased))]
+    if (ends == 1).all() and (np.diff(aliased) > 0).all() and np.count_nonzero(real[aliased]) == len(aliased):
+        null = null * real + 0.0
+    else:
+        reduced = echelon(null.T[:, ::-1], noise.T[:, ::-1])
+        null, noise = (rows[: len(reduced.pivots)][::-1, ::-1].T for rows in (reduced.rows, reduced.noise))
+        aliased = len(coef) - 1 - np.array(reduced.pivots[::-1], np.intp)
     moved = np.flatnonzero(root[aliased].any(axis=1) | (coef[aliased] != 0))
     if len(moved):
         coef = coef - null[:, moved] @ coef[aliased[moved]]

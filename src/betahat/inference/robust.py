@@ -23,6 +23,7 @@ HC_KINDS = ("HC0", "HC1", "HC2", "HC3", "HC4")
 
 
 def robust_covariance(scores: Callable[[], Scores], kind: str | None, cluster: Any, lags: int | None) -> Covariance:
+    chosen = kind is not None
     if kind is None:
         kind = "CR1" if cluster is not None else "HAC" if lags is not None else "HC3"
     kind = kind.upper() if isinstance(kind, str) else kind
@@ -36,6 +37,8 @@ def robust_covariance(scores: Callable[[], Scores], kind: str | None, cluster: A
     if lags is not None and kind != "HAC":
         raise BetahatError(f'lags= goes with the kind "HAC", not "{kind}".')
     model = scores()
+    if model.no_leverage and kind == "HC3" and not chosen:
+        kind = "HC0"
     if model.no_leverage and kind in ("HC2", "HC3", "HC4", "CR2", "CR3"):
         raise BetahatError(
             f'{kind} corrects for leverage, which {model.no_leverage}. Use "HC0", "HC1", "CR1" or bootstrap().'

@@ -37,7 +37,8 @@ def is_small(rows: int, columns: int) -> bool:
 
 def growth_limit(rows: int, columns: int) -> float:
     """The cancellation up to which the Gram matrix is trusted: relative errors are 2⁻⁵³ times its square."""
-    return 16.0 if is_small(rows, columns) else MILD_GROWTH
+    # The last dummy column of a balanced factor has the growth 2√levels by itself.
+    return 16.0 if is_small(rows, columns) else max(MILD_GROWTH, 4 * math.sqrt(columns))
 
 
 @dataclass(slots=True)
@@ -203,10 +204,12 @@ class _Attempt:
 
     def settle_exactly(self, whole: Array) -> None:
         """An empty cell or a nested factor gives a whole-numbered dependency, which the Gram matrix alone can prove."""
-        rounded = self.null.round() * whole[:, None]
-        near = np.flatnonzero((np.abs(self.null - rounded) <= 1e-7).all(axis=0))
-        proven = near[~(self.basis.gram[whole] @ rounded[:, near]).any(axis=0)]
-        self.null[:, proven], self.residual_bounds[proven], self.solve_error[proven] = rounded[:, proven] + 0.0, 0, 0
+        suspects = np.flatnonzero(whole[~self.kept] & (self.residual_bounds > 0))
+        null = self.null[:, suspects]
+        rounded = null.round() * whole[:, None] + 0.0
+        proven = (np.abs(null - rounded) <= 1e-7).all(axis=0) & ~(self.basis.gram[whole] @ rounded).any(axis=0)
+        chosen = suspects[proven]
+        self.null[:, chosen], self.residual_bounds[chosen], self.solve_error[chosen] = rounded[:, proven], 0, 0
 
     def unit_residuals(self, chosen: Array) -> Array:
         """The combinations that give the residuals of the chosen kept columns."""

@@ -25,7 +25,7 @@ from betahat.models.covariance_search import best_group_variances, best_on_curve
 from betahat.models.covariances import Curve, GroupVariances, PowerVariance, Structure
 from betahat.models.linear_fit import LinearFit
 from betahat.models.lm import least_squares
-from betahat.models.whitening import KnownMatrix, Scaling, Whitening, cholesky_of, square_matrix
+from betahat.models.whitening import KnownMatrix, Scaling, Weighted, Whitening, cholesky_of, square_matrix
 from betahat.present.numbers import number
 
 if TYPE_CHECKING:
@@ -92,14 +92,16 @@ class GlsFit(LinearFit):
 
     def _common_sigma(self) -> float | None:
         is_common = self._unit_variances and not isinstance(self.cov, (PowerVariance, GroupVariances))
-        return self.sigma if is_common else None
+        return super()._common_sigma() if is_common else None
 
     def _new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
         """A new row's error is taken to be independent of the fitted rows'."""
-        cov, sigma, params = self.cov, self.sigma, self._params
-        if weights is None and isinstance(cov, (PowerVariance, GroupVariances)):
+        cov, params = self.cov, self._params
+        if isinstance(cov, (PowerVariance, GroupVariances)):
             spreads = _power_spreads if isinstance(cov, PowerVariance) else _group_spreads
-            return NewError(lambda block: sigma * spreads(block, cov.column, params), [cov.column]), source
+            plain, source = super()._new_error(source, weights)
+            columns = [*plain.columns, cov.column]
+            return NewError(lambda block: plain.of_block(block) * spreads(block, cov.column, params), columns), source
         if weights is None and not self._unit_variances:
             raise DataError(
                 "A prediction interval needs the new rows' variances on the scale of cov. "
@@ -134,12 +136,19 @@ def _group_spreads(block: Block, column: str, params: dict[str, float]) -> Array
 
 
 def gls(
-    formula: Any, data: Any, *, cov: Any, method: str = "reml", restrict: Any = None, intercept: bool = True
+    formula: Any,
+    data: Any,
+    *,
+    cov: Any,
+    method: str = "reml",
+    weights: Any = None,
+    restrict: Any = None,
+    intercept: bool = True,
 ) -> GlsFit:
     """Fit a linear model whose errors are correlated or differ in variance.
 
     `cov` is a known matrix (up to scale), or AR1, Exchangeable, GroupVariances or PowerVariance. Parameters left as
-    None are estimated by `method`, "reml" or "ml".
+    None are estimated by `method`, "reml" or "ml". `weights` divide each row's variance, leaving the correlations.
     """
     method = method.lower() if isinstance(method, str) else method
     check_choice("method", method, ("reml", "ml"))
@@ -147,17 +156,21 @@ def gls(
     names = structure.columns if structure else []
     if not all(isinstance(name, str) for name in names):
         raise BetahatError(f"{type(cov).__name__} takes the names of columns. Add the values to the data as a column.")
-    design = build_design(formula, data, intercept=intercept, required=names, load=True)
+    design = build_design(formula, data, weights=weights, intercept=intercept, required=names, load=True)
     values = design.collect(lambda block: np.vstack([block.x.dense(), np.ones(block.size), block.target]))
     positions = design.positions()
+    roots = None if weights is None else np.sqrt(design.collect(lambda block: block.weighted(1.0)))
     whitening: Whitening
     if structure is None:
         matrix = square_matrix(cov, design.counts.given, "cov")[np.ix_(positions, positions)]
         whitening, estimated = KnownMatrix(matrix), 0
         unit_variances = bool(np.allclose(matrix.diagonal(), 1, rtol=1e-12, atol=0))
     else:
-        whitening, estimated = _fit_structure(structure, design, positions, values, restrict, method == "reml")
+        scaled = values if roots is None else values * roots
+        whitening, estimated = _fit_structure(structure, design, positions, scaled, restrict, method == "reml")
         unit_variances = True
+    if roots is not None:
+        whitening = Weighted.of(whitening, roots)
     solved, estimates = _solve_whitened(design, positions, whitening.apply(values), restrict)
     if method == "reml" and solved.residual_norm:
         loglik = _restricted_loglik(solved, estimates, whitening.log_det)

@@ -13,7 +13,7 @@ from betahat.data.columns import is_missing
 from betahat.data.matrix import response_matrix
 from betahat.data.source import per_row_options
 from betahat.data.table import Table
-from betahat.design.build import formula_and_source, make_plan
+from betahat.design.build import check_argument_order, formula_and_source, make_plan
 from betahat.errors import DataError
 from betahat.formula.evaluate import Evaluator, column_nodes, learn
 from betahat.formula.plan import Plan
@@ -27,6 +27,8 @@ from betahat.models.responses import Responses
 
 def fit_many(given: Any, data: Any, weights: Any, freq: Any, restrict: Any, by: Any, intercept: bool) -> Fits:
     """The columns used are loaded into memory."""
+    if not isinstance(given, str):
+        check_argument_order(data)
     ways, several = [] if by is None else per_row_options(by), has_several_responses(given)
     # A matrix of responses stays a matrix: the formula gets one of its columns as a stand-in.
     values, labels = response_matrix(given) if several and not isinstance(given, str) else (np.empty(0), [])

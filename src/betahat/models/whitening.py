@@ -74,6 +74,30 @@ class Scaling(Whitening):
         return self.spreads**-2
 
 
+class Weighted(Whitening):
+    """Rows that are scaled by the `roots` of their weights before the `inner` whitening."""
+
+    def __init__(self, inner: Whitening, roots: Array) -> None:
+        self._inner, self._roots = inner, roots
+        self.log_det, self.params = inner.log_det - 2 * float(np.log(roots).sum()), inner.params
+
+    @staticmethod
+    def of(inner: Whitening, roots: Array) -> Whitening:
+        return Scaling(inner.spreads / roots, inner.params) if isinstance(inner, Scaling) else Weighted(inner, roots)
+
+    def apply(self, values: Array) -> Array:
+        return self._inner.apply(values * self._roots)
+
+    def transposed(self, values: Array) -> Array:
+        return np.asarray(self._inner.transposed(values) * self._roots)
+
+    def colour(self, values: Array) -> Array:
+        return np.asarray(self._inner.colour(values) / self._roots)
+
+    def precisions(self) -> Array:
+        return np.asarray(self._inner.precisions() * self._roots**2)
+
+
 @dataclass(frozen=True)
 class Lags:
     """Row i follows row `previous[i]` after the time `gaps[kinds[i]]`. A series' first row has an infinite gap."""
