@@ -16,6 +16,8 @@ MODELS = {
     "origin": lambda d: bh.lm("I(y * 1e12) ~ 0 + I(x * 1e-12) + z", d),
     "known covariance": lambda d: bh.gls("y ~ x + g", d, cov=SIGMA[np.ix_(d.index, d.index)]),
     "AR1": lambda d: bh.gls("y ~ x + z", d, cov=bh.AR1(0.7, time="t")),
+    "weighted AR1": lambda d: bh.gls("y ~ x + z", d, cov=bh.AR1(0.7, time="t"), weights="w"),
+    "power variance": lambda d: bh.gls("y ~ x + z", d, cov=bh.PowerVariance("w", 0.8)),
     "exchangeable": lambda d: bh.gls("y ~ x + z", d, cov=bh.Exchangeable("g", 0.4), restrict="x = z"),
 }
 

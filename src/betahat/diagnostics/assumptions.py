@@ -107,7 +107,9 @@ class _Checks:
 
         def per_row(block: Block) -> Array:
             residuals = solved.residuals(block)
-            further = [values for values in (block.weights_per_copy(), block.freq) if values is not None]
+            # Under GLS the weights are part of the whitening.
+            weights = block.weights_per_copy() if own else None
+            further = [values for values in (weights, block.freq) if values is not None]
             return np.array([residuals, block.with_offset(block.target - residuals), *further])
 
         self.errors, self.fitted, *further = self.design.collect(per_row)
