@@ -120,10 +120,6 @@ class EquationFit(Fit):
             "estimating equations do not define",
         )
 
-    def robust(self, kind: str | None = None, cluster: Any = None, lags: int | None = None) -> EquationFit:
-        """The same fit with a clustered, HC1 or Newey-West sandwich. Its own covariance is HC0."""
-        return super().robust("HC0" if kind is None and cluster is None and lags is None else kind, cluster, lags)
-
     def _resampler(self) -> Resampler:
         from betahat.resampling.draws import Resampler
 

@@ -83,7 +83,9 @@ def estimate_glm(
     """Fit on `rows`, whose factor under their prior weights is `plain`."""
     label, likelihood = design.plan.response_label, Likelihood(rows, outcome, Subspace.of(plain), math.nan, firth)
     warm = WarmStart.of(likelihood, plain, design.source.is_remote)
-    totals, gathered = rows.reduce(lambda block: (Totals.of(outcome, block, label), warm.gather(block)))
+    totals, gathered = rows.reduce(
+        lambda block: (Totals.of(outcome, block, label), warm.gather(block)), least=warm.block_rows
+    )
     if not totals.weight:
         raise DataError("There are no usable rows: none has any trials. Check the counts.")
     likelihood, near = replace(likelihood, weight=totals.weight), warm.start(*gathered)

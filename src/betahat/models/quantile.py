@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, overload
 
@@ -110,6 +110,8 @@ class _Problem:
     @staticmethod
     def of(rows: Rows, factor: Factor) -> _Problem:
         block, subspace = rows.joined(), Subspace.of(factor)
+        if block.weights is not None:  # the user's own array may change before the errors are asked for
+            block = replace(block, weights=block.weights.copy())
         return _Problem(block, factor, subspace, QuantileSolver(block.x, subspace, block.target, block.weights))
 
     def solve(self, tau: float, start: Array | None) -> tuple[Array, Array]:

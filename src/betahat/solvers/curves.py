@@ -16,7 +16,7 @@ from betahat.solvers.damped import damped_step, not_identified
 
 _MOST_STEPS = 1000
 _SINGULAR = 1e-11
-_PRECISION = 1e-9
+_PRECISION = 1e-8
 """The length of the last step, in standard errors."""
 
 
@@ -40,17 +40,23 @@ class CurveProblem:
     names: Sequence[str]
 
     def solve(self, start: Array) -> CurveSolution:
-        """Levenberg and Marquardt's method from `start`, and where that fails, from better starts derived from it."""
-        failure, lowest, iterations = None, math.inf, 0
-        for begin, used, reach in self._starts(start):
+        """Levenberg and Marquardt's method from `start`, and where that fails, from better starts derived from it.
+
+        A solution far from `start` may lie beyond a pole, in a poor local minimum, so it gets a second opinion.
+        """
+        best, failure, lowest, iterations = None, None, math.inf, 0
+        for attempt, (begin, used, reach) in enumerate(self._starts(start)):
             point, further, triangle = self._descend(begin, reach)
             iterations, size = iterations + used + further, length(triangle[:, -1])
-            # A local minimum is no answer if an earlier attempt has been lower.
-            if failure is None or size <= lowest * (1 + 1e-8) + self.rounding:
+            # A new solution has to beat an old one, and to be no worse than where an attempt has failed.
+            margin = 1e-8 * size + self.rounding
+            if not attempt or size <= (lowest + margin if best is None else best.residual_norm - margin):
                 try:
-                    return self._confirmed(point, triangle, iterations)
+                    best = self._confirmed(point, triangle, iterations)
                 except ConvergenceError as error:
                     failure, lowest = error, size if size < math.inf else math.inf
+            if best is not None and (attempt or _is_near(best.point, start)):
+                return best
         assert failure is not None
         raise failure
 
@@ -146,6 +152,12 @@ class CurveProblem:
             return np.asarray(rest - _regression(basis, rest) @ basis)
 
         return CurveProblem(with_slopes, self.rounding, ()), completed
+
+
+def _is_near(point: Array, start: Array) -> bool:
+    """Whether each parameter has kept its sign and its order of magnitude."""
+    ratios = point / start
+    return bool(((ratios > 1 / 4) & (ratios < 4)).all())
 
 
 def _regression(basis: Array, targets: Array) -> Array:

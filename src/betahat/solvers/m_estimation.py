@@ -80,7 +80,9 @@ class Regression:
             self._parts.append(_Part(subspace.matrix(block.x), block.target, block.weights, roots, span))
         every = slice(None, None, 1 + self.count // 1000)
         sizes = np.abs(np.concatenate([p.y[every] * (1 if p.roots is None else p.roots[every]) for p in self._parts]))
-        self.rounding = 1e-13 * float(np.sort(sizes)[len(sizes) * 3 // 5] or 1e-3 * sizes.max())
+        sizes.sort()
+        typical = sizes[len(sizes) * 3 // 5] or sizes[(sizes > 0).argmax()]
+        self.rounding = 1e-13 * float(typical)
 
     def residuals(self, point: Array) -> Array:
         coef, residuals = self.subspace.spread(point), np.empty(self.count)

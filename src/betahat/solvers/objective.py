@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
@@ -38,12 +39,13 @@ class Objective:
 
     def __init__(self, loss: Callable[[Array], Array], start: Array, low: Array, high: Array) -> None:
         self.loss, self.low, self.high = loss, low, high
+        self._bounded = bool(np.isfinite([low, high]).any())
         self.steps, self.jumps, self.iterations = first_steps(start, STEP), False, -1
         self.move(start)
 
     def move(self, point: Array) -> None:
         self.point, self.losses, self.iterations = point, self.loss(point), self.iterations + 1
-        self.value = float(self.losses.mean())
+        self.value = float(self.losses.sum()) / len(self.losses)
         # A constant added to all losses changes their spread little. In an exact fit, their terms' size has to serve.
         spread = root_mean_square(self.losses - self.value) + 0.01 * abs(self.value)
         self.size = max(spread, self._effect_of_nudge(1e-8)) or 1.0
@@ -57,13 +59,13 @@ class Objective:
         return max(EPS * root_mean_square(self.losses), self._effect_of_nudge(4 * EPS) / 4, EPS * self.size / 100)
 
     def within(self, point: Array) -> Array:
-        return np.minimum(np.maximum(point, self.low), self.high)
+        return np.minimum(np.maximum(point, self.low), self.high) if self._bounded else point
 
     def allows(self, point: Array) -> bool:
-        return bool((self.within(point) == point).all())
+        return not self._bounded or bool((self.within(point) == point).all())
 
     def value_at(self, point: Array) -> float:
-        value = float(self.loss(point).mean())
+        value = float(self.loss(point).sum()) / len(self.losses)
         return math.inf if math.isnan(value) else value
 
     def change_at(self, point: Array) -> Array:
@@ -119,10 +121,10 @@ class Objective:
             bends.append(bend)
             scores.append((_WIDE**3 * (up - down) - (far_up - far_down)) / (2 * (_WIDE**3 - _WIDE)))  # Richardson
         hessian = np.diag([bend.mean() for bend in bends])
-        for i, j in zip(*np.triu_indices(len(hessian), 1), strict=True):
+        for i, j in combinations(range(len(hessian)), 2):
             both = steps[i] + steps[j]
             bend = self.change_at(point + both) + self.change_at(point - both)
-            hessian[i, j] = hessian[j, i] = (bend.mean() - hessian[i, i] - hessian[j, j]) / 2
+            hessian[i, j] = hessian[j, i] = (bend.sum() / len(bend) - hessian[i, i] - hessian[j, j]) / 2
         scales = np.maximum(np.abs(bends).mean(axis=1), 3e3 * np.array(noises))
         return Curvature(np.array(steps).T, np.array(scores), hessian, scales) if np.isfinite(hessian).all() else None
 
@@ -133,8 +135,8 @@ class Objective:
         def change(multiple: float) -> tuple[float, tuple[Array, Array, Array]]:
             step = representable(self.point, min(multiple, longest) * direction)
             up, down = (self.change_at(self.within(self.point + side * step)) for side in (1, -1))
-            bend, slope = np.float64(np.abs(up + down).mean()), np.abs(up - down).mean()
-            size = float(np.fmin(bend / slope, STEP * np.sqrt(bend / (_CLEAR_OF_ROUNDING * rounding))))
+            bend, slope = np.abs(up + down).sum(), np.abs(up - down).sum()
+            size = float(np.fmin(bend / slope, STEP * np.sqrt(bend / (_CLEAR_OF_ROUNDING * rounding * len(up)))))
             return STEP if multiple >= longest and size < STEP else size, (step, up, down)
 
         return tuned(change, STEP)[1]

@@ -17,13 +17,16 @@ _SAMPLE_ROWS = 24_000
 _ROWS_PER_PARAMETER = 150
 _LEAST_ROWS_PER_PARAMETER = 30
 _LARGEST_SHARE = 1 / 6
+_POOLED_VALUES = 2_000_000
+_PRECISION = 1e-13
+"""Fine enough for a separated sample to be seen crawling: its fit would be no start."""
 
 
 def _rough_fit(likelihood: Likelihood, sample: Block) -> Maximum | None:
     weights = likelihood.outcome.observed(sample)[1]
     rough = replace(likelihood, rows=HeldRows([sample]), weight=sample.size if weights is None else weights.sum())
     try:
-        found = rough.maximise([rough.first_step()], precision=1e-6)
+        found = rough.maximise([rough.first_step()], precision=_PRECISION)
     except ConvergenceError:
         return None
     return None if found.crawling else found
@@ -41,6 +44,11 @@ class WarmStart:
         if share > _LARGEST_SHARE or likelihood.firth:
             return WarmStart(likelihood)
         return _PooledFits(likelihood) if remote else _SampleFit(likelihood, plain, share)
+
+    @property
+    def block_rows(self) -> int:
+        """How many rows `gather` wants in a block, at least."""
+        return 0
 
     def gather(self, block: Block) -> tuple[list[Block], Array | float, Array | float]:
         """Sampled rows, a vector and a matrix."""
@@ -81,11 +89,15 @@ class _SampleFit(WarmStart):
 class _PooledFits(WarmStart):
     """Rows on a cluster stay there: each block is fitted where it lies, and the fits are weighted by information."""
 
+    @property
+    def block_rows(self) -> int:
+        return _POOLED_VALUES // (self.likelihood.subspace.width + 1)
+
     def gather(self, block: Block) -> tuple[list[Block], Array | float, Array | float]:
         size = self.likelihood.subspace.size
         if block.size < _LEAST_ROWS_PER_PARAMETER * size:
             return super().gather(block)
-        share = min(max(_ROWS_PER_PARAMETER * size / block.size, 0.1), 1)
+        share = min(max(_ROWS_PER_PARAMETER * size / block.size, 0.05), 1)
         if (found := _rough_fit(self.likelihood, block.sampled(share))) is None:
             return super().gather(block)
         return [], found.state.hessian @ found.point, found.state.hessian
