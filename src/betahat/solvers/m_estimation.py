@@ -118,7 +118,8 @@ class Regression:
         newton, may_hurry, damping = False, True, 1.0
         for iteration in range(1, _MOST_STEPS):
             residuals = self.residuals(point)
-            if (new := rescale(residuals, scale)) <= self.rounding:
+            # A scale that sinks slowly towards 0 loses its steps to rounding well before it gets there.
+            if (new := rescale(residuals, scale)) <= self.rounding * (1 if iteration < _PATIENCE else 1000):
                 return Reweighted(point, residuals, 0.0, iteration)
             drift, scale = abs(new / scale - 1), new if damping == 1 else scale + damping * (new - scale)
             cross, gram = self._products(residuals, scale, loss, newton)
