@@ -17,7 +17,7 @@ FORMULA = "y ~ x + g"
 
 @pytest.fixture(scope="module")
 def client():
-    settings = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     with LocalCluster(n_workers=3, threads_per_worker=1, **settings) as workers, Client(workers) as client:
         yield client
 

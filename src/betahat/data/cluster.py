@@ -6,7 +6,8 @@ import copy
 import io
 import pickle
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import accumulate, pairwise
@@ -31,8 +32,9 @@ from betahat.data.threads import add, single_blas_thread, single_worker
 _BRANCHING = 8
 _SAMPLE_ROWS = 64
 _UNKNOWN = "__UNKNOWN_CATEGORIES__"
-_BLOCK_GROWTH = 4
-"""Dask's workers hand freed memory straight back to the system. Larger blocks get it back in huge pages, far faster."""
+_RESERVED_BYTES = 2**24
+_PIECE_BYTES = 120_000
+"""Just under the size from which glibc maps memory apart from its heap."""
 
 
 class _WithoutSources(cloudpickle.Pickler):  # type: ignore[misc]
@@ -77,12 +79,24 @@ def _chunk(frame: Any, names: Sequence[str], unordered: Sequence[str]) -> Chunk:
     return chunk
 
 
+@contextmanager
+def _reusing_memory() -> Iterator[None]:
+    """Spare a pass its page faults, which otherwise double its time.
+
+    Dask has glibc hand freed memory straight back to the system, so each block's temporaries are paged in anew.
+    Free memory below a piece that is still in use stays with the process, and serves them all.
+    """
+    pieces = [np.empty(_PIECE_BYTES, np.uint8) for _ in range(_RESERVED_BYTES // _PIECE_BYTES)]
+    del pieces[:-1]
+    yield
+
+
 def _reduce_partition(packed: bytes, start: int, attached: dict[str, Column], frame: Any) -> Any:
     job: _Job = pickle.loads(packed)
     columns = _chunk(frame, job.names, job.unordered).columns | attached
     chunk = Chunk(columns, len(frame), start, _Labels(frame.index, start), origin=start)
     # Dask runs the partitions side by side already.
-    with single_blas_thread(), single_worker():
+    with single_blas_thread(), single_worker(), _reusing_memory():
         return reduce_chunk(chunk, job.task, job.merge, job.rows)
 
 
@@ -196,7 +210,7 @@ class DaskSource(Attaching):
         rows: int = CHUNK_ROWS,
     ) -> Result:
         own = self._own(names)
-        partitions, job = self._partitions(own), _Job(own, self._unordered, task, merge, _BLOCK_GROWTH * rows).packed()
+        partitions, job = self._partitions(own), _Job(own, self._unordered, task, merge, rows).packed()
         functions: dict[int, Callable[[Any], Any]] = {}
         for place, (start, stop) in enumerate(pairwise(self._starts or [0] * (len(partitions) + 1))):
             attached = {name: column[start:stop] for name, column in self._attached.items() if name in names}

@@ -13,8 +13,8 @@ import numpy as np
 
 from betahat.data.writing import atomic_write
 from betahat.design.basis import Basis
-from betahat.design.design import Design
 from betahat.design.centring import Centring
+from betahat.design.design import Design
 from betahat.design.reader import Reader
 from betahat.design.schema import Schema
 from betahat.design.structure import structure_of
