@@ -345,7 +345,7 @@ SWEEP = [
         lambda d: bh.glm(BASE, d, family="negative_binomial").coef,
         {
             "R MASS": R(f"coef(summary(glm.nb({BASE}, d)))[, 1]", "MASS"),
-            "R fixest": R(f"head(coef(fenegbin({BASE}, d)), -1)", "fixest"),
+            "R fixest": R(f"coef(fenegbin({BASE}, d))", "fixest"),
         },
         1e-2,
     ),

@@ -25,6 +25,16 @@ class DataError(BetahatError):
     """The data cannot be used as given."""
 
 
+class ChangedDataError(DataError):
+    """A result needs the fit's rows again, and they are no longer the same."""
+
+    def __init__(self, *_: object) -> None:
+        super().__init__(
+            "The data were changed in place after the fit, and this needs the rows as they were. Fit again, or give "
+            "the fit a copy of the data. A query must keep its row order: use .collect() in polars, .persist() in Dask."
+        )
+
+
 class NotEstimableError(BetahatError):
     """The data cannot determine the quantity asked for."""
 

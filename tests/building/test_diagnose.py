@@ -71,7 +71,7 @@ def test_variance_tests_equal_their_auxiliary_regressions(rng, formula, n, weigh
     squares, x = fit.residuals.to_numpy() ** 2 * (d.w.to_numpy() if weights else 1), fit.design_matrix().to_numpy()
     found = fit.diagnose()[["statistic", "df"]]
     assert_allclose(found.loc["breusch_pagan"], auxiliary(squares, x), rtol=1e-8)
-    assert_allclose(found.loc["white"], auxiliary(squares, with_products(x)), rtol=1e-6)
+    assert_allclose(found.loc["white"], auxiliary(squares, with_products(x)), rtol=1e-10)
 
 
 def test_weighted_reset_is_the_f_test_of_the_powers(rng):

@@ -146,6 +146,16 @@ def test_chosen_fit_keeps_the_rows_warns_and_predicts_from_its_own_columns(rng):
     assert_allclose(found.best.predict({"x": [2.0]}), found.best.coef @ [1, 2])
 
 
+def test_a_fit_chosen_from_a_matrix_predicts_from_the_whole_matrix(rng):
+    x = rng.normal(size=(200, 5))
+    best = bh.select(3 * x[:, 1] - 2 * x[:, 3] + rng.normal(size=200), x, criterion="bic").best
+    assert list(best.coef.index) == ["Intercept", "x2", "x4"]
+    np.testing.assert_allclose(best.predict(x), best.fitted)
+    np.testing.assert_allclose(best.predict(x[:, [1, 3]]), best.fitted)
+    with pytest.raises(bh.DataError, match="x2, x4"):
+        best.predict(x[:, :4])
+
+
 def test_a_file_gives_what_its_frame_does(penguins, penguins_path):
     from_file, from_frame = bh.select(PENGUINS, penguins_path).best, bh.select(PENGUINS, penguins).best
     assert_allclose(from_file.residuals, from_frame.residuals, atol=1e-10)

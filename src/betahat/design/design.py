@@ -18,7 +18,7 @@ from betahat.design.centring import Centring
 from betahat.design.checksum import Checksum
 from betahat.design.schema import Schema
 from betahat.design.survey import RowCounts
-from betahat.errors import DataError
+from betahat.errors import ChangedDataError, DataError
 from betahat.linalg.factor import Factor, Weigh, factorise, prior_weights
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.rows import Block, HeldRows, Result, Rows, as_array
@@ -83,10 +83,7 @@ class Design(Rows):
         checksum, result = self.source.reduce(names, of_chunk, merged, max(least, schema.block_rows(coded)))
         # An exact pass, which only a fit under way makes, rounds its values differently.
         if self._checksum is not None and not exact and not self._checksum.matches(checksum):
-            raise DataError(
-                "The data were changed in place after the fit, and this needs the rows as they were. "
-                "Fit the model again, or give it a copy of the data."
-            )
+            raise ChangedDataError
         return result
 
     def describe_rows(self) -> str:

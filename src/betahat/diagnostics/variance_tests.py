@@ -13,7 +13,7 @@ from betahat.linalg.rows import Block
 from betahat.linalg.triangular import orthonormal_basis
 
 WHITE_COLUMNS = 60
-_SINGLE_PRECISION_ROWS = 100_000  # from here on, float32's rounding averages out to about 1e-9
+_SINGLE_PRECISION_ROWS = 100_000  # from here on float32 finds the coefficients, and float64 what they explain
 _WELL_CONDITIONED = 1e-2
 _PANEL_ROWS = 400
 _PANELS_AT_ONCE = 10
@@ -61,18 +61,36 @@ class VarianceTests:
             return f"it squares the columns, so it takes at most {WHITE_COLUMNS}"
         if obstacle := self._obstacle(self.width):
             return obstacle
+        varying = self.root @ orthonormal_basis(self.ones[:, None])[1] if self.spans_constant else self.root
+        to_unit_columns = np.column_stack([np.zeros(len(varying)), varying * self.nobs**0.5])
         # Squares of dummies, and products of exclusive ones, are exact dependencies that only float64 can see.
-        hasty = self.design.count >= _SINGLE_PRECISION_ROWS and not self.design.plan.factors
-        values, effects = self._regress_on_products(np.float32 if hasty else np.float64)
-        if hasty and values[0] < _WELL_CONDITIONED:
-            values, effects = self._regress_on_products(np.float64)
+        if self.design.count >= _SINGLE_PRECISION_ROWS and not self.design.plan.factors:
+            values, axes, effects = self._regress_on_products(to_unit_columns, np.float32)
+            if values[0] >= _WELL_CONDITIONED:
+                # 2b'c - b'Gb is stationary at the solution, so the error of b enters squared.
+                fitted_squares = self._squared_length(to_unit_columns, axes @ (effects / values))
+                return self._test(2 * float(np.sum(effects**2 / values)) - fitted_squares, len(values) - 1)
+        values, _, effects = self._regress_on_products(to_unit_columns, np.float64)
         real = values > 1e-12 * values[-1]
         return self._test(float(np.sum(effects[real] ** 2 / values[real])), int(real.sum()) - 1)
 
-    def _regress_on_products(self, precision: type) -> tuple[Array, Array]:
-        """The eigenvalues of the scaled Gram matrix of all products of two columns, and the target along its axes."""
-        varying = self.root @ orthonormal_basis(self.ones[:, None])[1] if self.spans_constant else self.root
-        to_unit_columns = np.column_stack([np.zeros(len(varying)), varying * self.nobs**0.5])
+    def _squared_length(self, to_unit_columns: Array, coef: Array) -> float:
+        """The sum of squares of a combination of the products, taken as a quadratic form in its principal axes."""
+        form = np.zeros((to_unit_columns.shape[1],) * 2)
+        form[np.triu_indices(len(form))] = coef
+        values, axes = np.linalg.eigh((form + form.T) / 2)
+        to_axes = to_unit_columns @ axes
+
+        def squares(block: Block) -> float:
+            along = block.x.times(to_axes)
+            along += axes[0, :, None]
+            fitted = values @ np.square(along, out=along)
+            return float(fitted @ (fitted if block.freq is None else fitted * block.freq))
+
+        return float(self.design.reduce(squares))
+
+    def _regress_on_products(self, to_unit_columns: Array, precision: type) -> tuple[Array, Array, Array]:
+        """The eigenvalues and axes of the scaled Gram matrix of all products of two columns, and the target's effects."""
         span, target = self.design.aligned(), self.target
 
         def products(block: Block) -> tuple[Array, Array]:
@@ -85,7 +103,8 @@ class VarianceTests:
         gram = _gram_of_products(moments, len(cross))
         norms = np.sqrt(np.maximum(gram.diagonal(), 1e-6 * self.nobs))
         values, axes = np.linalg.eigh(gram / np.outer(norms, norms))
-        return values, axes.T @ (cross[np.triu_indices(len(cross))] / norms)
+        axes /= norms[:, None]
+        return values, axes, axes.T @ cross[np.triu_indices(len(cross))]
 
 
 def _frequencies(block: Block) -> Array:

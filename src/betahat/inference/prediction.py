@@ -114,8 +114,11 @@ class Predictor:
         )
 
 
-def new_rows(new: Any, needed: Sequence[str], plain: bool) -> Source:
-    """New rows as a source. Single values are repeated; an array fits a model whose terms are `plain` columns."""
+def new_rows(new: Any, needed: Sequence[str], plain: bool, fitted: Sequence[str] = ()) -> Source:
+    """New rows as a source. Single values are repeated.
+
+    An array holds the `needed` columns of a model whose terms are `plain`, or all of the `fitted` matrix's.
+    """
     names = [name for name in needed if name not in CONSTANTS]
     if is_instance(new, "pandas", "Series") and set(names) <= set(new.index):
         new = new.to_dict()
@@ -131,6 +134,8 @@ def new_rows(new: Any, needed: Sequence[str], plain: bool) -> Source:
     if not (is_array or is_list or is_instance(new, "pandas", "Series")):
         return open_source(new, names)
     table = matrix_table([list(new)] if np.ndim(new) == 1 and len(needed) > 1 else new, "x")
+    if {*needed} < {*table.names} <= {*fitted} and f"x{len(table.names) + 1}" not in fitted:
+        return table
     if not plain or len(table.names) != len(needed):
         raise DataError(
             f"Give the new rows as a table with the columns {listing(needed)}; this array has {len(table.names)}."

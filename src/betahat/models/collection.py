@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from betahat.arrays import Array, label_index, table
-from betahat.errors import BetahatError, DataError, suggestion
+from betahat.errors import BetahatError, ChangedDataError, DataError, suggestion
 from betahat.inference.functions import Columns
 from betahat.models.batch import Batch
 from betahat.models.fit import Fit
@@ -75,21 +75,18 @@ class Fits(Summarised, Mapping[Any, Fit]):
             raise DataError(self._batch.reasons[place])
         fit = self._fit(place)
         if self._batch is not None and not self._batch.agrees(place, fit):
-            raise DataError(
-                "The data were changed in place after the fit, and this needs the rows. Fit the models again."
-            )
+            raise ChangedDataError
         return fit
 
     def _each(self, task: Callable[[Any], Any]) -> list[Any]:
         """`task` of each fit, or the reason why it has no result. Where none has one, the first reason is raised."""
         found, errors = [], []
         for place in range(len(self)):
-            failed = self._batch is None or place in self._batch.reasons
             try:
                 found.append(task(self._single(place)))
+            except ChangedDataError:
+                raise
             except BetahatError as error:
-                if not failed and "changed in place" in str(error):
-                    raise
                 found.append(str(error))
                 errors.append(error)
         if len(errors) == len(self):
@@ -155,6 +152,9 @@ class Fits(Summarised, Mapping[Any, Fit]):
         from betahat.present.plots import coefficient_paths
 
         return coefficient_paths(self.table(level), level, ax)
+
+    def save(self, path: Any) -> None:
+        raise BetahatError("A file holds one fit. Use fits[key].save(path), or write fits.table() as a table.")
 
     def summary(self) -> Summary:
         coef, stats = self.coef, self.stats()

@@ -114,7 +114,8 @@ class FormulaFit(Fit):
         source = error = None
         if new is not None:
             plain = not plan.offsets and all(variable.node.kind == "name" for variable in plan.variables)
-            source = new_rows(new, plan.predictor_names, plain)
+            fitted = self._design.source.names if self._design.has_rows else ()
+            source = new_rows(new, plan.predictor_names, plain, fitted)
         if interval == "prediction":
             error, source = self._new_error(source, weights)
         back = self._scale(scale or self._usual_scale)

@@ -159,6 +159,10 @@ class BoxCox(Summarised):
                 medians["se"] = found["se"] * medians["estimate"] ** (1 - self.lmbda)
             return medians * self._unit
 
+    def save(self, path: Any) -> None:
+        """Write `fit`, the regression on the transformed scale."""
+        self.fit.save(path)
+
     def summary(self) -> Summary:
         low, high = self.interval()
         facts = [f"lambda = {number(self._best)}, 95% interval {number(low)} to {number(high)}"]
