@@ -90,7 +90,7 @@ class VarianceTests:
         return float(self.design.reduce(squares))
 
     def _regress_on_products(self, to_unit_columns: Array, precision: type) -> tuple[Array, Array, Array]:
-        """The eigenvalues and axes of the scaled Gram matrix of all products of two columns, and the target's effects."""
+        """The eigenvalues and axes of the scaled Gram matrix of all products, and the target along those axes."""
         span, target = self.design.aligned(), self.target
 
         def products(block: Block) -> tuple[Array, Array]:
