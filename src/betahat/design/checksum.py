@@ -9,7 +9,7 @@ import numpy as np
 
 from betahat.arrays import Array
 
-_PROBE_PERIOD = 32_749
+_PROBE_PERIOD = 65_521
 
 
 @cache

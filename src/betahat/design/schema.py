@@ -19,7 +19,7 @@ from betahat.linalg.matrices import CodedMatrix, DenseMatrix, Matrix
 from betahat.linalg.rows import Block
 
 _DENSE_VALUES = 2**19
-_BLOCK_VALUES = 360_000
+_BLOCK_VALUES = 720_000
 
 
 def fits_densely(rows: int, columns: int) -> bool:
@@ -29,7 +29,7 @@ def fits_densely(rows: int, columns: int) -> bool:
 
 def block_rows(height: int, table_cells: int = 0) -> int:
     """Enough rows to hide Python's overhead and the merging of tables, and few enough to stay in cache."""
-    return max(min(32_000, max(_BLOCK_VALUES // height, min(4096, 2**23 // height))), min(table_cells, 2**22 // height))
+    return max(min(64_000, max(_BLOCK_VALUES // height, min(4096, 2**23 // height))), min(table_cells, 2**22 // height))
 
 
 class Schema:

@@ -20,7 +20,7 @@ from betahat.data.files.spellings import plain_numbers
 from betahat.errors import DataError
 
 _SEPARATORS = (",", ";", "\t", "|", " ")
-_BLOCK_BYTES = 2**22
+_BLOCK_BYTES = 2**23
 _LEAST_HEAD_LINES = 30
 _FEW_ROWS = 30
 _PLAIN_PYTHON_BYTES = 2**15

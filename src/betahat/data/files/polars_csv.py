@@ -29,6 +29,12 @@ def _can_split(file: DelimitedFile, text: bytes) -> bool:
     return file.separator != " " and not (b'"' in text and f'{file.separator} "'.encode() in text)
 
 
+def _holds_na(text: bytes) -> bool:
+    """Watching for "NA" slows polars by a quarter, and `b"NA" in text` is slower still."""
+    letters = np.frombuffer(text, np.uint8)
+    return b"N" in text and bool(((letters[:-1] == ord("N")) & (letters[1:] == ord("A"))).any())
+
+
 def _read(file: DelimitedFile, text: bytes, types: Mapping[int, Any], decimal_comma: bool = False) -> pl.DataFrame:
     """The columns at the places in `types`, named by their places."""
     width = len(file.header.cells)
@@ -41,7 +47,7 @@ def _read(file: DelimitedFile, text: bytes, types: Mapping[int, Any], decimal_co
             columns=places,
             separator=file.separator,
             quote_char='"' if b'"' in text else None,
-            null_values="NA",
+            null_values="NA" if _holds_na(text) else None,
             decimal_comma=decimal_comma,
         )
 
