@@ -233,6 +233,16 @@ GOALS = [
         {"polars + polars-ds": peers.polars_ds_from_csv(10)},
     ),
     Workload(
+        "csv-command",
+        2,
+        lambda rng, folder: write_csv(rng, folder / "large.csv", 5_000_000, 10),
+        Process(
+            ["-m", "betahat", "fit", CSV], lambda output: [peers.printed_coefficient(output, x) for x in names(10)]
+        ),
+        {"polars + polars-ds": peers.polars_ds_from_csv(10)},
+        1e-3,
+    ),
+    Workload(
         "cold-start",
         2,
         lambda rng, folder: write_csv(rng, folder / "small.csv", 100, 3),

@@ -196,6 +196,27 @@ def from_pandas(values: Any, name: str) -> Column:
     return _from_numpy(np.asarray(values), name)
 
 
+def _polars_factor(values: Any) -> Column:
+    import polars as pl
+
+    def codes(coded: Any) -> Array:
+        return np.asarray(coded.to_physical().cast(pl.Int32).fill_null(-1).to_numpy())
+
+    if values.dtype == pl.Enum:
+        column = Categories(codes(values), values.dtype.categories.to_list(), True)
+        return column.compact() if len(column.levels) > _MANY_LEVELS else column
+    if len(values) <= _FEW_ROWS:
+        return from_words(values.to_list())
+    levels = values.unique(maintain_order=True).drop_nulls()
+    if values.dtype == pl.String:
+        return Categories(codes(values.cast(pl.Enum(levels))), levels.to_list())
+    # A Categorical shares its codes with other columns, so they have gaps.
+    used = codes(levels)
+    places = np.full(used.max(initial=-1) + 2, -1, np.int32)
+    places[used] = np.arange(len(used))
+    return Categories(places.take(codes(values)), levels.to_list())
+
+
 def from_polars(values: Any, name: str) -> Column:
     import polars as pl
 
@@ -203,14 +224,7 @@ def from_polars(values: Any, name: str) -> Column:
     if dtype == pl.Boolean:
         return booleans(values.fill_null(False).to_numpy(), values.is_null().to_numpy())
     if dtype in (pl.String, pl.Categorical, pl.Enum):
-        declared = dtype == pl.Enum
-        if not declared:
-            if len(values) <= _FEW_ROWS:
-                return from_words(values.to_list())
-            values = values.cast(pl.Enum(values.unique(maintain_order=True).drop_nulls().cast(pl.String)))
-        codes = values.to_physical().cast(pl.Int32).fill_null(-1).to_numpy()
-        column = Categories(codes, values.dtype.categories.to_list(), declared)
-        return column.compact() if declared and len(column.levels) > _MANY_LEVELS else column
+        return _polars_factor(values)
     if dtype == pl.Time:
         values = values.cast(pl.Duration("ns"))
     elif dtype in (pl.Decimal, pl.Null, pl.Int128):

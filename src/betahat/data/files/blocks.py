@@ -78,10 +78,16 @@ def _whole_lines(stream: Any, size: int) -> tuple[bytes, bool]:
     def encoded(part: str | bytes) -> bytes:
         return part.encode() if isinstance(part, str) else part
 
-    parts = [encoded(stream.read(size)), encoded(stream.readline())]
+    if isinstance(stream, io.BufferedReader):  # looking ahead spares a copy of the block
+        start = stream.seek(size, os.SEEK_CUR) - size
+        line = stream.readline()
+        stream.seek(start)
+        parts = [stream.read(size + len(line))]
+    else:
+        parts = [encoded(stream.read(size)), line := encoded(stream.readline())]
     quotes = sum(count_byte(part, '"') for part in parts if b'"' in part)
     # A stray quote, as in 5", does not count for long.
-    while quotes % 2 and parts[-1] and len(parts) < _MOST_LINES_IN_A_CELL:
-        parts.append(encoded(stream.readline()))
-        quotes += parts[-1].count(b'"')
-    return b"".join(parts), not parts[-1]
+    while quotes % 2 and line and len(parts) < _MOST_LINES_IN_A_CELL:
+        parts.append(line := encoded(stream.readline()))
+        quotes += line.count(b'"')
+    return b"".join(parts), not line
