@@ -25,6 +25,8 @@ from betahat.linalg.rows import Block, HeldRows, Result, Rows, as_array
 
 
 class Design(Rows):
+    _trusted = False
+
     def __init__(
         self, schema: Schema, source: Source | None, counts: RowCounts, moments: Moments, checksum: Checksum | None
     ) -> None:
@@ -72,7 +74,7 @@ class Design(Rows):
 
         def of_chunk(chunk: Chunk) -> tuple[Checksum, Result]:
             with np.errstate(all="ignore"):
-                frame = schema.reader.read(chunk, extra, exact)
+                frame = schema.reader.read(chunk, extra, exact, self._trusted)
                 return Checksum.of(frame.checksum), task(schema.block(frame, coded, chunk))
 
         def merged(a: tuple[Checksum, Result], b: tuple[Checksum, Result]) -> tuple[Checksum, Result]:
@@ -117,11 +119,20 @@ class Design(Rows):
             design._checksum = None
         return design
 
-    def for_iteration(self) -> Rows:
-        """The rows for many passes: kept as blocks where that beats building them anew from plain columns."""
+    def for_iteration(self, just_read: bool = False) -> Rows:
+        """The rows for many passes: kept as blocks where that beats building them anew from plain columns.
+
+        Rows in memory that were `just_read` need no further checks. Do not keep them beyond the fit under way.
+        """
         costly = self.plan.calculated_names or self.count < self.counts.given or self.count <= 100_000
         table = self.in_table()
-        return HeldRows(self.reduce(lambda block: [block]), table) if table is not None and costly else self
+        if table is not None and costly:
+            return HeldRows(self.reduce(lambda block: [block]), table)
+        if table is None or not just_read:
+            return self
+        rows = Design(self.schema, table, self.counts, self.moments, None)
+        rows._trusted = True
+        return rows
 
     def columns(self, names: Sequence[str]) -> dict[str, Column]:
         """Whole raw columns, on the rows used."""

@@ -93,8 +93,8 @@ class Reader:
         ready = [name for spec in self.factor_specs if source.holds(name := factor_column(spec))]
         return [*self.columns_used(source.names), *ready]
 
-    def read(self, chunk: Chunk, extra: Sequence[str] = (), exact: bool = False) -> Frame:
-        """Call with floating-point warnings off."""
+    def read(self, chunk: Chunk, extra: Sequence[str] = (), exact: bool = False, trusted: bool = False) -> Frame:
+        """Call with floating-point warnings off. `trusted` rows are known to be usable, and get no checksum."""
         plan, size, columns = self.structure.plan, chunk.size, chunk.columns
         evaluator = Evaluator(columns, self.state)
         for name in plan.calculated_names:
@@ -117,13 +117,17 @@ class Reader:
         probe = probe_weights(chunk.start - chunk.origin, size)
         extras = {name: columns[name] for name in extra}
         positions = range(chunk.start, chunk.start + size)
-        checksum = fingerprint(values, weights, offset, probe)
+        checksum = np.zeros(0) if trusted else fingerprint(values, weights, offset, probe)
         frame = Frame(values, factors, responses, offset, weights, freq, extras, positions, checksum, low)
-        if size and (
-            not math.isfinite(checksum.sum())
-            or (weights is not None and weights.min() == 0)
-            or any(factor.codes.min() < 0 for factor in factors)
-            or any(is_missing(columns[name]).any() for name in self.required)
+        if (
+            size
+            and not trusted
+            and (
+                not math.isfinite(checksum.sum())
+                or (weights is not None and weights.min() == 0)
+                or any(factor.codes.min() < 0 for factor in factors)
+                or any(is_missing(columns[name]).any() for name in self.required)
+            )
         ):
             return self._usable(frame, chunk, bases, probe)
         return frame

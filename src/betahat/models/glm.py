@@ -48,7 +48,9 @@ def glm(
     design = build_design(formula, data, weights=weights, freq=freq, intercept=intercept, response=response)
     outcome, find_theta = Outcome(chosen, _level_values(design)), chosen.name == "negative_binomial" and theta is None
     with blas_threads_for(len(design.schema.names)), np.errstate(all="ignore"):
-        found = estimate_glm(design, design.for_iteration(), design.factorise(), outcome, firth, find_theta)
+        found = estimate_glm(
+            design, design.for_iteration(just_read=True), design.factorise(), outcome, firth, find_theta
+        )
         fit = _fit(found, find_theta)
     if found.totals.fractional and chosen.fixed_dispersion:
         quasi = "quasibinomial" if chosen.name == "binomial" else "quasipoisson"

@@ -212,8 +212,9 @@ def _saturated(y: Array) -> Any:
 
 def _logit_rows(y: Array, eta: Array) -> tuple[Array, Array, Array]:
     """With one exponential, and without forming 1 - μ."""
-    odds = np.exp(np.copysign(eta, -1.0))
-    larger = 1 / (1 + odds)
+    odds = np.copysign(eta, -1.0)
+    larger = 1 + np.exp(odds, out=odds)
+    np.reciprocal(larger, out=larger)
     smaller = odds * larger
     miss = y - ~np.signbit(eta)
     half_deviance = np.log1p(odds, out=odds)
