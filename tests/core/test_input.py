@@ -204,3 +204,10 @@ def test_numbers_read_as_text_get_a_warning(rng):
 def test_swapped_arguments(rng):
     with pytest.raises(bh.FormulaError, match="formula comes first"):
         bh.lm(mixed_frame(rng, 9), "y ~ x")
+
+
+def test_polars_categoricals_that_share_their_codes(rng):
+    words = {name: rng.choice([f"{name}{k}" for k in range(4)] + [None], 5000).tolist() for name in "ab"}
+    plain = pl.DataFrame({"y": rng.normal(size=5000), **words})
+    coded = plain.cast({"a": pl.Categorical, "b": pl.Categorical})
+    pd.testing.assert_frame_equal(*(bh.lm("y ~ a + b", rows).table() for rows in (plain, coded)))

@@ -169,3 +169,11 @@ def test_a_fit_is_not_saved_over_its_data(tmp_path):
     make_table(120).to_csv(path := tmp_path / "data.csv")
     with pytest.raises(bh.BetahatError, match="is an input"):
         bh.lm("y ~ x", path).save(path)
+
+
+def test_box_cox_saves_its_fit_and_a_collection_says_what_to_save(penguins, tmp_path):
+    found = bh.boxcox("body_mass_g ~ flipper_length_mm", penguins)
+    found.save(tmp_path / "fit.json")
+    assert bh.load(tmp_path / "fit.json").coef.equals(found.fit.coef)
+    with pytest.raises(bh.BetahatError, match=r"fits\[key\]"):
+        bh.lm("body_mass_g ~ flipper_length_mm", penguins, by="species").save(tmp_path / "fits.json")
