@@ -9,6 +9,7 @@ from betahat.arrays import Array
 from betahat.data.threads import blas_threads_for
 
 _BLOCK = 64  # columns of workspace that let LAPACK use its blocked algorithms
+_BELOW = np.tri(_BLOCK, k=-1, dtype=bool)
 
 
 def cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
@@ -86,7 +87,9 @@ def qr(columns: Array, mode: str = "economic", pivoting: bool = False) -> tuple[
 
 
 def _upper(packed: Array) -> Array:
-    return np.where(np.arange(len(packed))[:, None] > np.arange(packed.shape[1]), 0.0, packed)
+    height, width = packed.shape
+    below = _BELOW[:height, :width] if max(height, width) <= _BLOCK else np.tri(height, width, -1, bool)
+    return np.where(below, 0.0, packed)
 
 
 def triangle_of(columns: Array) -> Array:

@@ -64,31 +64,29 @@ class Curve:
 
     def with_slopes(self, point: Array) -> Array:
         """The derivative by each parameter, and last the values."""
-        parameters = {
-            name: Dual(value, {j: 1.0}) for j, (name, value) in enumerate(zip(self.names, point, strict=True))
-        }
+        parameters = {name: Dual(point[j], {j: 1.0}) for j, name in enumerate(self.names)}
+        rows = np.empty((len(point) + 1, self.size))
         with np.errstate(all="ignore"):
             value = Evaluator({**self.columns, **parameters}).number(self.formula.right)
-        rows = np.empty((len(point) + 1, self.size))
-        for j, row in (*value.slopes.items(), (-1, value.value)):
-            rows[j] = row
-        if not np.isfinite(rows).all():
-            self._mend_slopes(point, rows)
+            for j, row in (*value.slopes.items(), (-1, value.value)):
+                rows[j] = row
+            if not math.isfinite(np.vdot(rows, rows)):
+                self._mend_slopes(point, rows)
         return rows
 
     def _mend_slopes(self, point: Array, rows: Array) -> None:
         """The chain rule gives 0 x inf where a curve has levelled off, as a dose-response curve in log(0) has."""
         for j, step in enumerate(np.diag(first_steps(point, 1e-6))):
             if (undefined := ~np.isfinite(rows[j]) & np.isfinite(rows[-1])).any():
-                with np.errstate(all="ignore"):
-                    slopes = (self.values(point + step) - self.values(point - step)) / (2 * step[j])
+                slopes = (self.values(point + step) - self.values(point - step)) / (2 * step[j])
                 rows[j, undefined] = slopes[undefined]
 
-    def fit(self, y: Array, weights: Array | None, start: Array) -> CurveSolution:
+    def fit(self, y: Array, weights: Array | None, start: Array, at_start: Array | None = None) -> CurveSolution:
+        """`at_start` is `with_slopes(start)`, if at hand."""
         roots = 1.0 if weights is None else np.sqrt(weights)
 
         def with_slopes(point: Array) -> Array:
-            rows = self.with_slopes(point)
+            rows = at_start.copy() if point is start and at_start is not None else self.with_slopes(point)
             rows[-1] -= y
             return rows if weights is None else rows * roots
 
@@ -266,8 +264,7 @@ def nls(formula: str, data: Any, *, start: Mapping[str, float], weights: Any = N
     # The fit keeps its own copy, since these columns are not among those that the design watches for changes.
     columns = {name: column[np.arange(design.count)] for name, column in design.columns(variables).items()}
     curve = Curve(parsed, names, columns, design.count)
-    _check_defined(curve, point, block)
-    found = curve.fit(block.response, block.weights, point)
+    found = curve.fit(block.response, block.weights, point, _defined_slopes(curve, point, block))
     covariance = Covariance(found.residual_norm / math.sqrt(df), df, noise=1e-13 * length(block.response))
     return NonlinearFit(
         _estimates=Estimates.plain(names, found.point, found.root, covariance),
@@ -290,12 +287,14 @@ def _check_names(formula: Formula, parameters: Sequence[str], variables: list[st
             raise node.error(f"{node.value!r} is neither a column nor in start. {hint}")
 
 
-def _check_defined(curve: Curve, start: Array, block: Block) -> None:
+def _defined_slopes(curve: Curve, start: Array, block: Block) -> Array:
     for name, column in curve.columns.items():
         if isinstance(column, np.ndarray) and (infinite := np.isinf(column)).any():
             raise not_finite(repr(name), column, block.row_name, int(infinite.argmax()))
-    if not (finite := np.isfinite(curve.with_slopes(start)).all(axis=0)).all():
+    rows = curve.with_slopes(start)
+    if not (finite := np.isfinite(rows).all(axis=0)).all():
         raise DataError(
             f"The curve or its derivative is undefined in {block.row_name(int(finite.argmin()))} "
             "at the starting values. Start where it is defined."
         )
+    return rows
