@@ -154,6 +154,10 @@ def test_a_fit_chosen_from_a_matrix_predicts_from_the_whole_matrix(rng):
     np.testing.assert_allclose(best.predict(x[:, [1, 3]]), best.fitted)
     with pytest.raises(bh.DataError, match="x2, x4"):
         best.predict(x[:, :4])
+    weighted = bh.select(3 * x[:, 1] + rng.normal(size=200), x, weights=1 + x[:, 0] ** 2, criterion="bic").best
+    np.testing.assert_allclose(weighted.predict(x), weighted.fitted)
+    with pytest.raises(bh.DataError, match="as a table"):
+        bh.lm("y ~ x1", dict(zip(["x2", "x1", "y"], x.T, strict=False))).predict(x[:, :2])
 
 
 def test_a_file_gives_what_its_frame_does(penguins, penguins_path):

@@ -117,7 +117,8 @@ class Predictor:
 def new_rows(new: Any, needed: Sequence[str], plain: bool, fitted: Sequence[str] = ()) -> Source:
     """New rows as a source. Single values are repeated.
 
-    An array holds the `needed` columns of a model whose terms are `plain`, or all of the `fitted` matrix's.
+    An array holds the `needed` columns of a model whose terms are `plain`, or all of the `fitted` table's but
+    the last, the response, where those are a matrix's x1, x2 and so on.
     """
     names = [name for name in needed if name not in CONSTANTS]
     if is_instance(new, "pandas", "Series") and set(names) <= set(new.index):
@@ -134,7 +135,7 @@ def new_rows(new: Any, needed: Sequence[str], plain: bool, fitted: Sequence[str]
     if not (is_array or is_list or is_instance(new, "pandas", "Series")):
         return open_source(new, names)
     table = matrix_table([list(new)] if np.ndim(new) == 1 and len(needed) > 1 else new, "x")
-    if {*needed} < {*table.names} <= {*fitted} and f"x{len(table.names) + 1}" not in fitted:
+    if {*needed} < {*table.names} and list(table.names) == list(fitted)[:-1]:
         return table
     if not plain or len(table.names) != len(needed):
         raise DataError(
