@@ -47,12 +47,12 @@ def has_small_matrix_kernels() -> bool:
     return bool(kinds) and all(kind in ("SkylakeX", "Cooperlake", "SapphireRapids") for kind in kinds)
 
 
-def blas_threads_for(size: int) -> AbstractContextManager[None]:
-    """One thread for algebra on mid-sized matrices.
+def blas_threads_for(size: int, rows: int = 0) -> AbstractContextManager[None]:
+    """One thread for algebra on mid-sized matrices, and for an iteration over many `rows`.
 
     NumPy and SciPy each bring a BLAS whose idle threads spin. Waking both costs far more than they gain here.
     """
-    return single_blas_thread() if 24 < size < 1500 else _UNCHANGED
+    return single_blas_thread() if 24 < size < 1500 or rows > 2000 else _UNCHANGED
 
 
 @contextmanager

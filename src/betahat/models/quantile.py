@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from betahat.arrays import Array
-from betahat.data.threads import blas_threads_for, single_blas_thread
+from betahat.data.threads import blas_threads_for
 from betahat.design.build import build_design
 from betahat.design.design import Design
 from betahat.errors import BetahatError
@@ -115,8 +115,7 @@ class _Problem:
         return _Problem(block, factor, subspace, QuantileSolver(block.x, subspace, block.target, block.weights))
 
     def solve(self, tau: float, start: Array | None) -> tuple[Array, Array]:
-        threads = single_blas_thread() if self.block.size > _SMALL else blas_threads_for(self.factor.rank)
-        with threads, np.errstate(all="ignore"):
+        with blas_threads_for(self.factor.rank, self.block.size), np.errstate(all="ignore"):
             return self.solver.solve(tau, start)
 
 

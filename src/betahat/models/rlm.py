@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.threads import blas_threads_for, single_blas_thread
+from betahat.data.threads import blas_threads_for
 from betahat.design.build import build_design
 from betahat.errors import BetahatError, DataError, check_choice
 from betahat.inference.covariance import Covariance
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 TUNING = {"huber": 1.345, "bisquare": 4.685}
-_SMALL = 2000
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -140,7 +139,7 @@ def _spread(found: Reweighted, loss: Loss, df: int) -> float:
 
 def _estimate(rows: Rows, factor: Factor, loss: Loss, method: str, seed: int | None) -> Reweighted:
     blocks, subspace = rows.reduce(lambda block: [block]), Subspace.of(factor)
-    with single_blas_thread() if rows.count > _SMALL else blas_threads_for(factor.rank), np.errstate(all="ignore"):
+    with blas_threads_for(factor.rank, rows.count), np.errstate(all="ignore"):
         regression = Regression(blocks, subspace)
         if method == "m" or not factor.rank:
             cross = np.sum([block.x.cross(block.weighted(block.target)) for block in blocks], axis=0)
