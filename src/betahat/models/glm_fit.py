@@ -21,6 +21,7 @@ from betahat.linalg.factor import Factor
 from betahat.linalg.rows import Block, Rows
 from betahat.models.checked_fit import CheckedFit
 from betahat.models.glm_estimation import estimate_glm
+from betahat.models.information import InformationCriteria
 from betahat.models.likelihood_ratio import Profiler
 from betahat.present.numbers import number
 from betahat.solvers.likelihood import Outcome
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class GlmFit(CheckedFit):
+class GlmFit(InformationCriteria, CheckedFit):
     deviance: float
     null_deviance: float
     dispersion: float
@@ -65,14 +66,6 @@ class GlmFit(CheckedFit):
 
     def _parameter_count(self) -> int:
         return self.rank + (self._theta_estimated or not self._outcome.family.fixed_dispersion)
-
-    @property
-    def aic(self) -> float:
-        return -2 * self.loglik + 2 * self._parameter_count()
-
-    @property
-    def bic(self) -> float:
-        return -2 * self.loglik + math.log(self.nobs) * self._parameter_count()
 
     @property
     def separated(self) -> list[str]:

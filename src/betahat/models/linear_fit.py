@@ -22,6 +22,7 @@ from betahat.inference.scores import Scores
 from betahat.linalg.factor import Factor
 from betahat.linalg.rows import Block
 from betahat.models.checked_fit import CheckedFit
+from betahat.models.information import InformationCriteria
 from betahat.present.numbers import number, proportion
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class LinearFit(CheckedFit):
+class LinearFit(InformationCriteria, CheckedFit):
     """A least-squares fit."""
 
     _solved: LeastSquares
@@ -93,16 +94,6 @@ class LinearFit(CheckedFit):
 
     def _parameter_count(self) -> int:
         return self.rank + 1
-
-    @property
-    def aic(self) -> float:
-        """-2 loglik + 2k, where k counts the variance too."""
-        return -2 * self.loglik + 2 * self._parameter_count()
-
-    @property
-    def bic(self) -> float:
-        """-2 loglik + k ln n."""
-        return -2 * self.loglik + math.log(self.nobs) * self._parameter_count()
 
     @property
     def active(self) -> list[str]:

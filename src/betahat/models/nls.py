@@ -37,6 +37,7 @@ from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block, HeldRows
 from betahat.models.equations import named_start
 from betahat.models.fit import Fit
+from betahat.models.information import InformationCriteria
 from betahat.solvers.curves import CurveProblem, CurveSolution
 from betahat.solvers.differences import first_steps
 
@@ -99,7 +100,7 @@ class Curve:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class NonlinearFit(Fit):
+class NonlinearFit(InformationCriteria, Fit):
     """Inference rests on the curve's tangent plane at the estimate."""
 
     formula: str
@@ -121,13 +122,8 @@ class NonlinearFit(Fit):
     def loglik(self) -> float:
         return float(normal_loglik(self._residual_norm, self.nobs, self._design.counts.log_weights))
 
-    @property
-    def aic(self) -> float:
-        return -2 * self.loglik + 2 * (self.rank + 1)
-
-    @property
-    def bic(self) -> float:
-        return -2 * self.loglik + math.log(self.nobs) * (self.rank + 1)
+    def _parameter_count(self) -> int:
+        return self.rank + 1
 
     @property
     def terms(self) -> list[str]:
