@@ -40,6 +40,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+# glibc unmaps temporary arrays and faults them in anew, which can double a fit's time, until it has seen one block this
+# large freed. The block is never touched, so it costs nothing.
+bytes(31 << 20)
+
 # Each part is imported at first use, so that a small job starts quickly.
 _HOMES = {
     "read": "data.files.source",

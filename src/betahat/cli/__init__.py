@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -14,6 +16,7 @@ from betahat.errors import BetahatError, BetahatWarning
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
+    atexit.register(gc.freeze)  # collecting the libraries' objects would be a tenth of a short run
     from betahat.cli import commands
 
     if hasattr(sys.stdout, "reconfigure"):

@@ -26,7 +26,11 @@ _read_indexes: dict[tuple[int, object], tuple[Any, object]] = {}
 def is_instance(value: object, module: str, *classes: str) -> bool:
     """`isinstance` that does not import a library which the user has not."""
     library = sys.modules.get(module)
-    return library is not None and isinstance(value, tuple(getattr(library, name) for name in classes))
+    if library is not None:
+        for name in classes:
+            if isinstance(value, getattr(library, name)):
+                return True
+    return False
 
 
 def of_index(index: Any, read: Callable[[Any], Read]) -> Read:
@@ -221,6 +225,8 @@ def from_polars(values: Any, name: str) -> Column:
     import polars as pl
 
     dtype = values.dtype
+    if isinstance(dtype, pl.Float64):
+        return np.asarray(values.to_numpy())
     if dtype == pl.Boolean:
         return booleans(values.fill_null(False).to_numpy(), values.is_null().to_numpy())
     if dtype in (pl.String, pl.Categorical, pl.Enum):

@@ -71,7 +71,8 @@ class Streamed(Attaching):
         is_factor: dict[str, bool] = {}
         with progress(self.description) as report:
             for (columns, size), share in _ahead(self._batches(self._own(names))):
-                _check_kinds(columns, is_factor, start)
+                if len(self.paths) > 1:
+                    _check_kinds(columns, is_factor, start)
                 given = {name: self._attached[name][start : start + size] for name in names if name in self._attached}
                 # An array that is too short is reported at the end, when the number of rows is known.
                 if size and all(len(column) == size for column in given.values()):

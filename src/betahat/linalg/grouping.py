@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.linalg.products import cross_product
+from betahat.linalg.products import cross_product, mixed_product
 
 _SPARSE_ROWS = 12_000
 _FEW_ROWS = 7
@@ -26,8 +26,7 @@ def grouped_sums(codes: Array, size: int, rows: Sequence[Array] | Array, weights
         indicators = (codes == np.arange(size)[:, None]).astype(np.float64)
         if weights is not None:
             indicators *= weights
-        sums: Array = np.dot(rows, indicators.T)
-        return sums
+        return mixed_product(rows, indicators)
     sums = np.empty((height, size))
     if count < _SPARSE_ROWS:
         for i, row in enumerate(rows):

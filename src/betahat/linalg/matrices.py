@@ -15,7 +15,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.linalg.extended import DoubleDouble, exact_sum, leading_part
 from betahat.linalg.grouping import CellTables, Group, cell_codes, group_starts, grouped_sums
-from betahat.linalg.products import combine, cross_product
+from betahat.linalg.products import combine, cross_product, mixed_product
 
 _FEW_COLUMNS = 48
 
@@ -88,7 +88,7 @@ class DenseMatrix(Matrix):
         return combine(coef, self.values)
 
     def cross(self, rows: Array) -> Array:
-        product: Array = np.dot(self.values, rows.T)
+        product: Array = np.dot(self.values, rows) if rows.ndim == 1 else mixed_product(self.values, rows)
         return product
 
     def gram(self, weights: Array | None) -> Array:

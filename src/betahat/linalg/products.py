@@ -1,4 +1,4 @@
-"""The two products that most time goes into, each in the form that BLAS does fastest."""
+"""The products that most time goes into, each in the form that BLAS does fastest."""
 
 from __future__ import annotations
 
@@ -37,6 +37,14 @@ def cross_product(rows: Array, weights: Array | None = None) -> Array:
     # Unlike `@`, `np.dot` lets other threads run when the result is small.
     product: Array = np.dot(left, rows.T)
     return product
+
+
+def mixed_product(left: Array, right: Array) -> Array:
+    """left right', for k x n and m x n values."""
+    if not (_suits_panels(left) and _suits_panels(right)):
+        return np.asarray(np.dot(left, right.T))
+    done = left.shape[1] // _PANEL * _PANEL
+    return np.asarray(np.dot(left[:, done:], right[:, done:].T) + (_panels(left) @ _panels(right).mT).sum(axis=0))
 
 
 def _panel_product(left: Array, right: Array) -> Array:

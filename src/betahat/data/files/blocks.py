@@ -57,37 +57,40 @@ class TextFile:
             )
         return guess.encoding
 
-    def blocks(self, size: int) -> Iterator[Block]:
+    def blocks(self, size: int, skip: int = 0) -> Iterator[Block]:
+        """The first `skip` bytes are read by lines and left out, which spares a copy of a large block."""
         with open(self.path, "rb") as raw:
             total = max(os.fstat(raw.fileno()).st_size, 1)
             stream: Any = self.decompress(raw) if self.decompress else raw
             if not self._is_ready:
                 stream = io.TextIOWrapper(stream, self.encoding)
-            first = True
-            while True:
-                text, last = _whole_lines(stream, size)
-                yield Block(text.removeprefix(codecs.BOM_UTF8) if first else text, raw.tell() / total, last)
-                if last:
-                    return
-                first = False
+            start = b"" if skip else None
+            while start is not None and len(start) < skip and (line := _encoded(stream.readline())):
+                start = (start + line).removeprefix(codecs.BOM_UTF8)
+            text, last = _whole_lines(stream, size, total)
+            text = text.removeprefix(codecs.BOM_UTF8) if start is None else start[skip:] + text
+            while not last:
+                yield Block(text, raw.tell() / total, False)
+                text, last = _whole_lines(stream, size, total)
+            yield Block(text, 1.0, True)
 
 
-def _whole_lines(stream: Any, size: int) -> tuple[bytes, bool]:
+def _encoded(part: str | bytes) -> bytes:
+    return part.encode() if isinstance(part, str) else part
+
+
+def _whole_lines(stream: Any, size: int, file_size: int) -> tuple[bytes, bool]:
     """About `size` bytes, up to a line break outside quotes, and whether they are the last."""
-
-    def encoded(part: str | bytes) -> bytes:
-        return part.encode() if isinstance(part, str) else part
-
     if isinstance(stream, io.BufferedReader):  # looking ahead spares a copy of the block
         start = stream.seek(size, os.SEEK_CUR) - size
         line = stream.readline()
         stream.seek(start)
-        parts = [stream.read(size + len(line))]
+        parts = [stream.read(min(size + len(line), file_size - start))]
     else:
-        parts = [encoded(stream.read(size)), line := encoded(stream.readline())]
+        parts = [_encoded(stream.read(size)), line := _encoded(stream.readline())]
     quotes = sum(count_byte(part, '"') for part in parts if b'"' in part)
     # A stray quote, as in 5", does not count for long.
     while quotes % 2 and line and len(parts) < _MOST_LINES_IN_A_CELL:
-        parts.append(line := encoded(stream.readline()))
+        parts.append(line := _encoded(stream.readline()))
         quotes += line.count(b'"')
     return b"".join(parts), not line

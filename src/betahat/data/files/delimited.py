@@ -94,11 +94,19 @@ class DelimitedFile(File):
         next(islice(rows, header.place, None))
         return len("".join(islice(_lines(head), skipped + rows.line_num)).encode())
 
+    @property
+    def _ending_lines(self) -> int:
+        return (self.options.skip_footer or 0) + FOOTER_ROWS
+
+    def _ending(self, text: bytes) -> list[bytes]:
+        """The lines that may be a footer, from the last."""
+        return list(islice(_last_lines(text), self._ending_lines))
+
     def _without_footer(self, text: bytes) -> bytes:
         count, width = self.options.skip_footer, len(self.header.cells)
         if width == 1 and not count:
             return text.rstrip(b"\r\n")
-        lines = list(islice(_last_lines(text), (count or 0) + FOOTER_ROWS))
+        lines = self._ending(text)
         if count is None:
             if lines[0].count(b'"') % 2:  # the end of a cell of several lines
                 return text
@@ -113,10 +121,10 @@ class DelimitedFile(File):
         if self._head_is_all:
             yield self._head, self._start, 1.0
             return
-        blocks = self._text.blocks(max(_BLOCK_BYTES, self._start))
-        held, offset = next(blocks).text[self._start :], self._start
+        blocks = self._text.blocks(_BLOCK_BYTES, skip=self._start)
+        held, offset = next(blocks).text, self._start
         for text, share, last in blocks:
-            if last:  # joined to the block before, so that a footer is never cut in two
+            if last and len(self._ending(text)) < self._ending_lines:  # a footer must not be cut in two
                 held += text
             else:
                 yield held, offset, share

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import polars as pl
 
@@ -24,19 +25,32 @@ _WRITERS_THAT_ORDER_LEVELS = {"pandas", "r"}
 class ParquetFile(File):
     def __init__(self, path: str, expectations: Expectations) -> None:
         super().__init__(path, expectations)
-        size, self._scan = os.path.getsize(path), pl.scan_parquet(path, glob=False)
-        # Each query has a fixed cost, so a small file gets only one.
-        start = self._scan.head(_SMALL_ROWS).collect() if size <= _SMALL_BYTES else None
-        self._whole = start if start is not None and start.height < _SMALL_ROWS else None
-        self._schema = self._scan.collect_schema() if start is None else start.schema
-        self._count = self._scan.select(pl.len()).collect().item() if self._whole is None else self._whole.height
+        size = os.path.getsize(path)
+        # A query's fixed cost, and that of threads, is most of a small file's time. It gets a single query.
+        small = size <= _SMALL_BYTES
+        source = Path(path).read_bytes() if small else path
+        self._scan = pl.scan_parquet(source, glob=False, parallel="none" if small else "auto")
+        self._schema = self._scan.collect_schema()
         self.header = Header(self._schema.names(), self.label)
+        self._kept: dict[str, pl.Series] = {}
+        wanted = [name for name in dict.fromkeys(expectations.wanted) if self.header.holds(name)]
+        if small and wanted and len((start := self._query(wanted, 0, _SMALL_ROWS))[0]) < _SMALL_ROWS:
+            self._kept, self._count = dict(zip(wanted, start, strict=True)), len(start[0])
+        else:
+            self._count = self._scan.select(pl.len()).collect().item()
         self.expansion = 8 * self._count * len(self._schema) / size
+
+    def _query(self, names: Sequence[str], start: int, count: int) -> list[pl.Series]:
+        places = [self.header.place(name) for name in names]
+        distinct = sorted(set(places))
+        frame = self._scan.select(pl.nth(distinct)).slice(start, count).collect()
+        found = dict(zip(distinct, frame.get_columns(), strict=True))
+        return [found[place] for place in places]
 
     def _declared_levels(self, names: Sequence[str]) -> dict[str, pl.Enum]:
         """The order that pandas or R gave to categories, which polars does not keep."""
         stored, types = self._schema.names(), self._schema.dtypes()
-        own = {name: stored[place] for name in names if types[place := self.header.place(name)] == pl.Categorical}
+        own = {name: stored[place] for name in names if types[place := self.header.place(name)].base_type() is pl.Categorical}
         if not own or _WRITERS_THAT_ORDER_LEVELS.isdisjoint(pl.read_parquet_metadata(self.path)):
             return {}
         if not find_spec("pyarrow"):
@@ -49,12 +63,8 @@ class ParquetFile(File):
         return {name: pl.Enum(first[column].dictionary.to_pylist()) for name, column in own.items()} if first else {}
 
     def _slice(self, names: Sequence[str], levels: dict[str, pl.Enum], start: int, count: int) -> Batch:
-        places = [self.header.place(name) for name in names]
-        if self._whole is None:
-            chosen = (pl.nth(place).alias(name) for place, name in zip(places, names, strict=True))
-            found = self._scan.slice(start, count).select(chosen).collect().get_columns()
-        else:
-            found = [self._whole.to_series(place).slice(start, count) for place in places]
+        is_kept = not start and count >= self._count and all(name in self._kept for name in names)
+        found = [self._kept[name] for name in names] if is_kept else self._query(names, start, count)
         columns = {name: _column(values, name, levels.get(name)) for name, values in zip(names, found, strict=True)}
         return columns, min(count, self._count - start)
 

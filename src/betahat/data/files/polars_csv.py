@@ -24,11 +24,6 @@ _ISO_FORMATS = ("%Y-%m-%d", "%Y-%m-%d %H:%M:%S%.f", "%Y-%m-%dT%H:%M:%S%.f", "%Y-
 _FIRST_FULL_YEAR = 1000
 
 
-def _can_split(file: DelimitedFile, text: bytes) -> bool:
-    """Polars cannot skip the spaces before a field."""
-    return file.separator != " " and not (b'"' in text and f'{file.separator} "'.encode() in text)
-
-
 def _holds_na(text: bytes) -> bool:
     """Watching for "NA" slows polars by a quarter, and `b"NA" in text` is slower still."""
     letters = np.frombuffer(text, np.uint8)
@@ -37,7 +32,9 @@ def _holds_na(text: bytes) -> bool:
 
 def _read(file: DelimitedFile, text: bytes, types: Mapping[int, Any], decimal_comma: bool = False) -> pl.DataFrame:
     """The columns at the places in `types`, named by their places."""
-    width = len(file.header.cells)
+    width, quote, null = len(file.header.cells), '"' if b'"' in text else None, "NA" if _holds_na(text) else None
+    if file.separator == " " or (quote and f'{file.separator} "'.encode() in text):
+        raise DataError("Polars cannot skip the spaces before a field.")
 
     def read(places: list[int] | None) -> pl.DataFrame:
         return pl.read_csv(
@@ -46,8 +43,8 @@ def _read(file: DelimitedFile, text: bytes, types: Mapping[int, Any], decimal_co
             schema={str(place): types.get(place, pl.String) for place in range(width)},
             columns=places,
             separator=file.separator,
-            quote_char='"' if b'"' in text else None,
-            null_values="NA" if _holds_na(text) else None,
+            quote_char=quote,
+            null_values=null,
             decimal_comma=decimal_comma,
         )
 
@@ -61,15 +58,13 @@ def _read(file: DelimitedFile, text: bytes, types: Mapping[int, Any], decimal_co
 
 def distinct_cells(file: DelimitedFile, text: bytes, place: int) -> list[str] | None:
     try:
-        frame = _read(file, text, {place: pl.String}) if _can_split(file, text) else None
-    except pl.exceptions.PolarsError:
+        frame = _read(file, text, {place: pl.String})
+    except (pl.exceptions.PolarsError, DataError):
         return None
-    return None if frame is None else frame[str(place)].drop_nulls().unique(maintain_order=True).to_list()
+    return frame[str(place)].drop_nulls().unique(maintain_order=True).to_list()
 
 
 def parse(file: DelimitedFile, text: bytes, meanings: list[Meaning]) -> Batch | None:
-    if not _can_split(file, text):
-        return None
     try:
         columns, size = _parse(file, text, meanings)
         if len(file.header.cells) > 1 and _has_empty_row(columns):
@@ -107,8 +102,8 @@ def _parse(file: DelimitedFile, text: bytes, meanings: list[Meaning]) -> Batch:
 
 
 def _column(file: DelimitedFile, cells: pl.Series, meaning: Meaning) -> Column:
-    if cells.dtype != pl.String:
-        return cells.cast(pl.Float64).to_numpy()
+    if (dtype := cells.dtype).is_numeric():
+        return (cells if dtype.is_float() else cells.cast(pl.Float64)).to_numpy()
     if meaning.kind == "number" and not meaning.form:
         marked = cells.filter(cells.str.contains("[.,]")).head(SAMPLE_ROWS)
         meaning = file.with_decimal_mark(meaning, marked.to_list())
