@@ -19,12 +19,17 @@ EPS = 2.0**-52
 def all_between(vector: Array, low: float, high: float) -> bool:
     """Strictly, and False for NaN. On a few values, Python is quicker than two calls to NumPy."""
     if len(vector) <= 16:
-        return all(low < value < high for value in vector.tolist())
+        for value in vector.tolist():  # noqa: SIM110 (a generator takes twice as long)
+            if not low < value < high:
+                return False
+        return True
     return bool(low < vector.min() and vector.max() < high)
 
 
 def row_norms(matrix: Array) -> Array:
     """The Euclidean length of each row, safe where the squares would overflow or vanish."""
+    if matrix.size <= 128:
+        return np.asarray(np.hypot.reduce(matrix, axis=1, initial=0.0))
     norms: Array = np.sqrt(np.einsum("ij,ij->i", matrix, matrix))
     if not all_between(norms, 1e-140, 1e140):
         unsafe = ~((norms > 1e-140) & (norms < 1e140))

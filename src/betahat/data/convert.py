@@ -211,9 +211,14 @@ def _polars_factor(values: Any) -> Column:
         return column.compact() if len(column.levels) > _MANY_LEVELS else column
     if len(values) <= _FEW_ROWS:
         return from_words(values.to_list())
-    levels = values.unique(maintain_order=True).drop_nulls()
     if values.dtype == pl.String:
-        return Categories(codes(values.cast(pl.Enum(levels))), levels.to_list())
+        # The first rows usually show every level, which spares a pass.
+        levels = values.head(_MANY_LEVELS).unique(maintain_order=True).drop_nulls()
+        coded = values.cast(pl.Enum(levels), strict=False)
+        if coded.null_count() > values.null_count():
+            coded = values.cast(pl.Enum(levels := values.unique(maintain_order=True).drop_nulls()))
+        return Categories(codes(coded), levels.to_list())
+    levels = values.unique(maintain_order=True).drop_nulls()
     # A Categorical shares its codes with other columns, so they have gaps.
     used = codes(levels)
     places = np.full(used.max(initial=-1) + 2, -1, np.int32)

@@ -8,7 +8,7 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.data.columns import Categories, as_numbers
-from betahat.data.convert import is_instance
+from betahat.data.convert import is_instance, to_column
 from betahat.data.opening import open_source
 from betahat.data.table import MappingTable, Table
 from betahat.errors import DataError
@@ -36,10 +36,8 @@ def matrix_table(matrix: Any, prefix: str) -> Table:
             f"Expected a formula and its data, or arrays y and X; {prefix} is a {type(matrix).__name__} "
             f"with {array.ndim} dimensions."
         )
-    columns = array.T if array.ndim == 2 else [array]
-    table = MappingTable({f"{prefix}{j + 1}": column for j, column in enumerate(columns)})
-    table.size = len(array)
-    return table
+    columns = {f"{prefix}{j + 1}": column for j, column in enumerate(array.T if array.ndim == 2 else [array])}
+    return Table.of({name: to_column(column, name) for name, column in columns.items()}, len(array))
 
 
 def response_and_matrix(y: Any, x: Any) -> tuple[Table, list[str], list[str], bool]:

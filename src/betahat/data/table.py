@@ -196,8 +196,9 @@ class MappingTable(Table):
             if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
                 raise DataError(f"{name!r} is a single value. Give a list or array, such as [{values!r}].")
             sizes[len(values)] = name
-            check_alignment(index, _index_of(values), name)
-            index = _index_of(values) if index is None else index
+            if (own := _index_of(values)) is not None:
+                check_alignment(index, own, name)
+                index = own if index is None else index
         if len(sizes) > 1:
             lengths = " and ".join(f"{name!r} has {size:,} values" for size, name in sizes.items())
             raise DataError(f"The columns differ in length: {lengths}. Give each one value for every row.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from operator import mul
 from typing import Any
 
@@ -17,6 +17,11 @@ from betahat.linalg.extended import DoubleDouble
 _DENSE_WIDTH = 150
 
 
+@lru_cache(maxsize=_DENSE_WIDTH)
+def _identity(width: int) -> Array:
+    return np.eye(width)
+
+
 class Basis:
     """Z = X M, so Z's coefficients θ are β = M θ. Both span the same space."""
 
@@ -26,7 +31,7 @@ class Basis:
         self._shifts = [shift * scale for shift, scale in zip(shifts, scales, strict=True)]
         self._values = self._entries(-1)
         self.scales: Array | None = None
-        if any(scale != 1 for scale in scales):
+        if scales.count(1) < len(scales):
             of_rows = [math.prod(scales[b] ** k for b, k in monomial) for monomial in layout.structure.monomials]
             self.scales = np.array(of_rows)[layout.column_rows]
         self._map = self._matrix(self._values) if len(terms.rows) else None
@@ -46,9 +51,7 @@ class Basis:
         """The identity plus these entries."""
         width, terms = self._layout.width, self._terms
         if width <= _DENSE_WIDTH:
-            flat = np.bincount(terms.rows * width + terms.columns, values, width * width)
-            flat[:: width + 1] += 1
-            return flat.reshape(width, width)
+            return np.bincount(terms.flat, values, width * width).reshape(width, width) + _identity(width)
         from scipy.sparse import csr_array, eye_array
 
         return csr_array((values, (terms.rows, terms.columns)), (width, width)) + eye_array(width, format="csr")
@@ -58,7 +61,7 @@ class Basis:
 
     def to_user(self, coef: Array) -> Array:
         """M coef."""
-        return self._scaled(coef if self._map is None else self._map @ coef)
+        return self._scaled(coef if self._map is None else self._map.dot(coef))
 
     def magnitudes(self, coef: Array) -> Array:
         """|M| |coef|: the size of the terms that `to_user` adds up."""

@@ -169,8 +169,7 @@ def survey_design(reader: Reader, source: Source, frozen: Sequence[tuple[Level, 
     sizes = [2] * len(plan.factors)
     if isinstance(source, Table):
         chunk = source.chunk(names)
-        evaluator = Evaluator(chunk.columns)
-        sizes = [len(evaluate_factor(spec, evaluator).levels) for spec in plan.factors]
+        sizes = [len(evaluate_factor(spec, Evaluator(chunk.columns)).levels) for spec in plan.factors]
         width = plan.check_size(sizes) if sizes else len(plan.pieces)
         if fits_densely(source.size, width) and source.size <= block_rows(structure.height):
             with np.errstate(all="ignore"):
@@ -225,7 +224,7 @@ def _design(schema: Schema, source: Source, survey: Survey, products: Array) -> 
     layout = schema.layout
     target = len(products) - 1 if len(schema.plan.responses) == 1 else None
     moments = Moments.of(products, layout.width, layout.unit, target)
-    if not math.isfinite(moments.gram.trace()):
+    if not math.isfinite(sum(moments.gram.diagonal().tolist())):
         raise overflow_error()
     for spec, levels in zip(schema.plan.factors, schema.levels, strict=False):
         if len(levels) >= 10 and spec.label == spec.values.value and not source.paths:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
+from betahat.arrays import Array
 from betahat.data.columns import Chunk
 from betahat.design.structure import Structure
 from betahat.design.variables import evaluate_numbers, evaluate_offset
@@ -23,31 +25,28 @@ class Centring:
     targets: Sequence[float]
 
 
-def _quartile_places(size: int) -> list[int]:
-    return [0, size // 4, size // 2, 3 * size // 4, size - 1]
+@lru_cache(maxsize=64)
+def _quartile_places(size: int) -> Array:
+    return np.array([0, size // 4, size // 2, 3 * size // 4, size - 1])
 
 
+@np.errstate(all="ignore")
 def choose_centring(structure: Structure, state: State, sample: Chunk, whole: Chunk | None = None) -> Centring:
     """Centre near medians, which no outlier moves, and scale only where squares need it.
 
     The `whole` table, if at hand, shows the size of a column that the sample sees as constant.
     """
-    plan, size = structure.plan, sample.size
+    plan, size, (places, nodes, centred) = structure.plan, sample.size, structure.measured
     count, evaluator = len(plan.bases), Evaluator(sample.columns, state)
     shifts, scales = [0.0] * (count + len(plan.responses)), [1.0] * (count + len(plan.responses))
-    # The columns of a spline or an orthogonal polynomial are well scaled as they are.
-    places = [place for place, base in enumerate(plan.bases) if base.column is None]
-    nodes = [*(plan.bases[place].node for place in places), *plan.responses]
     if size and nodes:
-        with np.errstate(all="ignore"):
-            ordered = np.array([evaluate_numbers(node, evaluator, size) for node in nodes], np.float64)
-            if (offset := evaluate_offset(plan, evaluator, size)) is not None:
-                ordered[len(places) :] -= offset
+        ordered = np.array([evaluate_numbers(node, evaluator, size) for node in nodes], np.float64)
+        if plan.offsets:
+            ordered[len(nodes) - len(plan.responses) :] -= evaluate_offset(plan, evaluator, size)
         ordered.sort(axis=1)
         safe = 2.0 ** (200 // max(structure.degree, 1))
-        centred = structure.centred + [structure.spans_constant] * len(plan.responses)
         quartiles = ordered.take(_quartile_places(size), axis=1).tolist()
-        for row, place in enumerate([*places, *range(count, len(shifts))]):
+        for row, place in enumerate(places):
             low, lower, middle, upper, high = quartiles[row]
             if not math.isfinite(high - low):
                 finite = ordered[row][np.isfinite(ordered[row])].tolist() or [0.0]

@@ -29,7 +29,7 @@ def probe_weights(start: int, size: int) -> Array:
 
 def fingerprint(values: Array, weights: Array | None, offset: Array | None, probe: Array) -> Array:
     """A fingerprint of the rows. It is also the cheapest way to learn whether all are finite."""
-    sums: Array = np.dot(values, probe)
+    sums: Array = values.dot(probe)
     if weights is None and offset is None:
         return sums
     return np.append(sums, [np.dot(further, probe) for further in (weights, offset) if further is not None])

@@ -181,10 +181,5 @@ class Design(Rows):
         """The factor of the design, by default under its own weights."""
         gram = self.moments.gram if gram is None else gram
         counted = weigh is prior_weights and rows in (None, self) and self.schema.reader.weights is None
-        return factorise(
-            rows or self,
-            gram,
-            self.schema.basis.rounding(np.sqrt(gram.diagonal())),
-            weigh,
-            self.schema.layout.whole if counted else None,
-        )
+        whole = self.schema.layout.whole if counted else None
+        return factorise(rows or self, gram, self.schema.basis.rounding, weigh, whole)

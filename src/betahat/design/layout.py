@@ -29,6 +29,9 @@ class ShiftTerms:
     which: Array
     powers: list[Monomial]
     first_order: Array
+    """1 for the entries that are linear in the shifts, and 0 for the others."""
+    flat: Array
+    """Each entry's place in the flattened square matrix."""
 
 
 class Layout:
@@ -170,8 +173,8 @@ class Layout:
                 which = np.full(len(rows), powers.setdefault(taken, len(powers)))
                 parts.append((rows, own[columns], weights * binomial, which))
         rows, columns, weights, which = map(np.concatenate, zip(*parts, strict=True))
-        simple = np.array([len(taken) == 1 and taken[0][1] == 1 for taken in powers], bool)
-        return ShiftTerms(rows, columns, weights, which, list(powers), simple[which])
+        simple = np.array([len(taken) == 1 and taken[0][1] == 1 for taken in powers], np.float64)
+        return ShiftTerms(rows, columns, weights, which, list(powers), simple[which], rows * self.width + columns)
 
 
 def _as_slice(columns: Array) -> slice | Array:

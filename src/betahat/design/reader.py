@@ -86,8 +86,8 @@ class Reader:
         """The raw columns that decide whether a row is usable."""
         plan = self.structure.plan
         names = [*(plan.response_names if self.responds else ()), *plan.predictor_names, *self.required]
-        names += [name for name in (self.weights, self.freq) if name is not None]
-        return [name for name in dict.fromkeys(names) if name not in CONSTANTS or name in available]
+        distinct = dict.fromkeys([*names, self.weights, self.freq])
+        return [name for name in distinct if name is not None and (name not in CONSTANTS or name in available)]
 
     def columns_read(self, source: Source) -> list[str]:
         ready = [name for spec in self.factor_specs if source.holds(name := factor_column(spec))]
@@ -123,10 +123,10 @@ class Reader:
             size
             and not trusted
             and (
-                not math.isfinite(checksum.sum())
+                not math.isfinite(sum(checksum.tolist()))
                 or (weights is not None and weights.min() == 0)
-                or any(factor.codes.min() < 0 for factor in factors)
-                or any(is_missing(columns[name]).any() for name in self.required)
+                or (factors and any(factor.codes[factor.codes.argmin()] < 0 for factor in factors))
+                or (self.required and any(is_missing(columns[name]).any() for name in self.required))
             )
         ):
             return self._usable(frame, chunk, bases, probe)

@@ -91,10 +91,11 @@ class Schema:
         """The chunk's own codes as the schema's. Levels match by label, so "6", 6 and 6.0 are one."""
         known, recoding = self._recodings.get(place, (None, None))
         if known is not factor.levels:
-            codes = dict(zip(self.labels[place], range(len(self.labels[place])), strict=True))
-            recoding = np.array([codes.get(level_label(level), -1) for level in factor.levels], np.intp)
-            if np.array_equal(recoding, np.arange(len(recoding))):
-                recoding = None
+            own, labels = tuple(map(level_label, factor.levels)), self.labels[place]
+            recoding = None
+            if own != labels[: len(own)]:
+                codes = dict(zip(labels, range(len(labels)), strict=True))
+                recoding = np.array([codes.get(label, -1) for label in own], np.intp)
             self._recodings[place] = (factor.levels, recoding)
         if recoding is None:
             return factor.codes.astype(np.intp, copy=False)

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from itertools import product
 
 from betahat.formula.plan import Monomial, Piece, Plan
+from betahat.formula.syntax import Node
 from betahat.linalg.grouping import Group, group_pairs
 
 _MOST_EXPANSIONS = 100_000
@@ -71,6 +72,18 @@ class Structure:
                 lower = tuple((b, k - (b == base)) for b, k in piece.monomial if k - (b == base))
                 centred[base] = centred[base] and self.routes(self.kinds(piece), lower) is not None
         return centred
+
+    @cached_property
+    def measured(self) -> tuple[list[int], list[Node], list[bool]]:
+        """Among the bases and then the responses: those whose size matters, their nodes, and which may be shifted.
+
+        The columns of a spline or an orthogonal polynomial are well scaled as they are.
+        """
+        bases, responses = self.plan.bases, self.plan.responses
+        places = [place for place, base in enumerate(bases) if base.column is None]
+        nodes = [*(bases[place].node for place in places), *responses]
+        places += range(len(bases), len(bases) + len(responses))
+        return places, nodes, self.centred + [self.spans_constant] * len(responses)
 
     def expansions(self, monomial: Monomial) -> Iterator[tuple[Monomial, Monomial, int]]:
         """The lower-order parts of a product of shifted bases: what stays, the powers of the shifts, the binomial."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from betahat.errors import FormulaError
@@ -87,6 +88,7 @@ def pointed_error(message: str, source: str, start: int, end: int) -> FormulaErr
     return FormulaError(f"{message}\n    {shown}\n    {marker}")
 
 
+@lru_cache(maxsize=1024)
 def quote(name: str) -> str:
     """A column's name as a formula has to spell it."""
     if name != "." and re.fullmatch(rf"(?!\.?[0-9]){NAME_CHARACTER}+", name):

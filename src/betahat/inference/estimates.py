@@ -101,8 +101,8 @@ class Estimates:
             return Estimates(
                 names, Space(coef, root, null, null), Space(user_coef, user_root, null, null), covariance, basis
             )
-        slack = ESTIMABILITY_TOLERANCE * np.abs(null) + np.outer(row_norms(root), factor.null_tolerance)
-        noise = np.outer(row_norms(user_root), factor.null_error) + 4 * EPS * basis.magnitudes(null)
+        slack = ESTIMABILITY_TOLERANCE * np.abs(null) + row_norms(root)[:, None] * factor.null_tolerance
+        noise = row_norms(user_root)[:, None] * factor.null_error + 4 * EPS * basis.magnitudes(null)
         noise[~factor.kept, np.arange(null.shape[1])] = 0
         user = aliased_at_zero(user_coef, user_root, basis.to_user(null), noise)
         return Estimates(names, Space(coef, root, null, slack), user, covariance, basis)
@@ -144,13 +144,14 @@ def aliased_at_zero(coef: Array, root: Array, null: Array, noise: Array, fixed_b
     real = np.abs(null) > noise
     aliased = len(coef) - 1 - real[::-1].argmax(axis=0)
     ends = null[aliased, np.arange(len(aliased))]
-    if (ends == 1).all() and (np.diff(aliased) > 0).all() and np.count_nonzero(real[aliased]) == len(aliased):
+    in_order = (places := aliased.tolist()) == sorted(places)
+    if in_order and ends.tolist().count(1) == np.count_nonzero(real[aliased]) == len(aliased):
         null = null * real + 0.0
     else:
         reduced = echelon(null.T[:, ::-1], noise.T[:, ::-1])
         null, noise = (rows[: len(reduced.pivots)][::-1, ::-1].T for rows in (reduced.rows, reduced.noise))
         aliased = len(coef) - 1 - np.array(reduced.pivots[::-1], np.intp)
-    moved = np.flatnonzero(root[aliased].any(axis=1) | (coef[aliased] != 0))
+    moved = (root[aliased].any(axis=1) | (coef[aliased] != 0)).nonzero()[0]
     if len(moved):
         coef = coef - null[:, moved] @ coef[aliased[moved]]
         root = root - null[:, moved] @ root[aliased[moved]]

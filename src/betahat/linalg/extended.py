@@ -57,9 +57,9 @@ def leading_part(values: Array, bits: int, axis: int) -> tuple[Array, Array]:
 
     Sums of products of such parts have no rounding error, whatever order BLAS adds them in (Ozaki et al., 2012).
     """
-    largest = np.maximum(values.max(axis, keepdims=True, initial=0), -values.min(axis, keepdims=True, initial=0))
-    bound = power_of_two_above(largest)
+    head = np.abs(values)
+    bound = power_of_two_above(np.maximum.reduce(head, axis, keepdims=True, initial=0))
     offset = bound * (1.5 * 2.0 ** (52 - bits))
-    head = values + offset
+    np.add(values, offset, out=head)
     head -= offset
     return head, bound

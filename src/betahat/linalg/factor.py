@@ -28,6 +28,7 @@ MILD_GROWTH = 128.0
 _SMALL_PROBLEM = 2**15
 UNRESOLVED = 2.0**15  # cancellation beyond which a pivot from the Gram matrix may be mere rounding
 _MOST_PASSES = 12
+_NONE = np.empty(0, np.intp)
 
 
 def is_small(rows: int, columns: int) -> bool:
@@ -82,16 +83,16 @@ def prior_weights(block: Block) -> Array | None:
 
 
 def factorise(
-    rows: Rows, gram: Array, rounding: Array | None = None, weigh: Weigh = prior_weights, whole: Array | None = None
+    rows: Rows, gram: Array, rounding: Callable[[Array], Array], weigh: Weigh, whole: Array | None
 ) -> Factor:
     """The factor of the design whose Gram matrix under `weigh` is `gram`.
 
     Column j is aliased when its residual is at most 2⁻⁵²(10 S_raw + √n S), where S = ‖z_j‖ + Σ|c_k|‖z_k‖ for its
-    slopes c. S_raw takes the norms from `rounding`: each column's size before it was centred.
+    slopes c. `rounding` turns the norms into those of S_raw: each column's size before it was centred.
     `whole` marks columns whose products are exact, being sums of whole numbers.
     """
     norms = np.sqrt(gram.diagonal())
-    tolerance = rank_tolerance(norms if rounding is None else rounding, norms, rows.count)
+    tolerance = rank_tolerance(rounding(norms), norms, rows.count)
     limit, small = growth_limit(rows.count, len(gram)), is_small(rows.count, len(gram))
     basis = _Basis(gram)
     for _ in range(_MOST_PASSES):
@@ -100,7 +101,7 @@ def factorise(
         sharpen = small and not basis.exact and bool(attempt.kept[basis.replaced].any())
         if len(attempt.triangle) == len(gram) and attempt.most_growth <= limit and not sharpen:
             break
-        if whole is not None and not len(basis.replaced):
+        if whole is not None and not len(basis.replaced) and len(attempt.triangle) < len(gram):
             attempt.settle_exactly(whole)
         doubtful, unsettled = attempt.growth > limit, attempt.residual_bounds > attempt.null_tolerance
         columns, mix = attempt.kept.nonzero()[0][doubtful], attempt.unit_residuals(doubtful)
@@ -122,7 +123,7 @@ class _Basis:
     def __init__(self, gram: Array, exact: bool = True) -> None:
         self.original = self.gram = gram
         self.exact = exact
-        self.replaced = np.empty(0, np.intp)
+        self.replaced = _NONE
         self.mix = np.empty((len(gram), 0))
 
     def to_design(self, coef: Array) -> Array:
@@ -131,7 +132,7 @@ class _Basis:
             return coef
         others = coef.copy()
         others[self.replaced] = 0
-        return others + self.mix @ coef[self.replaced]
+        return others + self.mix.dot(coef[self.replaced])
 
     def with_residuals(self, columns: Array, mix: Array, rows: Rows, weigh: Weigh, exact: bool) -> _Basis:
         new = _Basis(self.original, exact)
@@ -167,10 +168,11 @@ class _Attempt:
         self.basis = basis
         squares = basis.gram.diagonal()
         lengths = np.sqrt(squares)
-        floors = tolerance.copy()
+        floors = tolerance
         if len(basis.replaced):
-            floors[basis.replaced] = tolerance @ np.abs(basis.mix)
-        np.maximum(floors, lengths / UNRESOLVED, out=floors)
+            floors = tolerance.copy()
+            floors[basis.replaced] = tolerance.dot(np.abs(basis.mix))
+        floors = np.maximum(floors, lengths / UNRESOLVED)
         while True:
             self.triangle, self.kept = cholesky_skipping(basis.gram, floors)
             if len(self.triangle) == len(floors):
@@ -179,8 +181,8 @@ class _Attempt:
                 inverse = np.zeros(self.triangle.shape[::-1])
                 inverse[self.kept] = invert_upper(self.triangle[:, self.kept])
             self.root = basis.to_design(inverse)
-            self.growth = np.sqrt(np.einsum("i,ij,ij->j", squares, inverse, inverse))
-            noise = tolerance @ np.abs(self.root)
+            self.growth = row_norms(inverse.T * lengths)
+            noise = tolerance.dot(np.abs(self.root))
             self.most_growth = max(self.growth.tolist(), default=1.0)
             if all_between(noise, -1, 1) and self.most_growth <= 8 * UNRESOLVED:
                 break
@@ -191,20 +193,22 @@ class _Attempt:
         self.null = np.empty((len(floors), 0))
         self.residual_bounds = self.null_tolerance = self.solve_error = np.empty(0)
         if len(self.triangle) < len(floors):
-            skipped = np.flatnonzero(~self.kept)
-            along = self.triangle[:, skipped]
-            null = -inverse @ along
+            skipped = (~self.kept).nonzero()[0]
+            along = self.triangle.take(skipped, axis=1)
+            null = -inverse.dot(along)
             null[skipped, np.arange(len(skipped))] = 1
             self.null = basis.to_design(null)
-            self.null_tolerance = tolerance @ np.abs(self.null)
-            spread = lengths @ np.abs(null)
-            left = np.maximum(squares[skipped] - np.einsum("ij,ij->j", along, along), 0)
+            self.null_tolerance = tolerance.dot(np.abs(self.null))
+            spread = lengths.dot(np.abs(null))
+            left = np.maximum(squares[skipped] - np.vecdot(along.T, along.T), 0)
             self.residual_bounds = np.sqrt(left + 16 * EPS * spread**2)
             self.solve_error = 8 * EPS * self.most_growth * spread
 
     def settle_exactly(self, whole: Array) -> None:
         """An empty cell or a nested factor gives a whole-numbered dependency, which the Gram matrix alone can prove."""
-        suspects = np.flatnonzero(whole[~self.kept] & (self.residual_bounds > 0))
+        suspects = (whole[~self.kept] & (self.residual_bounds > 0)).nonzero()[0]
+        if not len(suspects):
+            return
         null = self.null[:, suspects]
         rounded = null.round() * whole[:, None] + 0.0
         proven = (np.abs(null - rounded) <= 1e-7).all(axis=0) & ~(self.basis.gram[whole] @ rounded).any(axis=0)
@@ -223,16 +227,16 @@ class _Attempt:
             # Undo the change of basis: triangle(Z) W = triangle(U).
             others = basis.mix.copy()
             others[basis.replaced] = 0
-            order = np.argsort(basis.replaced)
+            order = basis.replaced.argsort()
             columns = basis.replaced[order]
             triangle = triangle.copy()
             own = invert_upper(basis.mix[columns][:, order])
-            triangle[:, columns] = (triangle[:, columns] - triangle @ others[:, order]) @ own
-            growth = float(row_norms(self.root.T * norms).max(initial=1))
+            triangle[:, columns] = (triangle[:, columns] - triangle.dot(others[:, order])).dot(own)
+            growth = max([1.0, *row_norms(self.root.T * norms).tolist()])
         error = self.solve_error
         if len(error):
-            error = error + np.minimum(self.residual_bounds, self.null_tolerance) + 4 * EPS * (norms @ np.abs(null))
-            noise = np.abs(null) <= np.outer(row_norms(self.root), error)
+            error = error + np.minimum(self.residual_bounds, self.null_tolerance) + 4 * EPS * norms.dot(np.abs(null))
+            noise = np.abs(null) <= row_norms(self.root)[:, None] * error
             null = np.where(noise & self.kept[:, None], 0.0, null)
         tolerance = np.maximum(error, self.null_tolerance)
         return Factor(triangle, self.root, self.kept, null, error, tolerance, norms, growth)

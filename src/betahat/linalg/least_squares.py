@@ -67,13 +67,13 @@ def solve(
 
     `extended` insists on refinement in extended precision.
     """
-    effects = np.dot(factor.root.T, cross)
-    coef = np.dot(factor.root, effects)
+    effects = cross.dot(factor.root)
+    coef = factor.root.dot(effects)
     size = math.hypot(length(effects), length(coef * factor.norms))
     limit = growth_limit(rows.count, len(coef))
     representable = 1e-280 < square < 1e280
     if representable:
-        residual = math.sqrt(max(square - effects @ effects, 0))
+        residual = math.sqrt(max(square - effects.dot(effects), 0))
         size = math.hypot(size, residual)
         if factor.growth <= limit and size <= limit * residual and not extended:
             return _solution(coef, None, effects, residual, size, raw_norm, factor)

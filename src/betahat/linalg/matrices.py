@@ -88,7 +88,7 @@ class DenseMatrix(Matrix):
         return combine(coef, self.values)
 
     def cross(self, rows: Array) -> Array:
-        product: Array = np.dot(self.values, rows) if rows.ndim == 1 else mixed_product(self.values, rows)
+        product: Array = self.values.dot(rows) if rows.ndim == 1 else mixed_product(self.values, rows)
         return product
 
     def gram(self, weights: Array | None) -> Array:

@@ -34,8 +34,8 @@ def cross_product(rows: Array, weights: Array | None = None) -> Array:
         left = rows * weights
     elif weights is not None:
         left = rows = rows * np.sqrt(weights)
-    # Unlike `@`, `np.dot` lets other threads run when the result is small.
-    product: Array = np.dot(left, rows.T)
+    # Unlike `@`, `dot` lets other threads run when the result is small.
+    product: Array = left.dot(rows.T)
     return product
 
 
@@ -66,7 +66,7 @@ def _lower_triangle(size: int) -> Array:
 def combine(coef: Array, rows: Array) -> Array:
     """coef' rows, for a vector or matrix of coefficients."""
     if coef.ndim == 1 or not 1 < coef.shape[1] <= _NARROW or not _suits_panels(rows):
-        product: Array = np.dot(coef.T, rows)
+        product: Array = coef.T.dot(rows)
         return product
     product = np.empty((coef.shape[1], rows.shape[1]))
     done = rows.shape[1] // _PANEL * _PANEL

@@ -9,6 +9,7 @@ from betahat.arrays import Array
 from betahat.data.threads import blas_threads_for
 
 _BLOCK = 64  # columns of workspace that let LAPACK use its blocked algorithms
+_FEW_COLUMNS = 24
 _BELOW = np.tri(_BLOCK, k=-1, dtype=bool)
 
 
@@ -21,20 +22,35 @@ def cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
         return _cholesky_skipping(gram, floors)
 
 
+def _up_to_bad_pivot(gram: Array, floors: Array) -> tuple[Array, Array, int]:
+    """The factor, which pivots exceed their floors, and the place of the first that does not."""
+    factor, failed = lapack.dpotrf(gram.T, clean=1)
+    good = factor.diagonal() > floors
+    if failed:
+        good[failed - 1] = False
+    first = int(good.argmin())
+    return factor, good, len(good) if good[first] else first
+
+
 def _cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
     size = len(gram)
-    if size < 2:
-        kept = gram.diagonal() > floors * floors
-        return np.sqrt(gram[kept]), kept
-    factor, failed = lapack.dpotrf(gram.T, clean=1)
-    kept = factor.diagonal() > floors
-    if not failed and np.count_nonzero(kept) == size:
+    if not size:
+        return gram, np.zeros(0, bool)
+    factor, kept, bad = _up_to_bad_pivot(gram, floors)
+    if bad == size:
         return factor, kept
+    if size <= _FEW_COLUMNS:
+        # A huge pivot takes a column's effect on the later ones away, and leaves its part along the earlier ones.
+        gram, floors, kept = gram.copy(), floors.copy(), np.ones(size, bool)
+        while bad < size and kept[bad]:
+            gram[bad, bad], floors[bad], kept[bad] = 1e308, 0, False
+            factor, _, bad = _up_to_bad_pivot(gram, floors)
+        kept[bad:] = False
+        return factor[kept], kept
     if not (gram.diagonal() > floors * floors).any():
         return np.zeros((0, size)), np.zeros(size, bool)
     # Cutting at the first bad pivot is quickest for a few of them; halving bounds the work for many.
-    kept[failed - 1 if failed else size :] = False
-    half = max(int(kept.argmin()), 1 if size <= 16 else size // 2)
+    half = max(bad, size // 2)
     first, kept_first = _cholesky_skipping(gram[:half, :half], floors[:half])
     across, rest = gram[:half, half:][kept_first], gram[half:, half:]
     if len(first):
