@@ -62,19 +62,23 @@ def series(values: Array, index: Any, name: str | None = None, copy: bool = True
     return pd.Series(values, index=index, name=name, copy=copy)
 
 
-def table(columns: Mapping[str, Array], index: Any) -> pd.DataFrame:
-    """A DataFrame of numeric and boolean columns, built several times faster than by the constructor."""
+def table(columns: Mapping[str, Any], index: Any) -> pd.DataFrame:
+    """A DataFrame of arrays, NumPy's or pandas' own, built several times faster than by the constructor."""
     from pandas.api.internals import create_dataframe_from_blocks
 
     arrays = list(columns.values())
-    placements, names = _table_layout(tuple(columns), tuple([array.dtype for array in arrays]))
-    blocks = [(np.array([arrays[place] for place in alike]), placement) for alike, placement in placements]
+    kinds = tuple([array.dtype.num if isinstance(array, np.ndarray) else name for name, array in columns.items()])
+    placements, names = _table_layout(tuple(columns), kinds)
+    blocks = [
+        (np.array([arrays[j] for j in alike]) if isinstance(first := arrays[alike[0]], np.ndarray) else first.copy(), at)
+        for alike, at in placements
+    ]
     frame: pd.DataFrame = create_dataframe_from_blocks(blocks, index, names.view())
     return frame
 
 
 @lru_cache(maxsize=64)
-def _table_layout(names: tuple[str, ...], dtypes: tuple[Any, ...]) -> tuple[list[tuple[list[int], Array]], Any]:
-    """The columns of each dtype, as a list and as an array, and the index of their names."""
-    alike = [[place for place, other in enumerate(dtypes) if other == dtype] for dtype in dict.fromkeys(dtypes)]
+def _table_layout(names: tuple[str, ...], kinds: tuple[Any, ...]) -> tuple[list[tuple[list[int], Array]], Any]:
+    """The columns of each kind, as a list and as an array, and the index of their names."""
+    alike = [[place for place, other in enumerate(kinds) if other == kind] for kind in dict.fromkeys(kinds)]
     return [(places, np.array(places)) for places in alike], _remembered_index(names, None)

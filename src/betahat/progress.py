@@ -13,6 +13,10 @@ _PATIENCE = 1.0
 _showing = threading.Lock()
 
 
+def _is_watched() -> bool:
+    return sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+
+
 @contextmanager
 def progress(description: str) -> Iterator[Callable[[float | None, str], None]]:
     """Gives a function to call with the share done (None if unknown) and a remark. Only one bar shows at a time."""
@@ -22,8 +26,7 @@ def progress(description: str) -> Iterator[Callable[[float | None, str], None]]:
     def report(share: float | None, remark: str = "") -> None:
         nonlocal bar
         if bar is None:
-            watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-            if time.monotonic() - started < _PATIENCE or not watched or not _showing.acquire(blocking=False):
+            if time.monotonic() - started < _PATIENCE or not _is_watched() or not _showing.acquire(blocking=False):
                 return
             from rich import progress as parts
             from rich.console import Console

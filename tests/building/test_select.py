@@ -40,8 +40,14 @@ def score(fit, criterion, full):
     return fit.sigma2 if criterion == "adj_r2" else fit.criteria()[criterion]
 
 
+@pytest.fixture(params=["enumeration", "branch and bound"])
+def either_search(request, monkeypatch):
+    if request.param == "branch and bound":
+        monkeypatch.setattr("betahat.selection.column_search._FEW_COLUMNS", 1)
+
+
 @pytest.mark.parametrize("seed", range(42))
-def test_exhaustive_search_equals_brute_force(seed):
+def test_exhaustive_search_equals_brute_force(seed, either_search):
     rng = np.random.default_rng(seed)
     pool, d = POOLS[seed % len(POOLS)], problem(rng, int(rng.integers(30, 70)))
     criterion = str(rng.choice(["aic", "aicc", "bic", "adj_r2", "cp"]))
@@ -64,7 +70,7 @@ def test_exhaustive_search_equals_brute_force(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_best_subsets_of_correlated_columns_with_no_signal(seed):
+def test_best_subsets_of_correlated_columns_with_no_signal(seed, either_search):
     rng = np.random.default_rng(seed)
     x, y = rng.normal(size=(25, 12)) @ rng.normal(size=(12, 12)), rng.normal(size=25)
     centred = np.column_stack([x, y]) - np.append(x.mean(axis=0), y.mean())

@@ -117,6 +117,12 @@ def triangle_of(columns: Array) -> Array:
     return _upper(packed[: columns.shape[1]])
 
 
+def residual_square(columns: Array) -> float:
+    """The squared length of the last column's residual on the others, which must be independent and fewer than rows."""
+    last = columns.shape[1] - 1
+    return float(lapack.dgeqrf(columns)[0][last, last]) ** 2
+
+
 def orthonormal_basis(columns: Array, tolerance: float = 1e-9, complement: bool = True) -> tuple[Array, Array]:
     """An orthonormal basis of the span of `columns`, and of its `complement`."""
     if not columns.size:

@@ -38,11 +38,16 @@ class UserFunction:
     data: Any
     name: str
     columns: int | None
-    count: int | None = None
+    shape: tuple[int, ...] | None = None
     rows: Array | None = None
 
     def __call__(self, theta: Array) -> Array:
-        answer = self.function(theta.copy(), self.data)
+        values = self.function(theta.copy(), self.data)
+        if type(values) is not np.ndarray or values.shape != self.shape or values.dtype != np.float64:
+            values = self._conformed(values)
+        return values if self.rows is None else values[self.rows]
+
+    def _conformed(self, answer: Any) -> Array:
         try:
             values = np.asarray(answer, np.float64)
         except (TypeError, ValueError) as error:
@@ -55,12 +60,12 @@ class UserFunction:
             values = values[:, 0]
         if values.ndim == 0 or len(values) < 2 or values.shape[1:] != ((self.columns,) if self.columns else ()):
             raise self._wrong_shape(values.shape)
-        if self.count not in (None, len(values)):
+        if self.shape is not None and self.shape != values.shape:
             raise DataError(
-                f"{self.name} returned {self.count:,} rows at first and {len(values):,} later. "
+                f"{self.name} returned {self.shape[0]:,} rows at first and {len(values):,} later. "
                 "Return a row for every observation, with 0 for those that should not count."
             )
-        return values if self.rows is None else values[self.rows]
+        return values
 
     def _wrong_shape(self, shape: tuple[int, ...]) -> DataError:
         wanted = "n: one loss for each observation"
@@ -71,8 +76,8 @@ class UserFunction:
             remedy = "Transpose it." if shape[0] == self.columns else "Check its columns, and the length of start."
         return DataError(f"{self.name} returned shape {shape}, and it must be {wanted}. {remedy}")
 
-    def checked(self, start: Array) -> tuple[UserFunction, int]:
-        """The function held to the number of rows that it gives at `start`, and that number."""
+    def checked(self, start: Array) -> tuple[UserFunction, Array]:
+        """The function held to the number of rows that it gives at `start`, and its values there."""
         if not callable(self.function):
             raise BetahatError(f"{self.name} must be a function of (theta, data), as in lambda theta, data: ...")
         values = self(start)
@@ -82,7 +87,7 @@ class UserFunction:
                 f"{self.name} is NaN or infinite in row {row} at the starting values. "
                 "Remove rows with missing values, or start where the function is defined."
             )
-        return replace(self, count=len(values)), len(values)
+        return UserFunction(self.function, self.data, self.name, self.columns, values.shape), values
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -130,7 +135,7 @@ class EquationFit(Fit):
         def refit(rows: Array) -> Array:
             resampled = replace(function, rows=rows)
             if self._bounds is None:
-                return RootFinder(resampled, None, start, names, len(rows)).solve().point
+                return RootFinder(resampled, None, start, names, resampled(start)).solve().point
             return minimise(Objective(resampled, start, *self._bounds), names).point
 
         return Resampler(self._rows(np.empty((0, self.nobs))), len(names), refit)
@@ -188,9 +193,9 @@ def z_estimate(
     names, values = named_start(start)
     mean_jacobian = None if jacobian is None else partial(_mean_jacobian, jacobian, data)
     with np.errstate(all="ignore"):
-        function, count = UserFunction(psi, data, "psi", len(names)).checked(values)
-        root = RootFinder(function, mean_jacobian, values, names, count).solve()
-        influence = None if root.inverse is None else (root.inverse / -count) @ function(root.point).T
+        function, first = UserFunction(psi, data, "psi", len(names)).checked(values)
+        root, count = RootFinder(function, mean_jacobian, values, names, first).solve(), len(first)
+        influence = None if root.inverse is None else (root.inverse / -count).dot(function(root.point).T)
     note = _NO_DERIVATIVE.format("equations jump, and have")
     fields = {"iterations": root.iterations, "objective": None, "_function": function, "_bounds": None}
     return _fit(names, root.point, influence, note, count, **fields)
@@ -214,7 +219,7 @@ def m_estimate(loss: Callable[[Array, Any], Any], start: Any, data: Any = None, 
     low, high = _read_bounds(bounds, names)
     values = np.clip(values, low, high)
     with np.errstate(all="ignore"):
-        function, count = UserFunction(loss, data, "loss", None).checked(values)
+        function, first = UserFunction(loss, data, "loss", None).checked(values)
         found = minimise(Objective(function, values, low, high), names)
     note = _NO_DERIVATIVE.format("loss has kinks, and")
     if held := [names[j] for j in np.flatnonzero((found.point == low) | (found.point == high))]:
@@ -223,7 +228,7 @@ def m_estimate(loss: Callable[[Array, Any], Any], start: Any, data: Any = None, 
             "Neither sandwich nor bootstrap standard errors are valid there."
         )
     fields = {"iterations": found.iterations, "objective": found.value, "_function": function, "_bounds": (low, high)}
-    return _fit(names, found.point, found.influence, note, count, _at_bounds=bool(held), **fields)
+    return _fit(names, found.point, found.influence, note, len(first), _at_bounds=bool(held), **fields)
 
 
 def _read_bounds(bounds: Any, names: tuple[str, ...]) -> tuple[Array, Array]:

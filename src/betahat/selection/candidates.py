@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import lru_cache
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from betahat.arrays import Array, row_norms
 from betahat.design.layout import Layout
 from betahat.design.schema import Schema
-from betahat.inference.covariance import unit_rows
+from betahat.formula.plan import Plan
 from betahat.inference.linear import LeastSquares
 from betahat.linalg.least_squares import length
 from betahat.linalg.triangular import invert_upper, orthonormal_basis, triangle_of
@@ -28,12 +29,43 @@ class Model:
     rank: int
 
 
-def _hierarchy(terms: list[frozenset[object]]) -> tuple[list[frozenset[int]], list[frozenset[int]]]:
-    """For each term, given as its variables: the terms that contain it, and its margins."""
+@lru_cache(maxsize=64)
+def _hierarchy(plan: Plan) -> tuple[list[frozenset[int]], list[frozenset[int]]]:
+    """For each term but the intercept: the terms that contain it, and its margins."""
+    terms = [frozenset(term.variables) for term in plan.terms[plan.intercept :]]
     interactions = [i for i, variables in enumerate(terms) if len(variables) > 1]
     above = [frozenset(i for i in interactions if own < terms[i]) for own in terms]
     margins = [j for j, containing in enumerate(above) if containing]
     return above, [frozenset(j for j in margins if i in above[j]) for i in range(len(terms))]
+
+
+@lru_cache(maxsize=64)
+def _forms(layout: Layout) -> list[str]:
+    """Which columns span what each term adds to any model that holds its margins, however that model codes it.
+
+    They are its "centred" ones, its "raw" ones, or one for each of its "cells".
+    """
+    plan, shifts, first, forms = layout.plan, layout.shift_terms, int(layout.plan.intercept), []
+    for place, below in enumerate(_hierarchy(plan)[1], start=first):
+        term, own, margins = plan.terms[place], layout.term_columns[place], [*range(first), *(j + first for j in below)]
+        covered = {j for t in (*margins, place) for j in layout.term_columns[t]}
+        centred = covered.issuperset(shifts.rows[(shifts.columns >= own.start) & (shifts.columns < own.stop)].tolist())
+        lower = {frozenset(plan.terms[t].variables) for t in margins}
+        contrasts = [v for v in term.variables if v.factor is not None and not term.full[term.factors.index(v.factor)]]
+        coded_alike = all(frozenset(term.variables) - {variable} in lower for variable in contrasts)
+        forms.append("cells" if not coded_alike else "centred" if centred else "raw")
+    return forms
+
+
+def _term_columns(schema: Schema, triangle: Array) -> list[Array]:
+    """The columns of each term but the intercept, in orthonormal coordinates."""
+    layout, forms, parts = schema.layout, _forms(schema.layout), []
+    raw = triangle if set(forms) <= {"centred"} else schema.basis.raw_columns(triangle)
+    for place, form in enumerate(forms, start=layout.plan.intercept):
+        own = layout.term_columns[place]
+        columns = triangle if form == "centred" else raw
+        parts.append(_cell_columns(layout, raw, place) if form == "cells" else columns[:, own.start : own.stop])
+    return parts
 
 
 def _cell_columns(layout: Layout, raw: Array, term: int) -> Array:
@@ -60,41 +92,28 @@ class Candidates:
         self.base_rank = int(plan.intercept)
         self.terms = plan.terms[self.base_rank :]
         self.nobs = solved.nobs
-        self.above, self.below = _hierarchy([frozenset(term.variables) for term in self.terms])
-        parts = [self._columns(schema, solved, place) for place in range(len(self.terms))]
-        ends = np.cumsum([0, *(part.shape[1] for part in parts)]).tolist()
+        self.above, self.below = _hierarchy(plan)
+        parts = _term_columns(schema, solved.factor.triangle)
+        ends = accumulate((part.shape[1] for part in parts), initial=0)
         self.spans = [list(range(start, stop)) for start, stop in pairwise(ends)]
         # The response was fitted less a constant, which only the intercept absorbs in every subset.
         effects = solved.effects if plan.intercept or solved.ones is None else solved.effects + shift * solved.ones
         response = np.append(effects[self.base_rank :], solved.residual_norm)
         self.unit = length(response) or 1.0
         self.floor = max((solved.noise / self.unit) ** 2, 1e-28)
-        columns = np.hstack([np.zeros((len(effects), 0)), *parts])[self.base_rank :].T
+        whole = np.concatenate([np.zeros((len(effects), 0)), *parts], axis=1).T
+        columns = whole[:, self.base_rank :]
+        norms = row_norms(columns)
+        norms[norms <= 1e-13 * row_norms(whole)] = np.inf
         self.matrix = np.zeros((len(response), len(columns) + 1), order="F")
-        self.matrix[:-1, :-1], self.matrix[:, -1] = unit_rows(columns, row_norms(columns)).T, response / self.unit
+        self.matrix[:-1, :-1], self.matrix[:, -1] = columns.T / norms, response / self.unit
         self.independent = len(columns) + self.base_rank == solved.factor.rank
         self._tolerance = 0 if self.independent else _DEPENDENT
-
-    def _columns(self, schema: Schema, solved: LeastSquares, place: int) -> Array:
-        """Columns that span what the term adds to any model that holds its margins, however that model codes it."""
-        layout, term, first = schema.layout, self.terms[place], self.base_rank
-        own = layout.term_columns[place + first]
-        margins = [*range(first), *(j + first for j in self.below[place])]
-        covered = [j for t in (*margins, place + first) for j in layout.term_columns[t]]
-        shifts, triangle = layout.shift_terms, solved.factor.triangle
-        centred = np.isin(shifts.rows[(shifts.columns >= own.start) & (shifts.columns < own.stop)], covered).all()
-        lower = {frozenset(layout.plan.terms[t].variables) for t in margins}
-        contrasts = [v for v in term.variables if v.factor is not None and not term.full[term.factors.index(v.factor)]]
-        if all(frozenset(term.variables) - {variable} in lower for variable in contrasts):
-            found = (triangle if centred else schema.basis.raw_columns(triangle))[:, own]
-        else:
-            found = _cell_columns(layout, schema.basis.raw_columns(triangle), place + first)
-        return np.where(row_norms(found[first:].T) <= 1e-13 * row_norms(found.T), 0, found)
 
     def columns(self, terms: Iterable[int]) -> list[int]:
         return [column for term in terms for column in self.spans[term]]
 
-    def _model(self, terms: Iterable[int], rss: float, rank: int) -> Model:
+    def model(self, terms: Iterable[int], rss: float, rank: int) -> Model:
         return Model(frozenset(terms), max(rss, self.floor), rank)
 
     def triangle(self, terms: Iterable[int]) -> Array | None:
@@ -102,20 +121,22 @@ class Candidates:
         columns = self.columns(terms)
         if len(columns) >= len(self.matrix):
             return None
-        triangle = triangle_of(self.matrix[:, [*columns, -1]])
+        triangle = triangle_of(self.matrix.take([*columns, -1], axis=1))
         return triangle if self.independent or (np.abs(triangle.diagonal()[:-1]) > 1e3 * _DEPENDENT).all() else None
 
     def residualised(self, terms: Iterable[int]) -> tuple[Array, int]:
         """Every column and the response, less their projection on the terms, and the rank of that model."""
-        inside, outside = orthonormal_basis(self.matrix[:, self.columns(terms)], self._tolerance)
+        if not (columns := self.columns(terms)):
+            return self.matrix, self.base_rank
+        inside, outside = orthonormal_basis(self.matrix.take(columns, axis=1), self._tolerance)
         return outside.T @ self.matrix, self.base_rank + inside.shape[1]
 
     def fit(self, terms: Collection[int]) -> Model:
         triangle = self.triangle(terms)
         if triangle is not None:
-            return self._model(terms, triangle[-1, -1] ** 2, self.base_rank + len(triangle) - 1)
+            return self.model(terms, triangle[-1, -1] ** 2, self.base_rank + len(triangle) - 1)
         rest, rank = self.residualised(terms)
-        return self._model(terms, length(rest[:, -1]) ** 2, rank)
+        return self.model(terms, length(rest[:, -1]) ** 2, rank)
 
     def drops(self, model: Model, terms: Iterable[int]) -> list[Model]:
         """The model without each of `terms`."""
@@ -133,7 +154,7 @@ class Candidates:
             if width > 1:
                 along = triangle_of(np.column_stack([inverse[start : start + width].T, effects]))[:width, -1]
                 cost = length(along) ** 2
-            found.append(self._model(model.terms - {term}, triangle[-1, -1] ** 2 + cost, model.rank - width))
+            found.append(self.model(model.terms - {term}, triangle[-1, -1] ** 2 + cost, model.rank - width))
         return found
 
     def adds(self, model: Model, terms: Iterable[int]) -> list[Model]:
@@ -147,11 +168,11 @@ class Candidates:
         for term in terms:
             span = self.spans[term]
             if len(span) == 1:
-                found.append(self._model(model.terms | {term}, single[span[0]], rank + int(real[span[0]])))
+                found.append(self.model(model.terms | {term}, single[span[0]], rank + int(real[span[0]])))
             else:
                 basis, _ = orthonormal_basis(unit[:, span], 100 * self._tolerance, complement=False)
                 rss = length(response - basis @ (basis.T @ response)) ** 2
-                found.append(self._model(model.terms | {term}, rss, rank + basis.shape[1]))
+                found.append(self.model(model.terms | {term}, rss, rank + basis.shape[1]))
         return found
 
     def droppable(self, terms: frozenset[int], keep: frozenset[int]) -> list[int]:

@@ -7,6 +7,7 @@ A node orders its free columns by the cost of dropping them; child i drops the i
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from betahat.linalg.triangular import invert_upper
 _BATCH_VALUES = 150_000
 _QUEUE_VALUES = 20_000_000
 _MARGIN = 1e-9
+_FEW_COLUMNS = 17
 
 
 class _Nodes(NamedTuple):
@@ -68,29 +70,58 @@ class _Queues:
         return _Nodes(*(values[:wanted] for values in nodes))
 
 
-def search_columns(triangle: Array, limits: Array, report: Callable[[float], None], every_size: bool) -> list[int]:
+def search_columns(triangle: Array, limits: Array | None, report: Callable[[float], None]) -> list[int]:
     """Bit masks of the best subset of each size, where its RSS is under that size's limit.
 
-    `triangle` is R of the columns and the response. With `every_size`, the other sizes get some subset too.
+    `triangle` is R of the columns and the response. Without `limits`, every size gets a subset.
     """
     count, root = len(triangle) - 1, invert_upper(triangle[:-1, :-1])
     inverse = root @ root.T
     slopes, least = root @ triangle[:-1, -1], triangle[-1, -1] ** 2
+    if count <= _FEW_COLUMNS:
+        best = enumerate(_try_all(inverse, slopes, least))
+        return [mask for size, (mask, rss) in best if limits is None or rss < limits[size] * (1 + _MARGIN)]
     top = (inverse, slopes, np.arange(count), 2**count - 1, count, least)
     # Every node's inverse is at most this diagonal matrix, so dropping columns costs at least Σ slope² / cap.
     spreads = np.sqrt(inverse.diagonal())
     caps = inverse.diagonal() * np.linalg.eigvalsh(inverse / np.outer(spreads, spreads))[-1]
-    queues, limits = _Queues(count), limits * (1 + _MARGIN)
+    queues, limits = _Queues(count), np.full(count + 1, np.inf) if limits is None else limits * (1 + _MARGIN)
     queues.push(_Nodes(*(np.array([values]) for values in top)))
-    found = {0: 0}
+    found, limits[count] = {0: 0, count: 2**count - 1}, min(limits[count], least)
     for mask, rss in _backward_path(inverse, slopes, least):
-        if rss < limits[size := mask.bit_count()] or every_size:
-            limits[size], found[size] = min(rss, limits[size]), mask
+        if rss < limits[size := mask.bit_count()]:
+            limits[size], found[size] = rss, mask
     while queues:
         report(1 - queues.share())
         for children in _expand(queues.pop(), caps, limits, found):
             queues.push(children)
     return list(found.values())
+
+
+def _try_all(inverse: Array, slopes: Array, rss: float) -> Iterator[tuple[int, float]]:
+    """The best subset of each size, from 0. Among few columns, bounds would cost more than they save.
+
+    Each column in turn doubles the models, along the last axis, and shrinks their matrices by a row and a column.
+    """
+    count = len(slopes)
+    models = np.empty((count + 1, count + 1, 1))
+    models[:-1, :-1, 0], models[-1, :-1, 0], models[:-1, -1, 0], models[-1, -1] = inverse, slopes, slopes, -rss
+    for left in range(count, 0, -1):
+        pivots, row, kept = models[0, 0], models[0, 1:], models[1:, 1:]
+        models = np.empty((left, left, 2, row.shape[1]))
+        models[:, :, 1] = kept
+        dropped = np.multiply(row[:, None], row / pivots, out=models[:, :, 0])
+        np.subtract(kept, dropped, out=dropped)
+        models = models.reshape(left, left, -1)
+    for masks in _masks_by_size(count):
+        negated = models[0, 0].take(masks)
+        yield int(masks[place := negated.argmax()]), -negated[place]
+
+
+@cache
+def _masks_by_size(count: int) -> list[Array]:
+    sizes = np.bitwise_count(np.arange(2**count))
+    return [np.flatnonzero(sizes == size) for size in range(count + 1)]
 
 
 def _backward_path(inverse: Array, slopes: Array, rss: float) -> Iterator[tuple[int, float]]:

@@ -27,13 +27,12 @@ class Criterion:
     def _penalty(self, rank: Any) -> Any:
         n, count = self.nobs, np.asarray(rank) + 1.0
         df = n + 1 - count
-        with np.errstate(all="ignore"):
-            if self.name == "adj_r2":
-                penalty = -n * np.log(df)
-            elif self.name == "aicc":
-                penalty = np.where(df > 2, 2 * count * n / (df - 2), np.inf)
-            else:
-                penalty = (math.log(n) if self.name == "bic" else 2) * count
+        if self.name == "aicc":
+            return np.where(df > 2, 2 * n * count / np.maximum(df - 2, 1), np.inf)
+        if self.name == "adj_r2":
+            penalty = -n * np.log(np.maximum(df, 1))
+        else:
+            penalty = (math.log(n) if self.name == "bic" else 2) * count
         return np.where(df > 0, penalty, np.inf)
 
     def score(self, rss: Any, rank: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 from betahat.arrays import row_norms
 from betahat.errors import BetahatError
-from betahat.linalg.triangular import triangle_of
+from betahat.linalg.triangular import invert_upper, residual_square, triangle_of
 from betahat.progress import progress
 from betahat.selection.candidates import Candidates, Model
 from betahat.selection.column_search import search_columns
@@ -35,7 +35,6 @@ def best_of_each_size(candidates: Candidates, criterion: Criterion, keep: frozen
     with progress("Searching subsets") as report:
         search = _Search(candidates, criterion, simple, report)
         if free == simple and free:
-            search.offer([candidates.fit(keep | free)])
             search.search_simple(keep, sorted(free), 1.0)
         else:
             search.seed(keep)
@@ -46,9 +45,9 @@ def best_of_each_size(candidates: Candidates, criterion: Criterion, keep: frozen
 def _simple_terms(candidates: Candidates, free: frozenset[int]) -> frozenset[int]:
     if not free:
         return free
-    _, singular, axes = np.linalg.svd(candidates.matrix[:, :-1])
-    singular = np.append(singular, np.zeros(len(axes) - len(singular)))
-    inflation = row_norms(axes.T / np.maximum(singular, 1e-12)) ** 2
+    columns = candidates.matrix[:, :-1]
+    ridged = triangle_of(np.concatenate([columns, 1e-12 * np.eye(columns.shape[1])]))
+    inflation = (row_norms(invert_upper(ridged)) ** 2).tolist()
     spans = candidates.spans
     return frozenset(
         t for t in free if len(spans[t]) == 1 and not candidates.above[t] and inflation[spans[t][0]] < _MOST_INFLATION
@@ -109,11 +108,15 @@ class _Search:
         candidates = self.candidates
         rest, rank = candidates.residualised(fixed)
         sizes = np.arange(len(terms) + 1)
-        limits = self.criterion.rss_at(self.scores[len(fixed) + sizes], rank + sizes)
-        limits[limits <= candidates.floor * (1 + 1e-6)] = 0
-        triangle = triangle_of(rest[:, [*candidates.columns(terms), -1]])
-        unseeded = len(self.best) == 1
-        masks = search_columns(triangle, limits, lambda done: self.report(self.done + share * done, ""), unseeded)
-        subsets = [fixed | {term for bit, term in enumerate(terms) if mask >> bit & 1} for mask in masks]
-        self.offer([candidates.fit(subset) for subset in subsets])
+        limits = None
+        if self.best:
+            limits = self.criterion.rss_at(self.scores[len(fixed) + sizes], rank + sizes)
+            limits[limits <= candidates.floor * (1 + 1e-6)] = 0
+        triangle = triangle_of(rest.take([*candidates.columns(terms), -1], axis=1))
+        models = []
+        for mask in search_columns(triangle, limits, lambda done: self.report(self.done + share * done, "")):
+            places = [place for place in range(len(terms)) if mask >> place & 1]
+            rss = residual_square(triangle.take([*places, -1], axis=1))
+            models.append(candidates.model([*fixed, *(terms[place] for place in places)], rss, rank + len(places)))
+        self.offer(models)
         self.advance(share)

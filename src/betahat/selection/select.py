@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from betahat.arrays import table
 from betahat.data.threads import blas_threads_for
 from betahat.design.build import build_design, rebuild_design
 from betahat.errors import BetahatError, FormulaError, check_choice, check_probability, listing, suggestion
@@ -39,19 +40,20 @@ class Selection(Summarised):
     best: LinearFit
     method: str
     criterion: str
-    _table: pd.DataFrame
+    _columns: dict[str, Any]
+    _index: pd.Index[int]
     _chosen: int
 
     def table(self) -> pd.DataFrame:
         """After an exhaustive search, row k is the best model of k terms; otherwise a row is a step of the path."""
-        return self._table.copy()
+        return table(self._columns, self._index.view())
 
     def summary(self) -> Summary:
-        table, exhaustive = self._table, self.method == "exhaustive"
-        labels = [f"{row}{' *' * (row == self._chosen)}" for row in table.index]
+        columns, exhaustive = self._columns, self.method == "exhaustive"
+        labels = [f"{row}{' *' * (row == self._chosen)}" for row in self._index]
         shown = dict.fromkeys(["rank", "rss", "adj_r2", self.criterion])
-        grid = number_grid(str(table.index.name), labels, {name: table[name].tolist() for name in shown}, digits=6)
-        grid = replace(grid, remarks=table["terms" if exhaustive else "action"].tolist())
+        grid = number_grid(str(self._index.name), labels, {name: columns[name].tolist() for name in shown}, digits=6)
+        grid = replace(grid, remarks=columns["terms" if exhaustive else "action"].tolist())
         title = f"{self.method.capitalize()} search by {self.criterion}, on {self.best.nobs:,} rows"
         return Summary(title, grid=grid, statistics=[f"* Chosen: {self.best.formula}"])
 
@@ -59,8 +61,8 @@ class Selection(Summarised):
         """The criterion along the path, or by number of terms."""
         from betahat.present.plots import selection_path
 
-        name = "bic" if self.criterion == "p_value" else self.criterion
-        return selection_path(self._table[name], self._table.get("action"), self._chosen, ax)
+        name, path = "bic" if self.criterion == "p_value" else self.criterion, self.table()
+        return selection_path(path[name], path.get("action"), self._chosen, ax)
 
 
 def select(
@@ -93,9 +95,10 @@ def select(
         )
     with blas_threads_for(len(design.schema.names)):
         candidates = Candidates(design.schema, full._solved, design.schema.reader.centring.targets[0])
-        kept = _kept_terms(candidates, [keep] if isinstance(keep, str) else () if keep is None else keep)
-        everything = candidates.fit(range(len(candidates.terms)))
-        judge = Criterion(criterion, full.nobs, everything.rss / full.df_resid if full.df_resid else math.nan)
+        named = [keep] if isinstance(keep, str) else [] if keep is None else list(keep)
+        kept = _kept_terms(candidates, named) if named else frozenset()
+        least = max(candidates.matrix[-1, -1] ** 2, candidates.floor)
+        judge = Criterion(criterion, full.nobs, least / full.df_resid if full.df_resid else math.nan)
         if method == "exhaustive":
             models = sorted(best_of_each_size(candidates, judge, kept), key=lambda model: len(model.terms))
             scores = judge.of(models)
@@ -105,8 +108,8 @@ def select(
             chosen = len(models) - 1
     terms = [candidates.terms[term].text for term in sorted(models[chosen].terms)]
     best = fit_design(rebuild_design(design, plan.formula_text(terms=terms)))
-    table = _table(models, candidates, judge, full, method)
-    return Selection(replace(best, _notes=(AFTER_SELECTION,)), method, criterion, table, int(table.index[chosen]))
+    columns, index = _results(models, candidates, judge, full, method)
+    return Selection(replace(best, _notes=(AFTER_SELECTION,)), method, criterion, columns, index, int(index[chosen]))
 
 
 def _kept_terms(candidates: Candidates, keep: Sequence[str]) -> frozenset[int]:
@@ -131,7 +134,10 @@ def _kept_terms(candidates: Candidates, keep: Sequence[str]) -> frozenset[int]:
     return frozenset(kept).union(*(candidates.below[term] for term in kept))
 
 
-def _table(models: list[Model], candidates: Candidates, judge: Criterion, full: LinearFit, method: str) -> pd.DataFrame:
+def _results(
+    models: list[Model], candidates: Candidates, judge: Criterion, full: LinearFit, method: str
+) -> tuple[dict[str, Any], pd.Index[int]]:
+    """The table's columns and index."""
     import pandas as pd
 
     n, labels = full.nobs, [term.label for term in candidates.terms]
@@ -142,20 +148,21 @@ def _table(models: list[Model], candidates: Candidates, judge: Criterion, full: 
     columns: dict[str, Any] = {}
     if method != "exhaustive":
         changes = [(labels[next(iter(a.terms ^ b.terms))], a.terms < b.terms) for a, b in pairwise(models)]
-        columns["action"] = ["start", *(f"{'+' if added else '-'} {label}" for label, added in changes)]
+        columns["action"] = pd.array(["start", *(f"{'+' if added else '-'} {label}" for label, added in changes)], "str")
+    terms = [" + ".join([labels[t] for t in sorted(model.terms)]) or str(candidates.base_rank) for model in models]
     with np.errstate(all="ignore"):
         columns |= {
-            "terms": [" + ".join(labels[t] for t in sorted(m.terms)) or str(candidates.base_rank) for m in models],
+            "terms": pd.array(terms, "str"),
             "rank": rank,
             "rss": np.where(rss > candidates.floor, rss * candidates.unit * candidates.unit, 0),
             "adj_r2": np.where(n > rank, 1 - rss / total * (n - centred) / (n - rank), np.nan),
-            **{name: replace(judge, name=name).score(rss, rank) + constant for name in ("aic", "aicc", "bic")},
+            **{name: Criterion(name, n, judge.variance).score(rss, rank) + constant for name in ("aic", "aicc", "bic")},
             "cp": rss / judge.variance + 2 * rank - n,
         }
     if method == "exhaustive":
-        return pd.DataFrame(columns, pd.Index([len(model.terms) for model in models], name="size"))
-    columns["p_value"] = [math.nan, *(step_p_value(a, b, n) for a, b in pairwise(models))]
-    return pd.DataFrame(columns, pd.RangeIndex(len(models), name="step"))
+        return columns, pd.Index(np.array([len(model.terms) for model in models]), name="size", copy=False)
+    columns["p_value"] = np.array([math.nan, *(step_p_value(a, b, n) for a, b in pairwise(models))])
+    return columns, pd.RangeIndex(len(models), name="step")
 
 
 def _spans_constant(candidates: Candidates, model: Model) -> bool:

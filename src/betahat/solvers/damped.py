@@ -10,6 +10,7 @@ from scipy.linalg import lapack
 
 from betahat.arrays import Array
 from betahat.errors import NotIdentifiedError, listing
+from betahat.linalg.least_squares import length
 
 _SINGULAR = 1e-13
 _MOST_DAMPINGS = 30
@@ -26,22 +27,28 @@ def damped_step(
 ) -> tuple[Array, float] | None:
     """A step of at most `radius` that lowers the residuals' length from `size`, and the next radius.
 
-    The linear model is `residuals + jacobian @ step`; `size` may also hold a part that no step can change.
+    The linear model is `residuals + jacobian @ step`, with a square matrix; `size` may also hold a part that no step can change.
     `noise` is the share of the squared size that rounding can hide. Call with floating-point warnings off.
     """
-    if not (math.isfinite(jacobian.sum()) and 0 < size < math.inf):
+    if not 0 < size < math.inf:
         return None
-    left, singular, right, _ = lapack.dgesvd(jacobian, full_matrices=0)
-    rank = np.count_nonzero(singular > _SINGULAR * singular[0])
-    singular, right, along = singular[:rank], right[:rank], (residuals / size) @ left[:, :rank]
+    _, _, step, is_singular = lapack.dgesv(jacobian, -residuals)
+    distance, promised, axes = math.nan if is_singular else length(step), (length(residuals) / size) ** 2, None
     for _ in range(tries):
-        moves = _moves_within(singular, along, radius / size)
-        distance = size * math.hypot(*moves.tolist())
+        if not distance <= 1.1 * radius:
+            if axes is None:
+                if not math.isfinite(jacobian.sum()):
+                    break
+                left, singular, axes, _ = lapack.dgesvd(jacobian)
+                rank = np.count_nonzero(singular > _SINGULAR * singular[0])
+                singular, axes, along = singular[:rank], axes[:rank], (residuals / size).dot(left[:, :rank])
+            moves = _moves_within(singular, along, radius / size)
+            step, removed = -size * moves.dot(axes), moves * singular
+            distance, promised = length(step), float(removed.dot(2 * along - removed))
         if not 0 < distance < math.inf:
             break
-        step = -size * (moves @ right)
         ratio = size_at(step) / size
-        gained, promised = 1 - ratio * ratio, float((moves * singular) @ (2 * along - moves * singular))
+        gained = 1 - ratio * ratio
         if gained > 0.75 * promised or (promised < noise and gained > -noise):
             return step, max(radius, 3 * distance)
         if gained > 1e-4 * promised:
@@ -58,7 +65,7 @@ def _moves_within(singular: Array, along: Array, reach: float) -> Array:
         norm = np.float64(math.hypot(*moves.tolist()))
         if not norm > 1.1 * reach:
             break
-        damping += (norm / reach - 1) / (np.square(moves / norm) @ (1 / (squares + damping)))
+        damping += (norm / reach - 1) / (np.square(moves / norm).dot(1 / (squares + damping)))
     return moves
 
 

@@ -1,0 +1,163 @@
+"""How a user's estimating equations ψ change near a point, from differences over tuned steps.
+
+Steps are measured by how much they change ψ, relative to its size across the rows. Call with floating-point warnings off.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack
+
+from betahat.arrays import Array, all_between, row_norms
+from betahat.linalg.least_squares import length
+from betahat.linalg.triangular import invert_upper
+from betahat.solvers.differences import LEEWAY, nudged, representable, tuned
+
+STEP = 1e-5
+_STEP_OVER_JUMPS = 0.6
+_WELL_SPREAD = 0.01
+
+
+@dataclass(slots=True)
+class Tangent:
+    steps: Array
+    """One in each row."""
+    changes: Array
+    """Of the sketch, in `units`: steps x rows x equations."""
+    slopes: Array
+    """The mean Jacobian along the steps."""
+    units: Array
+    """The size of each equation."""
+    jumps: bool
+    one_sided: bool
+    """Whether ψ levels off in one direction, as it does on the way to a root at infinity."""
+
+    def skewed_axes(self) -> tuple[Array, Array] | None:
+        """Combinations of the steps that change the rows in unrelated ways, and how much each does, falling from 1.
+
+        None where the steps do so already.
+        """
+        rows = self.changes.reshape(len(self.steps), -1)
+        squares, _, failed = lapack.dsyev(rows.dot(rows.T), compute_v=0)
+        if not failed and squares[0] > _WELL_SPREAD**2 * squares[-1]:
+            return None
+        norms = row_norms(rows)
+        norms[norms == 0] = STEP
+        _, singular, axes = np.linalg.svd(np.nan_to_num(rows.T / norms), full_matrices=False)
+        effects = singular / (singular[0] or 1)
+        return None if effects[-1] > _WELL_SPREAD else (axes.T * (STEP / norms)[:, None], effects)
+
+    def whitening(self, here: Array) -> Array:
+        """Weights that make the equations uncorrelated and of unit spread, so that none drowns another."""
+        spread, slopes = here / self.units, self.slopes / self.units[:, None]
+        slopes /= np.maximum.reduce(np.abs(slopes), initial=STEP) * 1e3
+        moments = spread.T.dot(spread) + slopes.dot(slopes.T)
+        diagonal = moments.reshape(-1)[:: len(moments) + 1]
+        diagonal += 1e-14 * diagonal + (diagonal < 1e-4)
+        triangle, failed = lapack.dpotrf(moments, clean=1)
+        usable = not failed and math.isfinite(triangle[-1, -1])
+        return np.asarray((invert_upper(triangle).T if usable else np.eye(len(moments))) / self.units)
+
+
+class Equations:
+    """ψ as a sketch: its few rows, or else sums of them with random signs. Each column's length is about its RMS."""
+
+    def __init__(self, psi: Callable[[Array], Array], count: int, equations: int) -> None:
+        self._psi, self.count, self._scale = psi, count, count**-0.5
+        buckets, self._weights = max(256, 4 * equations), None
+        if count < 2 * buckets:
+            self._averaging = self._of_ones = np.full(count, self._scale)
+        else:
+            signs = np.where(np.random.default_rng(0).random((buckets, count // buckets)) < 0.5, -1.0, 1.0)
+            self._weights = np.stack([np.ones_like(signs), signs], axis=1)
+            self._of_ones = self.sketch(np.ones((count, 1)))[:, 0]
+            self._averaging = np.append(np.zeros(len(self._of_ones) - 1), 1)
+        self._length_of_ones = length(self._of_ones)
+
+    def sketch(self, values: Array) -> Array:
+        """Where rows are summed, the last holds the mean."""
+        if self._weights is None:
+            return values * self._scale
+        buckets, _, depth = self._weights.shape
+        sums, rest = self._weights @ values[: buckets * depth].reshape(buckets, depth, -1), values[buckets * depth :]
+        total = sums[:, 0].sum(axis=0) + rest.sum(axis=0)
+        return np.concatenate([sums[:, 1], rest, total[None] * self._scale]) * self._scale
+
+    def at(self, point: Array) -> Array:
+        return self.sketch(self._psi(point))
+
+    def mean(self, sketch: Array) -> Array:
+        mean: Array = self._averaging.dot(sketch)
+        return mean
+
+    def total(self, point: Array, equation: int) -> float:
+        """One equation's sum, which is exactly 0 where steps cancel; NaN where ψ is undefined."""
+        values = self._psi(point)
+        return float(values[:, equation].sum()) if np.isfinite(values).all() else math.nan
+
+    def _units(self, point: Array, here: Array) -> Array:
+        """The size of each equation; infinite for one that is the same in every row."""
+        mean, units = self.mean(here), row_norms(here.T)
+        suspect = not all_between(mean / units, -0.999 / self._length_of_ones, 0.999 / self._length_of_ones)
+        if any(point.tolist()):  # where the fit is exact ψ is mere rounding, and the size of its terms has to serve
+            units = np.fmax(units, row_norms((self.at(nudged(point, 1e-6)) - here).T))
+        if suspect:
+            units[row_norms(here.T - mean[:, None] * self._of_ones) <= 1e-12 * np.abs(mean)] = np.inf
+        return units
+
+    def tangent(self, point: Array, here: Array, steps: Array, central: bool) -> Tangent:
+        """Differences along `steps`, which are tuned on the way."""
+        units, steps, jumps, one_sided = self._units(point, here), representable(point, steps), [], False
+        spread_units = units[None].repeat(len(here), axis=0)  # broadcasting over so short an axis is slow
+
+        def squares(changes: Array) -> Array:
+            relative = changes / spread_units
+            return np.asarray(np.vecdot(relative, relative, axis=1).max(axis=1))
+
+        changes = np.array([self.at(moved) for moved in point + steps]) - here
+        forward = squares(changes)
+        for j, square in enumerate(forward.tolist()):
+            if not (STEP / LEEWAY) ** 2 <= square <= (STEP * LEEWAY) ** 2:
+                size, steps[j], changes[j], jump = self._retuned(point, here, steps[j], changes[j], units)
+                forward[j], jumps = size * size, jumps + [j] * jump
+        if chosen := slice(None) if central else jumps:
+            ahead, behind = changes[chosen], here - np.array([self.at(moved) for moved in point - steps[chosen]])
+            if not all_between(ratios := squares(behind) / forward[chosen], 1e-4, 1e4):
+                defined = np.isfinite(behind).all(axis=(1, 2)) & (forward[chosen] > 0)
+                one_sided = not all_between(ratios[defined & ahead[..., units < np.inf].any(axis=(1, 2))], 1e-4, 1e4)
+                behind[~defined] = ahead[~defined]
+            changes[chosen] = (ahead + behind) * 0.5
+        slopes = (self._averaging @ changes).T
+        if not all_between(units, 0, math.inf):
+            units = np.where(units < np.inf, units, np.abs(slopes).max(axis=1) / STEP)
+            spread_units = units = np.where(units > 0, units, 1)
+        return Tangent(steps, changes / spread_units, slopes, units, bool(jumps), one_sided)
+
+    def _retuned(
+        self, point: Array, here: Array, step: Array, first: Array, units: Array
+    ) -> tuple[float, Array, Array, bool]:
+        """For a `step` whose change, `first`, is off target: a better one's size, step and change, and whether ψ jumps."""
+        given = step
+
+        def change(multiple: float) -> tuple[float, tuple[Array, Array]]:
+            taken = representable(point, multiple * step)
+            moved = first if multiple == 1 and step is given else self.at(point + taken) - here
+            lengths = row_norms(moved.T)
+            size = float((lengths / units).max())
+            if not size and lengths.any():  # only equations without data have changed
+                size = float(np.abs(taken / np.where(point != 0, point, 1)).max())
+            return size, (taken, moved)
+
+        size, found = tuned(change, STEP)
+        if not size:
+            step = -step
+            size, found = tuned(change, STEP)
+        if not size:
+            return 0.0, step, np.zeros_like(here), False
+        if jumps := size > LEEWAY * STEP:
+            size, found = tuned(change, _STEP_OVER_JUMPS)
+        return size, *found, jumps
