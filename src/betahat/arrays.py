@@ -70,7 +70,10 @@ def table(columns: Mapping[str, Any], index: Any) -> pd.DataFrame:
     kinds = tuple([array.dtype.num if isinstance(array, np.ndarray) else name for name, array in columns.items()])
     placements, names = _table_layout(tuple(columns), kinds)
     blocks = [
-        (np.array([arrays[j] for j in alike]) if isinstance(first := arrays[alike[0]], np.ndarray) else first.copy(), at)
+        (
+            np.array([arrays[j] for j in alike]) if isinstance(first := arrays[alike[0]], np.ndarray) else first.copy(),
+            at,
+        )
         for alike, at in placements
     ]
     frame: pd.DataFrame = create_dataframe_from_blocks(blocks, index, names.view())

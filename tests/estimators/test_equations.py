@@ -102,6 +102,37 @@ def test_a_step_equation_gives_the_median(values):
     assert fit.se.isna().all()
 
 
+@pytest.mark.parametrize("n", [13, 101, 3001])
+def test_stacked_quartiles_give_their_range(rng, n):
+    y = 30 + rng.standard_t(3, n)
+
+    def psi(theta, _):
+        return np.column_stack(
+            [0.25 - (y <= theta[0]), 0.75 - (y <= theta[1]), np.full(n, theta[1] - theta[0] - theta[2])]
+        )
+
+    low, high = np.quantile(y, [0.25, 0.75], method="inverted_cdf")
+    assert_allclose(bh.z_estimate(psi, [0, 1, 1], None).coef, [low, high, high - low], rtol=1e-9)
+
+
+def test_a_minimum_is_found_beside_a_pole_beyond_which_the_loss_falls_without_end():
+    for seed in range(60):
+        y = np.random.default_rng(seed).lognormal(size=12)
+
+        def loss(theta, _, y=y):
+            return special.gammaln(theta[0]) + theta[0] * np.log(theta[1]) - (theta[0] - 1) * np.log(y) + y / theta[1]
+
+        assert_allclose(bh.m_estimate(loss, [1, 1], None).coef, stats.gamma.fit(y, floc=0)[::2], rtol=1e-6)
+
+
+def test_tiny_separated_samples_never_get_a_root():
+    for seed in range(21):
+        x = np.column_stack([np.ones(12), np.random.default_rng(seed).normal(size=(12, 3))])
+        y = 1.0 * (x[:, 1] > x[:, 2])
+        with pytest.raises(bh.ConvergenceError):
+            bh.z_estimate(lambda t, _, x=x, y=y: x * (y - special.expit(x @ t))[:, None], np.zeros(4), None)
+
+
 def test_a_given_jacobian_is_used_and_checked():
     fit = bh.z_estimate(lambda t, _: X * (Y - X @ t)[:, None], [0, 0], None, jacobian=lambda t, _: -X.T @ X / 90)
     assert_allclose(fit.se, bh.lm("y ~ x", DATA).robust("HC0").se)

@@ -45,7 +45,7 @@ class Categories:
     def compact(self) -> Categories:
         """The same values without the levels that do not occur."""
         seen = self.seen()
-        if seen.all():
+        if np.count_nonzero(seen) == len(seen):
             return self
         recode = np.append(np.cumsum(seen) - 1, -1)
         return Categories(recode[self.codes], [self.levels[i] for i in np.flatnonzero(seen).tolist()], self.declared)
@@ -135,7 +135,7 @@ def as_categories(column: Column) -> Categories:
     if isinstance(column, Categories):
         return column
     if column.dtype.kind in "iu" and len(column):
-        low, high = int(column.min()), int(column.max())
+        low, high = column.item(column.argmin()), column.item(column.argmax())
         if high - low <= min(4 * len(column), 1 << 20) and high < 1 << 62:
             codes = np.subtract(column, low, dtype=np.int32 if abs(low) < 1 << 30 else np.int64, casting="unsafe")
             return Categories(codes, range(low, high + 1)).compact()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -78,17 +77,19 @@ class Table(Source):
         column = to_column(values, name)
         if len(column) != self.size:
             raise wrong_length(name, len(column), self.size)
-        table = copy.copy(self)
-        table._columns = {**self._columns, name: column}
+        return self._with_columns({name: column})
+
+    def _with_columns(self, columns: Mapping[str, Column]) -> Table:
+        table = object.__new__(type(self))
+        vars(table).update(vars(self), _columns={**self._columns, **columns})
         return table
 
     def joined(self, other: Table, names: Sequence[str]) -> Table:
         """This table with the other's columns beside its own, under the new `names`."""
         check_alignment(self.index, other.index, names[0] if names else "y")
-        table = copy.copy(self)
+        table = self._with_columns(dict(zip(names, map(other.column, other.names), strict=True)))
         table.names = [*self.names, *names]
         table.index = other.index if self.index is None else self.index
-        table._columns = {**self._columns, **dict(zip(names, map(other.column, other.names), strict=True))}
         return table
 
     def holds(self, name: str) -> bool:

@@ -30,17 +30,25 @@ def inflation(schema: Schema, factor: Factor) -> pd.DataFrame:
     if layout.constant is not None:
         constant = orthonormal_basis((factor.triangle @ layout.constant)[:, None], complement=False)[0]
     columns = schema.basis.raw_columns(factor.triangle - constant @ (constant.T @ factor.triangle))
-    columns[:, row_norms(columns.T) <= 1e-14 * row_norms(schema.basis.raw_columns(factor.triangle).T)] = 0
+    norms = row_norms(columns.T)
+    varies = norms > 1e-14 * row_norms(schema.basis.raw_columns(factor.triangle).T)
+    columns *= varies
+    # For one column beside the constant, it is the ratio of the variances with and without the other columns.
+    is_plain = varies & estimates.estimable & (layout.constant is None or layout.constant == 0)
     factors, dfs = [], []
-    with blas_threads_for(layout.width):
+    with blas_threads_for(layout.width), np.errstate(all="ignore"):
+        ratios = np.square(norms * estimates.user.spreads)
         for span in layout.term_columns[layout.plan.intercept :]:
+            if len(span) == 1 and is_plain[span.start]:
+                factors.append(ratios[span.start])
+                dfs.append(1)
+                continue
             own = orthonormal_basis(columns[:, span], complement=False)[0]
             apart = vanishing(estimates, np.array(span)).directions
             if np.abs(overlap := apart.T @ constant).max(initial=0) > 1e-8:
                 apart = apart @ orthonormal_basis(overlap)[1]
             sines = np.linalg.svd(apart.T @ own, compute_uv=False)
-            with np.errstate(all="ignore"):
-                factors.append(np.exp(-2 * np.log(sines).sum()) if len(sines) == own.shape[1] > 0 else np.inf)
+            factors.append(np.exp(-2 * np.log(sines).sum()) if len(sines) == own.shape[1] > 0 else np.inf)
             dfs.append(own.shape[1])
     gvif, df = np.array(factors), np.array(dfs, np.int64)
     return table(

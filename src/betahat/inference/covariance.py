@@ -39,14 +39,18 @@ class Covariance:
         if self.meat is None:
             return self.scale * norms
         unit = unit_rows(loadings, norms)
-        share = np.einsum("ij,ij->i", unit @ self.meat, unit)
+        share = np.vecdot(unit.dot(self.meat), unit)
         share[self._undefined(unit, share) & (norms > 0)] = np.nan
         se: Array = self.scale * norms * np.sqrt(share)
         return se
 
-    def _undefined(self, unit: Array, share: Array) -> Array:
+    @property
+    def _largest_share(self) -> float:
         assert self.meat is not None
-        undefined: Array = share <= _NO_INFORMATION * np.abs(self.meat.diagonal()).max(initial=0)
+        return float(max(map(abs, self.meat.diagonal().tolist()), default=0))
+
+    def _undefined(self, unit: Array, share: Array) -> Array:
+        undefined: Array = share <= _NO_INFORMATION * self._largest_share
         if self.unknown is not None:
             undefined |= np.einsum("ij,ij->i", unit @ self.unknown, unit) > _DEPENDENCE
         return undefined

@@ -27,6 +27,8 @@ def t_critical(tail: float, df: Any) -> Any:
     """The t that leaves `tail` above it."""
     if not isinstance(df, np.ndarray):
         return _t_critical(tail, df)
+    if len(df) <= 64:
+        return np.array([_t_critical(tail, each) for each in df.tolist()])
     distinct = np.unique(df)
     return -special.stdtrit(distinct, tail)[distinct.searchsorted(df)]
 

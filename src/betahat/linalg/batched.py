@@ -1,47 +1,41 @@
-"""Many small factorisations at once. The batch is the last axis, so every step is one long vector operation.
-
-Only the arrays' own namespace is used, so the same code serves any library that follows the array API.
-"""
+"""Many small factorisations at once. The batch is the last axis, so every step is one long vector operation."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 
 from betahat.arrays import Array
 
 
-def cholesky_batch(grams: Any, floors: Any) -> tuple[Any, Any]:
+def cholesky_batch(grams: Array, floors: Array) -> tuple[Array, Array]:
     """Upper factors of k x k x batch matrices, and which pivots exceeded their floors. A skipped column's row is 0."""
-    xp, size = grams.__array_namespace__(), grams.shape[0]
-    triangle = xp.zeros_like(grams)
-    kept = []
-    for j in range(size):
-        row = grams[j, j:, :]
-        for i in range(j):
-            row = row - triangle[i, j, :] * triangle[i, j:, :]
-        kept.append(row[0, :] > floors[j, :] ** 2)
-        triangle[j, j:, :] = row / xp.sqrt(xp.where(kept[-1], row[0, :], xp.inf))
-    return triangle, xp.stack(kept)
+    triangle, kept, least = np.zeros(grams.shape), np.empty(grams.shape[1:], bool), floors * floors
+    for j in range(len(grams)):
+        row = grams[j, j:] - np.einsum("ib,ijb->jb", triangle[:j, j], triangle[:j, j:]) if j else grams[0]
+        usable = np.greater(row[0], least[j], out=kept[j])
+        np.divide(row, np.sqrt(np.where(usable, row[0], np.inf)), out=triangle[j, j:])
+    return triangle, kept
 
 
-def invert_upper_batch(triangle: Any) -> Any:
+def invert_upper_batch(triangle: Array) -> Array:
     """The inverses on the kept columns; rows and columns of skipped ones are 0."""
-    xp, size = triangle.__array_namespace__(), triangle.shape[0]
-    inverse = xp.zeros_like(triangle)
-    for i in range(size - 1, -1, -1):
-        row = xp.zeros_like(triangle[i, i:, :])
-        row[0, :] = 1
-        for j in range(i + 1, size):
-            row[j - i :, :] -= triangle[i, j, :] * inverse[j, j:, :]
-        inverse[i, i:, :] = row / xp.where(triangle[i, i, :] > 0, triangle[i, i, :], xp.inf)
+    inverse, pivots = np.zeros(triangle.shape), triangle.diagonal().T
+    pivots = np.where(pivots > 0, pivots, np.inf)
+    diagonals(inverse)[:], negated = 1 / pivots, -pivots
+    for i in reversed(range(len(triangle) - 1)):
+        later = slice(i + 1, None)
+        np.divide(np.einsum("jb,jkb->kb", triangle[i, later], inverse[later, later]), negated[i], out=inverse[i, later])
     return inverse
 
 
-def apply(matrix: Any, vectors: Any) -> Any:
+def diagonals(matrices: Array) -> Array:
+    """A view, k x batch, that can be written to."""
+    return np.asarray(np.einsum("iib->ib", matrices))
+
+
+def apply(matrix: Array, vectors: Array) -> Array:
     """One m x k matrix, or batch x m x k of them, times k x batch vectors."""
-    return matrix @ vectors if matrix.ndim == 2 else (matrix @ vectors.T[..., None])[..., 0].T
+    return np.asarray(matrix @ vectors if matrix.ndim == 2 else (matrix @ vectors.T[..., None])[..., 0].T)
 
 
 def row_products(rows: Array) -> Array:

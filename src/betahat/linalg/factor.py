@@ -82,9 +82,7 @@ def prior_weights(block: Block) -> Array | None:
     return block.weights
 
 
-def factorise(
-    rows: Rows, gram: Array, rounding: Callable[[Array], Array], weigh: Weigh, whole: Array | None
-) -> Factor:
+def factorise(rows: Rows, gram: Array, rounding: Callable[[Array], Array], weigh: Weigh, whole: Array | None) -> Factor:
     """The factor of the design whose Gram matrix under `weigh` is `gram`.
 
     Column j is aliased when its residual is at most 2⁻⁵²(10 S_raw + √n S), where S = ‖z_j‖ + Σ|c_k|‖z_k‖ for its

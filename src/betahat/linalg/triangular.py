@@ -79,6 +79,13 @@ def invert_upper(triangle: Array) -> Array:
     return inverse
 
 
+def symmetric_eigen(matrix: Array) -> tuple[Array, Array]:
+    """As `numpy.linalg.eigh`, in half the time for a small matrix. It gives NaN where that raises."""
+    with blas_threads_for(len(matrix)):
+        values, vectors, _ = lapack.dsyevd(matrix) if len(matrix) else (np.empty(0), matrix, 0)
+    return values, vectors
+
+
 def solve_upper_transposed(triangle: Array, right: Array) -> Array:
     solution: Array = blas.dtrsv(triangle, right, trans=1) if len(right) else right
     return solution

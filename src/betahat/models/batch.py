@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -46,9 +47,14 @@ class Batch:
     reasons: dict[int, str] = field(default_factory=dict)
 
     @staticmethod
+    def of(schema: Schema, solved: Solved, counts: Array) -> Batch:
+        """`counts` are each problem's sums of `row_counts`."""
+        nobs, nothing = np.rint(counts[1]).astype(np.int64), np.zeros(counts.shape[1], bool)
+        return Batch(schema.names, solved, nobs, counts[2], nothing | (schema.layout.constant is not None), nothing)
+
+    @staticmethod
     def blank(schema: Schema, count: int) -> Batch:
-        solved, centred = Solved.blank(len(schema.names), count), np.full(count, schema.layout.constant is not None)
-        return Batch(schema.names, solved, np.zeros(count, np.int64), np.zeros(count), centred, np.zeros(count, bool))
+        return Batch.of(schema, Solved.blank(len(schema.names), count), np.zeros((3, count)))
 
     @staticmethod
     def joined(parts: list[Batch]) -> Batch:
@@ -64,13 +70,13 @@ class Batch:
         return Batch(parts[0].names, solved, reasons=reasons, **arrays(parts))
 
     def put_many(self, places: Array | slice, solved: Solved, counts: Array) -> None:
-        """`counts` are each problem's sums of `row_counts`."""
         self.solved.put(places, solved)
         self.nobs[places], self.log_weights[places] = counts[1].round(), counts[2]
 
     def completed(self, fit: Callable[[int], LinearFit]) -> Batch:
         """Fit singly whatever the batched solver could not vouch for."""
-        places = np.flatnonzero(~self.solved.sound).tolist()
+        if not (places := (~self.solved.sound).nonzero()[0].tolist()):
+            return self
         with progress("Fitting") as report:
             for done, place in enumerate(places):
                 try:
@@ -100,22 +106,23 @@ class Batch:
         same_error = abs(fit._solved.residual_norm - solved.residual_norm[place]) <= slack
         return bool(fit.nobs == self.nobs[place] and same_error and not moved.any())
 
+    @cached_property
     def _sigma(self) -> tuple[Array, Array]:
         df = self.nobs - self.solved.rank
         return df, self.solved.residual_norm / np.sqrt(np.where(df > 0, df, np.nan))
 
     def standard_errors(self) -> Array:
-        return np.asarray(self.solved.spreads * np.where(self.at_boundary, np.nan, self._sigma()[1]))
+        return np.asarray(self.solved.spreads * np.where(self.at_boundary, np.nan, self._sigma[1]))
 
     def columns(self, level: float, alternative: str) -> Columns:
-        solved, dfs = self.solved, np.where(self.nobs > 0, self._sigma()[0], np.nan).repeat(len(self.names))
+        solved, dfs = self.solved, np.where(self.nobs > 0, self._sigma[0], np.nan).repeat(len(self.names))
         parts = solved.coef, self.standard_errors(), solved.spreads * solved.noise, solved.estimable
         coef, se, noise, estimable = (part.T.ravel() for part in parts)
         return tested_columns(coef, se, dfs, noise, estimable, level, alternative)
 
     @np.errstate(all="ignore")
     def stats(self) -> Columns:
-        solved, n, (df, sigma) = self.solved, self.nobs, self._sigma()
+        solved, n, (df, sigma) = self.solved, self.nobs, self._sigma
         scale = np.hypot(solved.explained_norm, solved.residual_norm)
         explained = solved.explained_norm / scale * np.abs(solved.explained_norm / scale)
         r2 = explained / (explained + np.square(solved.residual_norm / scale))

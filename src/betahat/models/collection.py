@@ -29,9 +29,9 @@ def crossed_index(outer: Any, inner: Any) -> Any:
 
     levels: Any = []
     codes: Any = []
-    for index, spread in ((outer, lambda c: c.repeat(len(inner))), (inner, lambda c: np.tile(c, len(outer)))):
+    for index, places in zip((outer, inner), np.indices((len(outer), len(inner))).reshape(2, -1), strict=True):
         levels += index.levels if index.nlevels > 1 else [index]
-        codes += map(spread, index.codes if index.nlevels > 1 else [np.arange(len(index))])
+        codes += [own[places] for own in index.codes] if index.nlevels > 1 else [places]
     return pd.MultiIndex(levels, codes, names=[*outer.names, *inner.names], verify_integrity=False)
 
 

@@ -57,7 +57,7 @@ class _Passes:
     def _columns(self, block: Block) -> tuple[Array, Array]:
         group = block.extra[_GROUP]
         assert isinstance(group, Categories)
-        codes, values = group.codes.astype(np.intp, copy=False), np.vstack([block.x.dense(), block.target])
+        codes, values = group.codes.astype(np.intp, copy=False), np.concatenate([block.x.dense(), block.target[None]])
         if self.centres is not None:
             values[1:] -= self.centres[1:].take(codes, axis=1)
         return codes, values
@@ -79,7 +79,7 @@ class _Passes:
             return grouped_grams(codes, count, values, block.weights), totals, counts
 
         grams, totals, counts = self._reduce(of_block)
-        totals = np.vstack([grams[0], grams[0, 0]]) if totals is None else totals
+        totals = np.concatenate([grams[0], grams[0, :1]]) if totals is None else totals
         return grams, totals, np.array([totals[-1], totals[-1], np.zeros(count)]) if counts is None else counts
 
     def again(self, chosen: Array, mix: Array) -> Array:
@@ -104,7 +104,7 @@ class Groups:
     def __init__(self, formula: Formula, table: Table, groups: Categories, options: Options) -> None:
         self.groups, self.options, self.count = groups, options, len(groups.levels)
         plan, sample = make_plan(formula, table, "numbers", options.not_in_dot)
-        required = [_GROUP] if groups.codes.min(initial=0) < 0 else []
+        required = [_GROUP] if np.count_nonzero(groups.codes < 0) else []
         grouped = table.attach(_GROUP, groups)
         self.reader, source = make_reader(plan, grouped, sample, options.weights, options.freq, required)
         self.table = source.load(())
@@ -131,29 +131,30 @@ class Groups:
 
     def solve(self) -> Batch:
         schema = self.design.schema
-        batch = Batch.blank(schema, self.count)
-        if self.options.restrict is None and suits_batch(len(schema.names), self.count):
-            passes = _Passes(self.design, self.count)
+        if self.options.restrict is not None or not suits_batch(len(schema.names), self.count):
+            return Batch.blank(schema, self.count).completed(self.fit)
+        passes = _Passes(self.design, self.count)
+        grams, totals, counts = passes.sums()
+        if (centres := self._own_centres(grams)) is not None:
+            passes = _Passes(self.design.uncentred(), self.count, centres)
             grams, totals, counts = passes.sums()
-            if (centres := self._own_centres(grams)) is not None:
-                passes = _Passes(self.design.uncentred(), self.count, centres)
-                grams, totals, counts = passes.sums()
-            shifts = np.full(self.count, passes.design.schema.reader.centring.targets[0])
-            problems = Problems(passes.design.schema, grams, totals, counts[0], shifts, centres)
-            batch.put_many(slice(None), solve_many(problems, passes.again), counts)
-        return batch.completed(self.fit)
+        shifts = np.full(self.count, passes.design.schema.reader.centring.targets[0])
+        problems = Problems(passes.design.schema, grams, totals, counts[0], shifts, centres)
+        return Batch.of(schema, solve_many(problems, passes.again), counts).completed(self.fit)
 
     def _own_centres(self, grams: Array) -> Array | None:
         """Each group's means of the raw [Z y], where many groups lie far from the common centre."""
-        schema, size = self.design.schema, len(grams)
-        if not schema.plan.intercept or any(piece.monomial and piece.factors for piece in schema.plan.pieces):
+        schema, size, few = self.design.schema, len(grams), FEW_PROBLEMS // 10
+        if self.count <= few or not schema.plan.intercept or schema.reader.structure.degree > 1:
+            return None
+        if any(piece.monomial and piece.factors for piece in schema.plan.pieces):
             return None
         numeric = np.append(~schema.layout.whole, True)
         numeric[: size - 1] &= schema.layout.column_rows != schema.reader.structure.unit
         with np.errstate(all="ignore"):
             means = grams[0] / grams[0, 0]
             distant = (means * grams[0] > 0.99 * grams[range(size), range(size)]) & (grams[0, 0] > 0)
-        if schema.reader.structure.degree > 1 or np.count_nonzero(distant[numeric].any(axis=0)) <= FEW_PROBLEMS // 10:
+        if np.count_nonzero(distant[numeric].any(axis=0)) <= few:
             return None
         raw = np.vstack([schema.basis.uncentred_columns(means[:-1].T).T, means[-1] + schema.reader.centring.targets[0]])
         return np.asarray(np.nan_to_num(raw) * numeric[:, None])

@@ -22,6 +22,7 @@ from betahat.inference.scores import Scores
 from betahat.linalg.factor import Factor
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.subspace import Subspace
+from betahat.linalg.triangular import symmetric_eigen
 from betahat.models.collection import Fits
 from betahat.models.formula_fit import TargetFit, target_estimates
 from betahat.solvers.quantile import QuantileSolver
@@ -138,14 +139,14 @@ def _density_scores(design: Design, problem: _Problem, coef: Array, tau: float) 
     rise, sizes = below - above, np.maximum(np.abs(block.target - below), np.abs(block.target - above))
     rising = rise > _ROUNDING * (sizes + np.abs(rise).max())
     # Densities are relative to the mean one, whose inverse is the scale.
-    mean_rise = float(rise[rising].mean()) if rising.any() else math.nan
+    mean_rise = float(rise.dot(rising)) / (np.count_nonzero(rising) or math.nan)
     densities = block.weighted(np.divide(mean_rise, rise, out=np.zeros(len(rise)), where=rising))
     axes, scale = subspace.spread(subspace.locate(factor, factor.root)), mean_rise / (2 * width)
-    values, vectors = np.linalg.eigh(axes.T @ np.asarray(problem.solver.exact.x.gram(densities)) @ axes)
+    values, vectors = symmetric_eigen(axes.T.dot(np.asarray(problem.solver.exact.x.gram(densities))).dot(axes))
     flat = values <= 1e-12 * values.max(initial=0)
-    inverse = (vectors / np.where(flat, np.inf, values)) @ vectors.T
-    unknown = vectors[:, flat] @ vectors[:, flat].T if flat.any() else None
-    noise = _ROUNDING * float(sizes.mean())
+    inverse = (vectors / np.where(flat, np.inf, values)).dot(vectors.T)
+    unknown = vectors[:, flat] @ vectors[:, flat].T if np.count_nonzero(flat) else None
+    noise = _ROUNDING * float(sizes.sum()) / len(sizes)
 
     def of_block(block: Block) -> tuple[Array, None]:
         return scale * block.weighted(tau - (block.target - block.x.times(coef) < -noise)), None
@@ -161,7 +162,7 @@ def _local_density_covariance(
     (scores, unknown), weights = _density_scores(design, problem, coef, tau), problem.block.weights
     assert scores.inverse_jacobian is not None
     if weights is None:
-        meat = scores.inverse_jacobian @ scores.inverse_jacobian
+        meat = scores.inverse_jacobian.dot(scores.inverse_jacobian)
     else:
         meat = scores.meat(np.asarray(scores.parts(problem.block)[0].gram(weights * weights)))
     return Covariance(scores.scale, scores.classical.df, "local density", tau * (1 - tau) * meat, unknown)

@@ -148,7 +148,9 @@ def _results(
     columns: dict[str, Any] = {}
     if method != "exhaustive":
         changes = [(labels[next(iter(a.terms ^ b.terms))], a.terms < b.terms) for a, b in pairwise(models)]
-        columns["action"] = pd.array(["start", *(f"{'+' if added else '-'} {label}" for label, added in changes)], "str")
+        columns["action"] = pd.array(
+            ["start", *(f"{'+' if added else '-'} {label}" for label, added in changes)], "str"
+        )
     terms = [" + ".join([labels[t] for t in sorted(model.terms)]) or str(candidates.base_rank) for model in models]
     with np.errstate(all="ignore"):
         columns |= {

@@ -72,7 +72,7 @@ def _moves_within(singular: Array, along: Array, reach: float) -> Array:
 def not_identified(directions: Array, names: Sequence[str]) -> NotIdentifiedError:
     """`directions` are columns along which nothing changes, in units in which the parameters are comparable."""
     shares = (np.abs(directions) / np.abs(directions).max(axis=0)).max(axis=1)
-    involved = [name for name, share in zip(names, shares, strict=True) if share > 1e-4]
+    involved = [name for name, share in zip(names, shares, strict=True) if not share <= 1e-4]
     fault = "has no effect, so it is" if len(involved) == 1 else "can change together without any effect, so they are"
     return NotIdentifiedError(
         f"The Jacobian is singular: {listing(involved)} {fault} not identified. Fix or remove a parameter. "

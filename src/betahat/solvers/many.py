@@ -12,7 +12,7 @@ import numpy as np
 
 from betahat.arrays import EPS, Array
 from betahat.design.schema import Schema
-from betahat.linalg.batched import cholesky_batch, invert_upper_batch
+from betahat.linalg.batched import cholesky_batch, diagonals, invert_upper_batch
 from betahat.linalg.factor import UNRESOLVED, rank_tolerance
 
 FEW_PROBLEMS = 100
@@ -83,7 +83,7 @@ class Problems:
         if self.centres is not None:
             rounding = rounding + np.abs(self.centres[:-1]) * root_weight
         response = EPS * (np.abs(self.levels) * root_weight + 2 * norms[-1])
-        return np.vstack([rank_tolerance(rounding, norms[:-1], self.rows), response])
+        return np.concatenate([rank_tolerance(rounding, norms[:-1], self.rows), response[None]])
 
     def to_user(self, working: Array) -> Array:
         if self.centres is not None:
@@ -115,14 +115,14 @@ class _Factored:
 
     @staticmethod
     def of(grams: Array, mix: Array | None, floors: Array) -> _Factored:
-        diagonal, squares = np.diag_indices(len(grams)), grams.diagonal().T
-        triangle, kept = cholesky_batch(grams, np.maximum(floors, np.sqrt(squares) / UNRESOLVED))
+        norms = np.sqrt(squares := grams.diagonal().T)
+        triangle, kept = cholesky_batch(grams, np.maximum(floors, norms / UNRESOLVED))
         root = invert_upper_batch(triangle)
-        triangle[diagonal] = 0
+        diagonals(triangle)[:] = 0
         residuals = -_times(root, triangle)
-        residuals[diagonal] = 1
+        diagonals(residuals)[:] = 1
         lengths = np.sqrt(np.maximum(squares - np.einsum("ijb,ijb->jb", triangle, triangle), 0))
-        cancelled = _term_sizes(np.sqrt(squares), residuals)
+        cancelled = _term_sizes(norms, residuals)
         if mix is not None:
             root, residuals = _times(mix, root), _times(mix, residuals)
         return _Factored(root, kept, residuals, lengths, cancelled)
@@ -134,6 +134,8 @@ def solve_many(problems: Problems, again: Callable[[Array, Array], Array]) -> So
     tolerances = problems.tolerances()
     first = _Factored.of(problems.grams, None, tolerances)
     solved = _judged(problems, first, tolerances, GRAM_GROWTH)
+    if len(solved.sound) - np.count_nonzero(solved.sound) <= FEW_PROBLEMS:
+        return solved
     chosen = np.flatnonzero(~solved.sound & (problems.rows > 0) & np.isfinite(first.cancelled).all(axis=0))
     if len(chosen) > FEW_PROBLEMS:
         mix, tolerances = first.residuals[..., chosen], tolerances[:, chosen]
@@ -148,27 +150,30 @@ def _judged(problems: Problems, found: _Factored, tolerances: Array, limit: floa
     width, kept, lengths = len(norms) - 1, found.kept, found.lengths
     allowed, terms = np.einsum("ib,ijb->jb", tolerances, np.abs(found.residuals)), _term_sizes(norms, found.residuals)
     accurate = (found.cancelled <= GRAM_GROWTH * lengths) & (terms <= limit * lengths) & (lengths > allowed)
-    dependent = lengths + 4 * EPS**0.5 * found.cancelled <= allowed
-    sound = np.where(kept, accurate, dependent).all(axis=0) & (problems.rows > 0)
+    if not (all_kept := np.count_nonzero(kept) == kept.size):
+        accurate = np.where(kept, accurate, lengths + 4 * EPS**0.5 * found.cancelled <= allowed)
+    sound = accurate.all(axis=0) & (problems.rows > 0)
     sound &= (norms[-1] == 0) | ((norms[-1] > 1e-140) & (norms[-1] < 1e140))
 
     theta, root, aliased = -found.residuals[:width, width], found.root[:width, :width], ~kept[:width]
     coef = problems.to_user(theta if constant is None else theta + constant[:, None] * problems.levels)
     user_root = problems.to_user(root)
     spreads, estimable = np.sqrt(np.einsum("ijb,ijb->ib", user_root, user_root)), ~aliased
-    sound &= np.where(aliased, (spreads == 0) & (coef == 0), (spreads > 0) & (spreads < np.inf)).all(axis=0)
-    if aliased.any():
+    as_expected = (spreads > 0) & (spreads < np.inf)
+    if not all_kept and aliased.any():
+        as_expected = np.where(aliased, (spreads == 0) & (coef == 0), as_expected)
+        coef[aliased] = np.nan
         null = problems.to_user(found.residuals[:width, :width] * aliased)
         estimable = (np.abs(null) <= spreads[:, None] * (allowed + 1e-11 * terms)[:width]).all(axis=1)
+    sound &= as_expected.all(axis=0)
 
-    residual, total, rank = np.where(kept[width], lengths[width], 0), norms[-1] ** 2, kept[:width].sum(axis=0)
+    residual, total, rank = lengths[width] * kept[width], norms[-1] ** 2, kept[:width].sum(axis=0)
     if constant is None:
         # Columns that add up to a constant unannounced change R², and are rare: a single fit finds them.
         sound &= np.square(np.einsum("ijb,ib->jb", root, totals[:width])).sum(axis=0) < (1 - 1e-6) * totals[-1]
     else:
         total = total - totals[width] ** 2 / totals[-1]
-        flat = total <= allowed[width] ** 2
         sound &= (total * REFINED_GROWTH >= norms[-1] ** 2) | (norms[-1] <= allowed[width])
-        total = np.where(flat, 0, total)
-    explained = np.where(rank > (constant is not None), np.sqrt(np.maximum(total - residual**2, 0)), 0)
-    return Solved(np.where(aliased, np.nan, coef), spreads, estimable, rank, residual, explained, allowed[width], sound)
+        total[total <= allowed[width] ** 2] = 0
+    explained = np.sqrt(np.maximum(total - residual**2, 0)) * (rank > (constant is not None))
+    return Solved(coef, spreads, estimable, rank, residual, explained, allowed[width], sound)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ from betahat.arrays import Array
 from betahat.errors import ConvergenceError
 from betahat.linalg.least_squares import length
 from betahat.linalg.products import cross_product
+from betahat.linalg.triangular import solve_definite, symmetric_eigen
 from betahat.solvers.damped import not_identified
 from betahat.solvers.differences import nudged
 from betahat.solvers.objective import STEP, Objective, root_mean_square
@@ -37,6 +39,20 @@ class Minimum:
 
 def minimise(objective: Objective, names: Sequence[str]) -> Minimum:
     """Call with floating-point warnings off."""
+    start = objective.point
+    try:
+        return _minimise(objective, names)
+    except ConvergenceError as failure:
+        # A step may have leapt over a pole at 0, as of a shape or a variance, to where the loss means nothing.
+        low, high = np.where(start > 0, 0, -np.inf), np.where(start < 0, 0, np.inf)
+        within = Objective(objective.loss, start, np.maximum(objective.low, low), np.minimum(objective.high, high))
+        with suppress(ConvergenceError):
+            if start.any() and (found := _minimise(within, names)).influence is not None:
+                return found
+        raise failure from None
+
+
+def _minimise(objective: Objective, names: Sequence[str]) -> Minimum:
     start, settled = objective.point, False
     for _ in range(_MOST_ROUNDS):
         _descend(objective)
@@ -61,19 +77,21 @@ def _descend(objective: Objective) -> None:
     last: tuple[Array, Array, Array, float] | None = None
     for _ in range(200 + 20 * count):
         scores = objective.scores() / (objective.size * STEP)
-        point, units, size, gradient = objective.point, objective.steps / STEP, objective.size, scores.mean(axis=1)
+        point, units, size = objective.point, objective.steps / STEP, objective.size
+        gradient = scores.sum(axis=1) / scores.shape[1]
         if last is not None:
             last_point, last_gradient, last_units, last_size = last
             rescale, growth = units / last_units, last_size / size
-            hessian = hessian * np.outer(rescale, rescale) * growth
+            hessian = hessian * rescale[:, None] * (rescale * growth)
             hessian = _bfgs_update(hessian, (point - last_point) / units, gradient - last_gradient * rescale * growth)
-        if fresh := last is None or not np.isfinite(hessian).all():
+        if fresh := last is None or not math.isfinite(hessian.sum()):
             hessian = np.nan_to_num(cross_product(scores)) / scores.shape[1] + 1e-12 * np.eye(count)
-        free = ~(((point <= objective.low) & (gradient >= 0)) | ((point >= objective.high) & (gradient <= 0)))
-        direction = np.zeros(count)
-        direction[free] = -np.linalg.lstsq(hessian[np.ix_(free, free)], gradient[free], rcond=1e-15)[0]
+        direction, definite = solve_definite(hessian, -gradient)
+        if (held := objective.held(gradient)) is not None or not definite:
+            free, direction = np.ones(count, bool) if held is None else ~held, np.zeros(count)
+            direction[free] = -np.linalg.lstsq(hessian[np.ix_(free, free)], gradient[free], rcond=1e-15)[0]
         before = objective.value
-        found = objective.line_search(direction * units) if -direction @ gradient > 1e-14 else None
+        found = objective.line_search(direction * units) if direction.dot(gradient) < -1e-14 else None
         if found is not None:
             objective.move(found)
         slow += before - objective.value < 1e-9 * size
@@ -83,11 +101,10 @@ def _descend(objective: Objective) -> None:
 
 
 def _bfgs_update(hessian: Array, moved: Array, turned: Array) -> Array:
-    if not moved @ turned > 1e-10 * length(moved) * length(turned):
+    if not (bend := moved.dot(turned)) > 1e-10 * length(moved) * length(turned):
         return hessian
-    pushed = hessian @ moved
-    gained, lost = np.outer(turned, turned / (moved @ turned)), np.outer(pushed, pushed / (moved @ pushed))
-    return np.asarray(hessian + gained - lost)
+    pushed = hessian.dot(moved)
+    return np.asarray(hessian + turned[:, None] * (turned / bend) - pushed[:, None] * (pushed / moved.dot(pushed)))
 
 
 def _polish(objective: Objective, names: Sequence[str]) -> Array | None:
@@ -97,7 +114,7 @@ def _polish(objective: Objective, names: Sequence[str]) -> Array | None:
         if (local := objective.curvature(directions)) is None:
             return None
         roots = np.sqrt(local.scales)
-        values, axes = np.linalg.eigh(local.hessian / np.outer(roots, roots))
+        values, axes = symmetric_eigen(local.hessian / (roots[:, None] * roots))
         axes, directions, sizes = axes / roots[:, None], local.steps, np.abs(values)
         if sizes.min() < 0.01 * sizes.max() and turns < _MOST_TURNS:
             # Differences along the principal axes resolve curvature that correlation hides.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
+from scipy.linalg.blas import dasum
 
 from betahat.arrays import EPS, Array
 from betahat.errors import ConvergenceError
@@ -64,6 +65,12 @@ class Objective:
     def allows(self, point: Array) -> bool:
         return not self._bounded or bool((self.within(point) == point).all())
 
+    def held(self, gradient: Array) -> Array | None:
+        """Which parameters the slope presses against their bounds; None where there are no bounds."""
+        if not self._bounded:
+            return None
+        return np.asarray(((self.point <= self.low) & (gradient >= 0)) | ((self.point >= self.high) & (gradient <= 0)))
+
     def value_at(self, point: Array) -> float:
         value = float(self.loss(point).sum()) / len(self.losses)
         return math.inf if math.isnan(value) else value
@@ -77,9 +84,11 @@ class Objective:
         for j, axis in enumerate(np.diag(self.steps)):
 
             def change(multiple: float, axis: Array = axis) -> tuple[float, tuple[Array, Array, Array]]:
-                ahead, behind = (self.within(self.point + side * multiple * axis) for side in (1, -1))
+                step = axis if multiple == 1 else multiple * axis
+                ahead, behind = self.within(self.point + step), self.within(self.point - step)
                 up, down = self.change_at(ahead), self.change_at(behind)
-                moved = float(np.maximum(root_mean_square(up), root_mean_square(down)))
+                sizes = root_mean_square(up), root_mean_square(down)
+                moved = math.nan if math.isnan(sum(sizes)) else max(sizes)
                 return moved / self.size, (ahead, behind, up - down)
 
             moved, (ahead, behind, difference) = tuned(change, STEP)
@@ -115,12 +124,12 @@ class Objective:
             bend, wider = up + down, (far_up + far_down) / _WIDE**2
             noises.append(rounding * (1 + STEP * np.abs(step / self.steps).max()))
             # At a kink the second difference grows as the step shrinks; elsewhere it stays.
-            if not np.abs(bend - wider).mean() <= 0.2 * np.abs(wider).mean() + 100 * noises[-1]:
+            if not dasum(bend - wider) <= 0.2 * dasum(wider) + 100 * noises[-1] * len(bend):
                 return None
             steps.append(step)
             bends.append(bend)
             scores.append((_WIDE**3 * (up - down) - (far_up - far_down)) / (2 * (_WIDE**3 - _WIDE)))  # Richardson
-        hessian = np.diag([bend.mean() for bend in bends])
+        hessian = np.diag(np.mean(bends, axis=1))
         for i, j in combinations(range(len(hessian)), 2):
             both = steps[i] + steps[j]
             bend = self.change_at(point + both) + self.change_at(point - both)
@@ -134,8 +143,8 @@ class Objective:
 
         def change(multiple: float) -> tuple[float, tuple[Array, Array, Array]]:
             step = representable(self.point, min(multiple, longest) * direction)
-            up, down = (self.change_at(self.within(self.point + side * step)) for side in (1, -1))
-            bend, slope = np.abs(up + down).sum(), np.abs(up - down).sum()
+            up, down = self.change_at(self.within(self.point + step)), self.change_at(self.within(self.point - step))
+            bend, slope = np.float64(dasum(up + down)), dasum(up - down)
             size = float(np.fmin(bend / slope, STEP * np.sqrt(bend / (_CLEAR_OF_ROUNDING * rounding * len(up)))))
             return STEP if multiple >= longest and size < STEP else size, (step, up, down)
 

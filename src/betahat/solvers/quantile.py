@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg.blas import daxpy, dger
+from scipy.linalg.lapack import dgesv
 
 from betahat.arrays import Array
 from betahat.errors import ConvergenceError
@@ -25,6 +27,13 @@ _OPTIMAL = 1e-10
 _NO_MOVE = 1e-11
 _TINY = 1e-300
 _JITTERS = (1e-9, 1e-12, 1e-15)
+
+
+def _draws(count: int) -> Array:
+    return np.random.default_rng(0).random(count) - 0.5
+
+
+_FIRST_DRAWS = _draws(2000)  # seeding a generator costs as much as several steps
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class Program:
         return Program(self.x.take(rows), self.subspace, self.y[rows], self.weights[rows])
 
     def with_response(self, y: Array) -> Program:
-        program = replace(self, y=y)
+        program = Program(self.x, self.subspace, y, self.weights, self.extra)
         vars(program).update(metric=self.metric, root=self.root)
         return program
 
@@ -120,49 +129,48 @@ def simplex(program: Program, tau: float, start: Array) -> tuple[Array, Array]:
 
     The first steps bring one row each into the basis. Call with floating-point warnings off.
     """
-    weights, metric, edges, point = program.weights, program.metric, program.root.T.copy(), start
+    weights, metric, edges, point = program.weights, program.metric, program.root.T.copy(), start.copy()
     rank, residuals = len(edges), program.y - program.times(point)
-    basis, basis_weights = np.zeros(rank, np.intp), np.zeros(rank)
+    # A row that leaves the basis starts to cost: its slope may lie within `leeways` of `middles`.
+    basis, middles, leeways = np.zeros(rank, np.intp), np.zeros(rank), np.zeros(rank)
     # A row in the basis has no slope, and an infinite residual keeps it out of the line search.
-    slopes_below, slopes_above = weights * (tau - 1), weights * tau
-    for step in range(100 * rank + 1000):
-        descents = edges.dot(program.cross(np.where(residuals < 0, slopes_below, slopes_above)))
+    slopes_above, free_weights = weights * tau, weights.copy()
+    for step in range(100 * rank + 1000 if rank else 0):
+        descents = edges.dot(program.cross(slopes_above - free_weights * np.signbit(residuals)))
         if step < rank:
-            leaving, gain = step, abs(descents[step])
+            leaving, gain = step, abs(descents.item(step))
         else:
-            # A row that leaves the basis starts to cost, on the side that it moves to.
-            gains = np.abs(descents - (0.5 - tau) * basis_weights) - (0.5 + _OPTIMAL) * basis_weights
-            if not rank or gains[gains.argmax()] <= 0:
-                return point, basis
+            gains = np.abs(descents - middles) - leeways
             leaving = int((gains / np.sqrt(np.vecdot(edges, edges.dot(metric)))).argmax())
-            gain = gains[leaving]
-        for sign in (1, -1) if descents[leaving] > 0 else (-1, 1):
-            moves = program.times(edges[leaving] if sign > 0 else -edges[leaving])
-            if (entering := _crossing(moves, residuals, weights, gain)) is not None:
-                break
-        else:
+            if (gain := gains.item(leaving)) <= 0:
+                return point, basis
+        edge, ahead = edges[leaving], 1 if descents.item(leaving) > 0 else -1
+        moves = program.times(edge)
+        entering = _crossing(moves, ahead, residuals, weights, gain)
+        if entering is None and (entering := _crossing(moves, ahead := -ahead, residuals, weights, gain)) is None:
             break
-        distance = residuals[entering] / moves[entering]
-        point = point + (sign * distance) * edges[leaving]
-        residuals -= distance * moves
+        pivot, weight = moves.item(entering), weights.item(entering)
+        distance = residuals.item(entering) / pivot
+        point, residuals = daxpy(edge, point, rank, distance), daxpy(moves, residuals, len(moves), -distance)
         if step >= rank:
-            left, weight = basis[leaving], basis_weights[leaving]
-            residuals[left] = -sign * max(distance, _TINY)
-            slopes_below[left], slopes_above[left] = weight * (tau - 1), weight * tau
-        residuals[entering], slopes_below[entering], slopes_above[entering] = np.inf, 0, 0
-        along = edges.dot(program.row(entering))
-        edge = edges[leaving] / along[leaving]
-        edges -= along[:, None] * edge
-        edges[leaving], basis[leaving], basis_weights[leaving] = edge, entering, weights[entering]
+            left = basis.item(leaving)
+            residuals[left], free_weights[left] = -ahead * max(ahead * distance, _TINY), weights.item(left)
+            slopes_above[left] = weights.item(left) * tau
+        residuals[entering], free_weights[entering], slopes_above[entering] = np.inf, 0, 0
+        edge = edge / pivot
+        edges = dger(-1.0, edge, edges.dot(program.row(entering)), 1, 1, edges.T, 1, 1, 1).T
+        edges[leaving], basis[leaving] = edge, entering
+        middles[leaving], leeways[leaving] = (0.5 - tau) * weight, (0.5 + _OPTIMAL) * weight
+    if not rank:
+        return point, basis
     raise ConvergenceError(
         "The quantile fit did not reach its minimum. Remove nearly collinear terms, or extreme weights."
     )
 
 
-def _crossing(moves: Array, residuals: Array, weights: Array, gain: float) -> int | None:
+def _crossing(moves: Array, sign: int, residuals: Array, weights: Array, gain: float) -> int | None:
     """The row at which the loss stops falling, as the rows passed use up the `gain`; None if no row lies ahead."""
-    sizes = np.abs(moves)
-    lateness = np.where(sizes > _NO_MOVE * sizes[sizes.argmax()], moves / -residuals, 0)  # -1 / distance
+    sizes, lateness = np.abs(moves), (-moves if sign > 0 else moves) / residuals  # -1 / distance
     if len(moves) > 4 * _NEAREST:
         nearest = lateness.argpartition(_NEAREST)[:_NEAREST]
         order = nearest[lateness[nearest].argsort()]
@@ -173,15 +181,18 @@ def _crossing(moves: Array, residuals: Array, weights: Array, gain: float) -> in
     else:
         order = lateness.argsort()
         costs = (sizes * weights).take(order)
-    place = costs.cumsum().searchsorted(gain)
-    if place == len(order) or not lateness[order[place]] < 0:
+    place = np.add.accumulate(costs).searchsorted(gain)
+    if place == len(order) or not lateness.item(order.item(place)) < 0:
         place = np.count_nonzero(lateness[order] < 0) - 1
-    return int(order[place]) if place >= 0 else None
+    if place < 0:
+        return None
+    row, least = order.item(place), _NO_MOVE * sizes.item(sizes.argmax())
+    return row if sizes.item(row) > least else _crossing(moves * (sizes > least), sign, residuals, weights, gain)
 
 
 def _vertex(program: Program, tau: float, start: Array | None) -> tuple[Array, Array]:
     if start is None:
-        start = program.root @ (program.root.T @ program.cross(program.weights * program.y))
+        start = program.root.dot(program.cross(program.weights * program.y).dot(program.root))
     if len(program.y) * len(start) > _SIMPLEX_WORK or len(start) > _SIMPLEX_COLUMNS:
         start = interior_point(program, tau, start, 1e-9)
     return simplex(program, tau, start)
@@ -200,7 +211,8 @@ class QuantileSolver:
         sizes = np.abs(self.exact.y)
         some = np.sort(sizes[:: max(1, len(sizes) // 1000)])
         sizes += some[(3 * len(some)) // 4] or sizes.max() or 1.0
-        return sizes * (np.random.default_rng(0).random(len(sizes)) - 0.5), 2e-14 * sizes
+        draws = _FIRST_DRAWS[: len(sizes)] if len(sizes) <= len(_FIRST_DRAWS) else _draws(len(sizes))
+        return sizes * draws, 2e-14 * sizes
 
     def solve(self, tau: float, start: Array | None = None) -> tuple[Array, Array]:
         """The minimiser and its residuals. Call with floating-point warnings off."""
@@ -210,12 +222,12 @@ class QuantileSolver:
             program = exact.with_response(exact.y + size * jitter)
             start, basis = find_vertex(program, tau, start)
             fitted = exact.times(start)
-            through = exact.root.T @ exact.subspace.cross(exact.x.take(basis).dense())
-            point = start + exact.root @ np.linalg.solve(through.T, (exact.y[basis] - fitted[basis]))
+            through = exact.subspace.cross(exact.x.take(basis).dense()).T.dot(exact.root)
+            point = start + exact.root.dot(dgesv(through, exact.y[basis] - fitted[basis])[2]) if len(basis) else start
             residuals = exact.y - exact.times(point)
             residuals[np.abs(residuals) <= rounding] = residuals[basis] = 0
             # The jittered problem's proof of optimality carries over unless the jitter moved a row across the fit.
-            if (residuals * (program.y - fitted)).min() >= 0:
+            if not np.count_nonzero(residuals * (program.y - fitted) < 0):
                 break
         return point, residuals
 

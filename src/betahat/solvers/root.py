@@ -15,7 +15,7 @@ import numpy as np
 from scipy.linalg import lapack
 from scipy.linalg.blas import dger
 
-from betahat.arrays import Array
+from betahat.arrays import Array, row_norms
 from betahat.errors import ConvergenceError, warn
 from betahat.linalg.least_squares import length
 from betahat.solvers.damped import damped_step, not_identified
@@ -51,7 +51,8 @@ class RootFinder:
         at_start: Array,
     ) -> None:
         self._equations, self._jacobian, self._names = Equations(psi, *at_start.shape), jacobian, names
-        self._move(start, self._equations.sketch(at_start))
+        self._first = self._equations.sketch(at_start)
+        self._move(start, self._first)
         self._steps = np.diag(first_steps(start, STEP))
         self._radius, self._iterations = 1 / STEP, 0
 
@@ -175,10 +176,7 @@ class RootFinder:
         if flat is not None or singular[-1] <= 1e-8 * singular[0]:
             raise not_identified(self._comparable(axes[-1:].T) if flat is None else flat, self._names)
         if tangent.one_sided:
-            raise ConvergenceError(
-                "The equations only approach 0 as the parameters grow, so they have no finite root "
-                "(as under separation). Remove a parameter, or add a penalty."
-            )
+            raise _root_at_infinity()
         inverse = axes.T.dot(left.T.dot(weights) / singular[:, None])
         step = inverse.dot(self._mean)
         if length(step) * STEP > (10 * _NEAR if stalled else _SOLVED):
@@ -197,10 +195,19 @@ class RootFinder:
         return crossed and bool(settled or close) and self._tangent(True).jumps
 
     def _root_at_jump(self) -> Root:
+        if (row_norms(self._here.T) <= 1e-10 * row_norms(self._first.T)).all():  # the jumps are ψ's last bits
+            raise _root_at_infinity()
         inverse = None
         if self._jacobian is not None and np.linalg.det(given := self._jacobian(self._point)):
             inverse = np.linalg.inv(given)
         return Root(self._point, inverse, self._iterations)
+
+
+def _root_at_infinity() -> ConvergenceError:
+    return ConvergenceError(
+        "The equations only approach 0 as the parameters grow, so they have no finite root "
+        "(as under separation). Remove a parameter, or add a penalty."
+    )
 
 
 def _sign_change(function: Callable[[float], float], start: float) -> float | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from scipy.linalg import lapack
@@ -141,16 +142,17 @@ class Equations:
         self, point: Array, here: Array, step: Array, first: Array, units: Array
     ) -> tuple[float, Array, Array, bool]:
         """For a `step` whose change, `first`, is off target: a better one's size, step and change, and whether ψ jumps."""
-        given = step
+        given, with_data = step, units < np.inf
+        probes = (self.at(point + far * step) - here for far in (1e8, -1e8))
+        # A function of the other parameters, such as a ratio, has no effect on the rows to measure its step by.
+        is_derived = first.any() and not any(moved[:, with_data].any() for moved in chain([first], probes))
 
         def change(multiple: float) -> tuple[float, tuple[Array, Array]]:
             taken = representable(point, multiple * step)
             moved = first if multiple == 1 and step is given else self.at(point + taken) - here
-            lengths = row_norms(moved.T)
-            size = float((lengths / units).max())
-            if not size and lengths.any():  # only equations without data have changed
-                size = float(np.abs(taken / np.where(point != 0, point, 1)).max())
-            return size, (taken, moved)
+            if (is_derived or not with_data.any()) and moved.any():
+                return float(np.abs(taken / np.where(point != 0, point, 1)).max()), (taken, moved)
+            return float((row_norms(moved.T) / units).max(initial=0, where=with_data)), (taken, moved)
 
         size, found = tuned(change, STEP)
         if not size:

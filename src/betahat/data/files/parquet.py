@@ -50,7 +50,11 @@ class ParquetFile(File):
     def _declared_levels(self, names: Sequence[str]) -> dict[str, pl.Enum]:
         """The order that pandas or R gave to categories, which polars does not keep."""
         stored, types = self._schema.names(), self._schema.dtypes()
-        own = {name: stored[place] for name in names if types[place := self.header.place(name)].base_type() is pl.Categorical}
+        own = {
+            name: stored[place]
+            for name in names
+            if types[place := self.header.place(name)].base_type() is pl.Categorical
+        }
         if not own or _WRITERS_THAT_ORDER_LEVELS.isdisjoint(pl.read_parquet_metadata(self.path)):
             return {}
         if not find_spec("pyarrow"):
