@@ -41,8 +41,8 @@ def choose_centring(structure: Structure, state: State, sample: Chunk, whole: Ch
     shifts, scales = [0.0] * (count + len(plan.responses)), [1.0] * (count + len(plan.responses))
     if size and nodes:
         ordered = np.array([evaluate_numbers(node, evaluator, size) for node in nodes], np.float64)
-        if plan.offsets:
-            ordered[len(nodes) - len(plan.responses) :] -= evaluate_offset(plan, evaluator, size)
+        if (offset := evaluate_offset(plan, evaluator, size)) is not None:
+            ordered[len(nodes) - len(plan.responses) :] -= offset
         ordered.sort(axis=1)
         safe = 2.0 ** (200 // max(structure.degree, 1))
         quartiles = ordered.take(_quartile_places(size), axis=1).tolist()

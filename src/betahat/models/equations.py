@@ -42,7 +42,7 @@ class UserFunction:
     rows: Array | None = None
 
     def __call__(self, theta: Array) -> Array:
-        values = self.function(theta.copy(), self.data)
+        values: Array = self.function(theta.copy(), self.data)
         if type(values) is not np.ndarray or values.shape != self.shape or values.dtype != np.float64:
             values = self._conformed(values)
         return values if self.rows is None else values[self.rows]

@@ -27,8 +27,8 @@ def damped_step(
 ) -> tuple[Array, float] | None:
     """A step of at most `radius` that lowers the residuals' length from `size`, and the next radius.
 
-    The linear model is `residuals + jacobian @ step`, with a square matrix; `size` may also hold a part that no step can change.
-    `noise` is the share of the squared size that rounding can hide. Call with floating-point warnings off.
+    The linear model is `residuals + jacobian @ step`, with a square matrix; `size` may also hold a part that no step
+    can change. `noise` is the share of the squared size that rounding can hide. Call with floating-point warnings off.
     """
     if not 0 < size < math.inf:
         return None

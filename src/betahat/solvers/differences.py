@@ -63,4 +63,4 @@ def nudged(point: Array, share: float) -> Array:
 
 @lru_cache(maxsize=16)
 def _nudges(count: int, share: float) -> Array:
-    return 1 + share * np.cos(2.4 * np.arange(count))
+    return np.asarray(1 + share * np.cos(2.4 * np.arange(count)))

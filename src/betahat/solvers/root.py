@@ -52,7 +52,7 @@ class RootFinder:
     ) -> None:
         self._equations, self._jacobian, self._names = Equations(psi, *at_start.shape), jacobian, names
         self._first = self._equations.sketch(at_start)
-        self._move(start, self._first)
+        self._point, self._here, self._mean = start, self._first, self._equations.mean(self._first)
         self._steps = np.diag(first_steps(start, STEP))
         self._radius, self._iterations = 1 / STEP, 0
 

@@ -1,6 +1,7 @@
 """How a user's estimating equations ψ change near a point, from differences over tuned steps.
 
-Steps are measured by how much they change ψ, relative to its size across the rows. Call with floating-point warnings off.
+Steps are measured by how much they change ψ, relative to its size across the rows.
+Call with floating-point warnings off.
 """
 
 from __future__ import annotations
@@ -82,11 +83,11 @@ class Equations:
     def sketch(self, values: Array) -> Array:
         """Where rows are summed, the last holds the mean."""
         if self._weights is None:
-            return values * self._scale
+            return np.asarray(values * self._scale)
         buckets, _, depth = self._weights.shape
         sums, rest = self._weights @ values[: buckets * depth].reshape(buckets, depth, -1), values[buckets * depth :]
         total = sums[:, 0].sum(axis=0) + rest.sum(axis=0)
-        return np.concatenate([sums[:, 1], rest, total[None] * self._scale]) * self._scale
+        return np.asarray(np.concatenate([sums[:, 1], rest, total[None] * self._scale]) * self._scale)
 
     def at(self, point: Array) -> Array:
         return self.sketch(self._psi(point))
@@ -112,12 +113,13 @@ class Equations:
 
     def tangent(self, point: Array, here: Array, steps: Array, central: bool) -> Tangent:
         """Differences along `steps`, which are tuned on the way."""
-        units, steps, jumps, one_sided = self._units(point, here), representable(point, steps), [], False
+        units, steps, one_sided = self._units(point, here), representable(point, steps), False
+        jumps: list[int] = []
         spread_units = units[None].repeat(len(here), axis=0)  # broadcasting over so short an axis is slow
 
         def squares(changes: Array) -> Array:
-            relative = changes / spread_units
-            return np.asarray(np.vecdot(relative, relative, axis=1).max(axis=1))
+            relative = (changes / spread_units).mT
+            return np.asarray(np.vecdot(relative, relative).max(axis=1))
 
         changes = np.array([self.at(moved) for moved in point + steps]) - here
         forward = squares(changes)
@@ -141,7 +143,7 @@ class Equations:
     def _retuned(
         self, point: Array, here: Array, step: Array, first: Array, units: Array
     ) -> tuple[float, Array, Array, bool]:
-        """For a `step` whose change, `first`, is off target: a better one's size, step and change, and whether ψ jumps."""
+        """For a `step` whose change, `first`, is off target: a better size, step and change, and whether ψ jumps."""
         given, with_data = step, units < np.inf
         probes = (self.at(point + far * step) - here for far in (1e8, -1e8))
         # A function of the other parameters, such as a ratio, has no effect on the rows to measure its step by.
