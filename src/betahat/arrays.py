@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 Array = NDArray[Any]
 EPS = 2.0**-52
+MAX_COLUMNS = 12_000
+"""Of a dense square matrix."""
 
 
 def all_between(vector: Array, low: float, high: float) -> bool:
@@ -28,6 +30,8 @@ def all_between(vector: Array, low: float, high: float) -> bool:
 
 def row_norms(matrix: Array) -> Array:
     """The Euclidean length of each row, safe where the squares would overflow or vanish."""
+    if not isinstance(matrix, np.ndarray):
+        return matrix.row_norms()
     if matrix.size <= 128:
         return np.asarray(np.hypot.reduce(matrix, axis=1, initial=0.0))
     norms: Array = np.sqrt(np.einsum("ij,ij->i", matrix, matrix))

@@ -140,7 +140,7 @@ def changed(content, **changes):
     [
         (lambda content: content[:-50], "damaged"),
         (lambda content: content.replace('"nobs":120', '"nobs":121'), "checksum"),
-        (lambda content: changed(content, version=2), "version 2.*Upgrade"),
+        (lambda content: changed(content, version=3), "version 3.*Upgrade"),
         (lambda content: changed(content, fit={"type": "os.system"}), "damaged"),
         (lambda content: changed(content, fit=3), "no model"),
         (lambda content: "x,y\n1,2\n", "not a saved betahat fit"),

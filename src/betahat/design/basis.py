@@ -12,6 +12,7 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.design.layout import Layout
+from betahat.linalg.bordered import map_panel
 from betahat.linalg.extended import DoubleDouble
 
 _DENSE_WIDTH = 150
@@ -61,6 +62,8 @@ class Basis:
 
     def to_user(self, coef: Array) -> Array:
         """M coef."""
+        if not isinstance(coef, np.ndarray):
+            return map_panel(self.to_user, coef)
         return self._scaled(coef if self._map is None else self._map.dot(coef))
 
     def magnitudes(self, coef: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.arrays import MAX_COLUMNS, Array
 from betahat.data.columns import Categories, Chunk, Level, reads_as_number
 from betahat.data.matrix import response_and_matrix
 from betahat.data.opening import open_source
@@ -25,7 +25,8 @@ from betahat.errors import DataError, FormulaError, listing, suggestion, warn
 from betahat.formula.evaluate import CONSTANTS, FACTOR_CALLS, Evaluator, State, learn
 from betahat.formula.plan import Plan, names_used, plan_of
 from betahat.formula.syntax import quote
-from betahat.formula.terms import MAX_COLUMNS, Formula, parse_formula
+from betahat.formula.terms import MAX_LEVELS, Formula, parse_formula
+from betahat.linalg.bordered import symmetric_form
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.products import cross_product
 
@@ -76,25 +77,26 @@ def make_plan(formula: Formula, source: Source, response: str, not_in_dot: Seque
             strict=set(used) - {node.args[0].value for node in calls if node.calls(*FACTOR_CALLS) and node.args}
         )
     if isinstance(source, Table) and not source.paths and source.size > _LONG_TABLE:
-        _refuse_identifiers(formula, dot, response, source.head(2 * MAX_COLUMNS), used)
+        _refuse_identifiers(formula, dot, response, source, used)
     sample = source.sample(used)
     categorical = frozenset(name for name, column in sample.columns.items() if isinstance(column, Categories))
     return plan_of(formula, dot, categorical, response), sample
 
 
-def _refuse_identifiers(
-    formula: Formula, dot: tuple[str, ...], response: str, head: Table | None, used: list[str]
-) -> None:
+def _refuse_identifiers(formula: Formula, dot: tuple[str, ...], response: str, table: Table, used: list[str]) -> None:
     """Coding millions of distinct words takes seconds, and the first rows show already that it is in vain."""
-    if head is not None and all(name in head.names for name in used):
+    for count in (2 * MAX_COLUMNS, MAX_LEVELS + MAX_COLUMNS):
+        if count >= table.size or (head := table.head(count)) is None or not all(name in head.names for name in used):
+            return
         try:
             factors = {name: column for name in used if isinstance(column := head.column(name), Categories)}
         except (DataError, TypeError):  # the whole table will tell
             return
-        if any(len(column.levels) > MAX_COLUMNS for column in factors.values()):
-            plan = plan_of(formula, dot, frozenset(factors), response)
-            known = [factors.get(spec.values.value) if spec.values.kind == "name" else None for spec in plan.factors]
-            plan.check_size([2 if column is None else len(column.levels) for column in known], "at least ")
+        if all(len(column.levels) <= count / 2 for column in factors.values()):
+            return
+        plan = plan_of(formula, dot, frozenset(factors), response)
+        known = [factors.get(spec.values.value) if spec.values.kind == "name" else None for spec in plan.factors]
+        plan.check_size([2 if column is None else len(column.levels) for column in known], "at least ", table.size)
 
 
 def make_reader(
@@ -170,7 +172,7 @@ def survey_design(reader: Reader, source: Source, frozen: Sequence[tuple[Level, 
     if isinstance(source, Table):
         chunk = source.chunk(names)
         sizes = [len(evaluate_factor(spec, Evaluator(chunk.columns)).levels) for spec in plan.factors]
-        width = plan.check_size(sizes) if sizes else len(plan.pieces)
+        width = plan.check_size(sizes, rows=source.size) if sizes else len(plan.pieces)
         if fits_densely(source.size, width) and source.size <= block_rows(structure.height):
             with np.errstate(all="ignore"):
                 frame = reader.read(chunk)
@@ -184,7 +186,10 @@ def survey_design(reader: Reader, source: Source, frozen: Sequence[tuple[Level, 
     rows = block_rows(structure.height, structure.table_cells(sizes) if with_tables else 0)
     survey = source.reduce(names, lambda chunk: Survey.of_chunk(reader, chunk, with_tables), rows=rows)
     levels, origins = survey.final_levels(reader.factor_specs, frozen)
+    plan.check_size([len(own) for own in levels], rows=survey.counts.given)
     schema = Schema(reader, levels)
+    if survey.tables is None and schema.layout.absorbed is not None:
+        survey = source.reduce(names, lambda chunk: Survey.of_chunk(reader, chunk, True), rows=schema.block_rows(True))
     if survey.tables is None:
         products = source.reduce(names, lambda chunk: _dense_products(schema, chunk), rows=schema.block_rows(False))
     elif plan.factors:
@@ -220,8 +225,9 @@ def _warn_of_stray_words(name: str, levels: tuple[Level, ...]) -> None:
             )
 
 
-def _design(schema: Schema, source: Source, survey: Survey, products: Array) -> Design:
+def _design(schema: Schema, source: Source, survey: Survey, products: Any) -> Design:
     layout = schema.layout
+    products = symmetric_form(products, layout.absorbed)
     target = len(products) - 1 if len(schema.plan.responses) == 1 else None
     moments = Moments.of(products, layout.width, layout.unit, target)
     if not math.isfinite(sum(moments.gram.diagonal().tolist())):

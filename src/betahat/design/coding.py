@@ -10,6 +10,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.errors import DataError, suggestion
 from betahat.formula.plan import FactorSpec
+from betahat.linalg.bordered import check_dense
 
 MAX_POLY_LEVELS = 95
 
@@ -112,6 +113,7 @@ class Coding:
     @cached_property
     def decomposition(self) -> Array:
         """Each level's indicator in terms of the constant (row 0) and the contrasts."""
+        check_dense(self.size)
         if self.kind != "treatment":
             return np.linalg.inv(np.column_stack([np.ones(self.size), self._contrasts]))
         parts = np.zeros((self.size, self.size))

@@ -19,6 +19,7 @@ from betahat.design.checksum import Checksum
 from betahat.design.schema import Schema
 from betahat.design.survey import RowCounts
 from betahat.errors import ChangedDataError, DataError
+from betahat.linalg.bordered import check_dense
 from betahat.linalg.factor import Factor, Weigh, factorise, prior_weights
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.rows import Block, HeldRows, Result, Rows, as_array
@@ -71,6 +72,8 @@ class Design(Rows):
         """As `Rows.reduce`; `dense` suits a task that needs the dummy columns anyway."""
         schema = self.schema
         coded = not dense and schema.prefers_codes(self.count)
+        if dense:
+            check_dense(schema.layout.width)
 
         def of_chunk(chunk: Chunk) -> tuple[Checksum, Result]:
             with np.errstate(all="ignore"):
@@ -171,6 +174,12 @@ class Design(Rows):
         centring = Centring([0.0] * len(shifts), [1.0] * len(scales) if unscaled else scales, [0.0] * len(targets))
         schema = Schema(replace(reader, centring=centring), self.schema.levels)
         return Design(schema, self.source, self.counts, self.moments, None)
+
+    def in_column_order(self) -> Design:
+        """The design with a factor that takes the columns from left to right, even where some could be absorbed."""
+        design = copy.copy(self)
+        design.moments = replace(self.moments, gram=np.asarray(self.moments.gram))
+        return design
 
     def raw_matrix(self) -> Array:
         """X itself, p x n."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -17,6 +18,7 @@ from betahat.errors import DataError
 from betahat.formula.plan import Monomial
 from betahat.linalg.grouping import group_starts
 from betahat.linalg.matrices import Indicators
+from betahat.linalg.rows import as_array
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Layout:
             grids.append(np.arange(start, len(names)).reshape([len(part) for part in parts], order="F"))
         self.names = tuple(names)
         if len(set(names)) < len(names):
-            twice = next(name for name in names if names.count(name) > 1)
+            twice = Counter(names).most_common(1)[0][0]
             raise DataError(f"Two columns of the design would both be named {twice!r}. Rename one in the data.")
         self.piece_columns: list[Array] = []
         self.column_rows = np.empty(self.width, np.intp)
@@ -69,6 +71,9 @@ class Layout:
             where = tuple(j if v.factor is None else slice(None) for v, j in zip(variables, piece.choice, strict=True))
             self.piece_columns.append(np.ravel(grids[piece.term][where]))
             self.column_rows[self.piece_columns[-1]] = structure.row_of[piece.monomial]
+        absorbed = plan.absorbed_term(self.sizes)
+        self.absorbed = None if absorbed is None else as_array(self.term_columns[absorbed])
+        """The columns of a large factor: see `linalg.bordered`."""
         # The augmented design is Z, then the constant unless that is column 0, then the targets.
         self.unit = 0 if plan.intercept else self.width
         tail = [*([] if plan.intercept else [structure.unit]), *range(len(structure.monomials), structure.height)]
@@ -116,7 +121,8 @@ class Layout:
 
     @cached_property
     def indicators(self) -> Indicators:
-        return Indicators(self.structure.groups, self.sizes, self.augmented_coding[:, : self.width], self.column_rows)
+        coding = self.augmented_coding[:, : self.width]
+        return Indicators(self.structure.groups, self.sizes, coding, self.column_rows, self.absorbed)
 
     def express(self, wanted: dict[int, str], monomial: Monomial) -> tuple[Array, Array, Array]:
         """Factor columns times a monomial as combinations of design columns: (design column, wanted column, weight)."""

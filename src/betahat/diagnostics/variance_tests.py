@@ -8,6 +8,7 @@ from betahat.arrays import Array
 from betahat.design.design import Design
 from betahat.inference.distributions import Test
 from betahat.linalg.factor import Factor
+from betahat.linalg.matrices import resolved
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
 from betahat.linalg.triangular import orthonormal_basis
@@ -31,7 +32,7 @@ class VarianceTests:
         totals = design.moments.totals
         if factor is None:
             gram, totals = design.reduce(lambda b: (b.x.gram(b.freq), b.x.cross(_frequencies(b))))
-            factor = design.factorise(np.asarray(gram), lambda block: block.freq)
+            factor = design.factorise(resolved(gram), lambda block: block.freq)
         self.root = factor.root
         self.ones = self.root.T @ totals
         self.outside = self.nobs - self.ones @ self.ones

@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 
+from betahat.arrays import MAX_COLUMNS
 from betahat.data.columns import level_label
 from betahat.errors import DataError, suggestion
 from betahat.formula.arguments import bind, constant, constants
 from betahat.formula.evaluate import FACTOR_CALLS, column_nodes, is_logical
 from betahat.formula.syntax import Node
-from betahat.formula.terms import MAX_COLUMNS, Formula, expand, too_large
+from betahat.formula.terms import MAX_LEVELS, Formula, expand, too_large
 from betahat.formula.transforms import MAX_DEGREE, TRANSFORMS, Polynomial, transform_of
 
 CODINGS = ("treatment", "sum", "helmert", "poly", "full")
+
+_MANY_LEVELS = 500
 
 Monomial = tuple[tuple[int, int], ...]
 """A product of powers, as sorted pairs of a position in `Plan.bases` and an exponent. () is the constant 1."""
@@ -153,15 +156,32 @@ class Plan:
         parts = [*([] if self.intercept else ["0"]), *parts, *(f"offset({node.text})" for node in self.offsets)]
         return f"{response or self.response_text} ~ {' + '.join(parts) or '1'}"
 
-    def check_size(self, level_counts: Sequence[int], qualifier: str = "") -> int:
-        """The number of columns, if that is within the limit."""
+    def check_size(self, level_counts: Sequence[int], qualifier: str = "", rows: float = math.inf) -> int:
+        """The number of columns, if that is within the limit. Nearly as many as `rows` give an identifier away."""
         counts = tuple(level_counts)
-        if (checked := self._checked)[0] != counts:
+        if (checked := self._checked)[0] != counts or checked[1] > MAX_COLUMNS:
             widths = [term.width(counts) for term in self.terms]
-            if sum(widths) > MAX_COLUMNS:
-                raise DataError(too_large(self.terms[widths.index(max(widths))].label, f"{qualifier}{sum(widths):,}"))
-            checked = self._checked = counts, sum(widths)
+            width, absorbed = sum(widths), self.absorbed_term(counts)
+            dense = width if absorbed is None else width - widths[absorbed]
+            if width > MAX_COLUMNS and (width > min(MAX_LEVELS, 0.75 * rows) or width * dense > MAX_COLUMNS**2):
+                raise DataError(too_large(self.terms[widths.index(max(widths))].label, f"{qualifier}{width:,}"))
+            checked = self._checked = counts, width
         return checked[1]
+
+    def absorbed_term(self, level_counts: Sequence[int]) -> int | None:
+        """The place of a term of indicator columns that is large enough to be worth eliminating first."""
+        widths = [term.width(level_counts) for term in self.terms]
+        disjoint = [
+            place
+            for place, term in enumerate(self.terms)
+            if 0 < len(term.factors) == len(term.variables)
+            and all(
+                full or self.factors[f].coding == "treatment" for f, full in zip(term.factors, term.full, strict=True)
+            )
+        ]
+        if (place := max(disjoint, key=widths.__getitem__, default=None)) is None or widths[place] < _MANY_LEVELS:
+            return None
+        return place if 2 * widths[place] >= sum(widths) or sum(widths) > MAX_COLUMNS else None
 
     def _is_factor(self, node: Node) -> bool:
         while node.calls("I") and len(node.args) == 1:

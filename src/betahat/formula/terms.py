@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain
 
+from betahat.arrays import MAX_COLUMNS
 from betahat.errors import FormulaError
 from betahat.formula.evaluate import column_nodes
 from betahat.formula.syntax import Node, Parser, name_node
 
-MAX_COLUMNS = 12_000
+MAX_LEVELS = 250_000
 _MAX_PRODUCTS = 2_000_000
 
 Term = frozenset[int]
@@ -92,7 +93,8 @@ def expand(formula: Formula, dot: Sequence[str]) -> Expansion:
 
 def too_large(term: str, columns: str) -> str:
     return (
-        f"The term {term} makes the design too large: {columns} columns, and the limit is {MAX_COLUMNS:,}. "
+        f"The term {term} makes the design too large: {columns} columns, and the limit is {MAX_COLUMNS:,}, "
+        f"or {MAX_LEVELS:,} where all but a few belong to one factor with repeated levels. "
         "Leave out identifiers, pool rare levels, or lower the order of the interactions."
     )
 

@@ -15,19 +15,20 @@ from betahat.inference.estimates import Estimates
 from betahat.inference.grid import Margins
 from betahat.inference.hypothesis import Hypothesis
 from betahat.inference.terms import is_sequential, term_tests
+from betahat.linalg.factor import Factor
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 def _hypotheses(
-    layout: Layout, estimates: Estimates, type: int, margins: Callable[[], Margins]
+    layout: Layout, estimates: Estimates, type: int, margins: Callable[[], Margins], factor: Factor | None = None
 ) -> list[tuple[Hypothesis, Hypothesis]]:
     """Each term's hypothesis for its sum of squares, and for its test. Under a robust type 2 they differ, as in car."""
     meat = estimates.covariance.meat if type == 2 else None
     found = []
     with blas_threads_for(layout.width):
-        for term in term_tests(layout, estimates, type, margins):
+        for term in term_tests(layout, estimates, type, margins, factor):
             plain = term.without.beyond(term.given)
             found.append((plain, plain if meat is None else term.without.beyond(term.given, meat)))
     return found
@@ -39,16 +40,16 @@ def sums_of_squares(
     type: int,
     margins: Callable[[], Margins],
     effects: Array,
-    kept: Array,
+    factor: Factor,
     residual: tuple[float, int],
 ) -> pd.DataFrame:
-    """`residual` is the root of the residual sum of squares and its df; `effects` belong to the `kept` columns."""
+    """`residual` is the root of the residual sum of squares and its df; `effects` go with `factor`."""
     if type == 1 and is_sequential(layout, estimates) and layout.plan.intercept:
-        ends, axes = np.cumsum(kept), np.eye(len(effects))
+        ends, axes = np.cumsum(factor.kept), np.eye(len(effects))
         spans = [slice(ends[columns.start - 1], ends[columns.stop - 1]) for columns in layout.term_columns[1:]]
         hypotheses = [(own, own) for own in (Hypothesis(axes[:, span], effects[span]) for span in spans)]
     else:
-        hypotheses = _hypotheses(layout, estimates, type, margins)
+        hypotheses = _hypotheses(layout, estimates, type, margins, factor)
     tests = [tested.test(estimates.covariance) for _, tested in hypotheses]
     lengths = np.array([*(plain.length if plain.df else np.nan for plain, _ in hypotheses), residual[0]])
     lengths[lengths <= estimates.covariance.noise] = 0

@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from betahat.arrays import Array, row_norms
+from betahat.linalg.bordered import Bordered
 
 _NO_INFORMATION = 1e-13
 _DEPENDENCE = 1e-14
@@ -38,9 +39,8 @@ class Covariance:
         norms = row_norms(loadings) if norms is None else norms
         if self.meat is None:
             return self.scale * norms
-        unit = unit_rows(loadings, norms)
-        share = np.vecdot(unit.dot(self.meat), unit)
-        share[self._undefined(unit, share) & (norms > 0)] = np.nan
+        share = _shares(loadings, norms, self.meat)
+        share[self._undefined(loadings, norms, share) & (norms > 0)] = np.nan
         se: Array = self.scale * norms * np.sqrt(share)
         return se
 
@@ -49,10 +49,10 @@ class Covariance:
         assert self.meat is not None
         return float(max(map(abs, self.meat.diagonal().tolist()), default=0))
 
-    def _undefined(self, unit: Array, share: Array) -> Array:
+    def _undefined(self, loadings: Array, norms: Array, share: Array) -> Array:
         undefined: Array = share <= _NO_INFORMATION * self._largest_share
         if self.unknown is not None:
-            undefined |= np.einsum("ij,ij->i", unit @ self.unknown, unit) > _DEPENDENCE
+            undefined |= _shares(loadings, norms, self.unknown) > _DEPENDENCE
         return undefined
 
     def matrix(self, loadings: Array) -> Array:
@@ -84,10 +84,19 @@ class Covariance:
             return float(standard @ standard), self.df
         shares, axes = np.linalg.eigh(directions.T @ self.meat @ directions)
         unit = (directions @ axes).T
-        if self._undefined(unit, shares).any():
+        if self._undefined(unit, np.ones(len(unit)), shares).any():
             return math.nan, self.df
         statistic = float(np.square(axes.T @ standard) @ (1 / shares))
         return statistic, self.df if self.satterthwaite is None else _joint_df(self.satterthwaite.of(unit))
+
+
+def _shares(loadings: Array, norms: Array, middle: Array) -> Array:
+    """a middle a' for each row a, made of unit length."""
+    if isinstance(loadings, Bordered):
+        return loadings.forms(middle, np.where(norms > 0, norms, 1))
+    unit = unit_rows(loadings, norms)
+    shares: Array = np.vecdot(unit @ middle, unit)
+    return shares
 
 
 def _joint_df(dfs: Array) -> float:

@@ -11,6 +11,7 @@ import numpy as np
 from betahat.arrays import EPS, Array, row_norms, unrelated_weights
 from betahat.design.basis import Basis
 from betahat.inference.covariance import Covariance
+from betahat.linalg.bordered import Bordered, take_rows
 from betahat.linalg.echelon import echelon
 from betahat.linalg.factor import Factor
 
@@ -151,9 +152,11 @@ def aliased_at_zero(coef: Array, root: Array, null: Array, noise: Array, fixed_b
         reduced = echelon(null.T[:, ::-1], noise.T[:, ::-1])
         null, noise = (rows[: len(reduced.pivots)][::-1, ::-1].T for rows in (reduced.rows, reduced.noise))
         aliased = len(coef) - 1 - np.array(reduced.pivots[::-1], np.intp)
-    moved = (root[aliased].any(axis=1) | (coef[aliased] != 0)).nonzero()[0]
+    own = take_rows(root, aliased)
+    moved = (own.any(axis=1) | (coef[aliased] != 0)).nonzero()[0]
     if len(moved):
         coef = coef - null[:, moved] @ coef[aliased[moved]]
-        root = root - null[:, moved] @ root[aliased[moved]]
+        along, own = null[:, moved], own[moved]
+        root = root.less(along, own).as_array() if isinstance(root, Bordered) else root - along @ own
     slack = np.where(null != 0, np.minimum(noise, np.abs(null) / 2) + ESTIMABILITY_TOLERANCE * np.abs(null), 0)
     return Space(coef, root, null, slack, fixed_below)

@@ -72,6 +72,8 @@ class Hypothesis:
         """What this hypothesis adds to one that it implies, uncorrelated with it under `meat`."""
         if not weaker.df or not self.consistent:
             return self
+        if isinstance(weaker, Remainder):
+            return Remainder.of_step(self.step, self.df).beyond(weaker)
         overlap = self.directions.T @ (weaker.directions if meat is None else meat @ weaker.directions)
         rest = qr(overlap, "full")[0][:, weaker.df :]
         return Hypothesis(self.directions @ rest, rest.T @ self.distances)
@@ -81,6 +83,25 @@ class Hypothesis:
         if covariance.meat is not None and self.df and math.isnan(statistic) and not quiet:
             warn(UNDEFINED_VARIANCE)
         return Test.wald(statistic if self.consistent else math.nan, self.df, df)
+
+
+@dataclass(frozen=True)
+class Remainder(Hypothesis):
+    """A hypothesis with too many directions to list, known by its step alone. It serves the classical covariance."""
+
+    count: int = 0
+
+    @staticmethod
+    def of_step(step: Array, count: int) -> Remainder:
+        size = row_norms(step[None]) * (count > 0)
+        return Remainder((step / (size[0] or 1))[:, None], size, count=count)
+
+    @property
+    def df(self) -> int:
+        return self.count
+
+    def beyond(self, weaker: Hypothesis, meat: Array | None = None) -> Hypothesis:
+        return Remainder.of_step(self.step - weaker.step, self.df - weaker.df)
 
 
 @dataclass(frozen=True)

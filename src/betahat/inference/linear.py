@@ -161,7 +161,7 @@ def hidden_constant(rows: Rows, factor: Factor, moments: Moments, ones: Array | 
 
     `ones` stands for the constant on rows that have been transformed.
     """
-    along = factor.root.T @ moments.totals
+    along = moments.totals @ factor.root
     if moments.weight - along @ along > 1e-6 * moments.weight:
         return None
     coef = factor.root @ along
@@ -171,5 +171,5 @@ def hidden_constant(rows: Rows, factor: Factor, moments: Moments, ones: Array | 
         return block.x.cross(block.weighted(left)), float(block.weighted(left) @ left)
 
     cross, square = rows.reduce(products)
-    spanned = square - np.square(factor.root.T @ cross).sum() <= (1e-14 * np.abs(coef) @ factor.norms) ** 2
-    return along + factor.root.T @ cross if spanned else None
+    spanned = square - np.square(cross @ factor.root).sum() <= (1e-14 * np.abs(coef) @ factor.norms) ** 2
+    return along + cross @ factor.root if spanned else None

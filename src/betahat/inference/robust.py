@@ -15,7 +15,7 @@ from betahat.errors import BetahatError, check_choice
 from betahat.inference.clusters import CLUSTER_KINDS, cluster_covariance
 from betahat.inference.covariance import Covariance
 from betahat.inference.scores import LEVERAGE_ONE, Scores
-from betahat.linalg.matrices import QuadraticForm
+from betahat.linalg.matrices import DenseMatrix, QuadraticForm, resolved
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
 
@@ -68,29 +68,34 @@ def default_lags(nobs: int) -> int:
 
 
 def _heteroskedastic(scores: Scores, kind: str) -> Covariance:
-    form = QuadraticForm(scores.outer)
-    rank, nobs = scores.rank, scores.nobs
+    rotation, rank, nobs = scores.rotation, scores.rank, scores.nobs
+    form = None if rotation else QuadraticForm(scores.outer)
 
-    def products(block: Block) -> tuple[Any, Array | None]:
-        x, multipliers, weights = scores.parts(block)
+    def products(block: Block) -> tuple[Any, list[Array]]:
+        """The Gram matrix of the scores, and that of any rows of leverage 1 in orthonormal coordinates."""
+        x: Any
+        x, multipliers, weights = (rotation.of(block.x), *scores.scaled(block)) if rotation else scores.parts(block)
         squares = multipliers * multipliers if block.freq is None else multipliers * multipliers / block.freq
         if kind in ("HC0", "HC1"):
-            return x.gram(squares), None
-        leverage = x.quadratic(form)
+            return x.gram(squares), []
+        leverage, unknown = x.squares() if rotation else x.quadratic(form), []
         if weights is not None:
             leverage *= weights if block.freq is None else weights / block.freq
-        unknown = np.zeros((rank, rank))
         if leverage.max(initial=0) >= 1 - LEVERAGE_ONE:
             rows = np.flatnonzero(leverage >= 1 - LEVERAGE_ONE)
-            unknown = cross_product(x.take(rows).times(scores.outer), None if weights is None else weights[rows])
+            alone = rotation.of(block.x.take(rows)) if rotation else DenseMatrix(x.take(rows).times(scores.outer))
+            unknown = [alone.gram(np.ones(len(rows)) if weights is None else weights[rows])]
         squares /= leverage_divisor(kind, leverage, nobs / max(rank, 1))
         return x.gram(squares), unknown
 
-    gram, unknown = scores.rows.reduce(products)
-    meat = scores.meat(np.asarray(gram))
+    def merge(a: tuple[Any, list[Array]], b: tuple[Any, list[Array]]) -> tuple[Any, list[Array]]:
+        return a[0] + b[0], [a[1][0] + b[1][0]] if a[1] and b[1] else a[1] or b[1]
+
+    gram, unknown = scores.rows.reduce(products, merge)
+    meat = gram if rotation else scores.meat(resolved(gram))
     if kind == "HC1":
-        meat *= nobs / max(nobs - rank, 1)
-    return Covariance(scores.scale, scores.classical.df, kind, meat, unknown if np.any(unknown) else None)
+        meat = meat * (nobs / max(nobs - rank, 1))
+    return Covariance(scores.scale, scores.classical.df, kind, meat, unknown[0] if unknown else None)
 
 
 @dataclass(frozen=True)

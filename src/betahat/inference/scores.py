@@ -10,8 +10,10 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.inference.covariance import Covariance
+from betahat.linalg.bordered import Bordered, check_dense
 from betahat.linalg.factor import MILD_GROWTH
 from betahat.linalg.matrices import DenseMatrix, Matrix
+from betahat.linalg.rotation import Rotation
 from betahat.linalg.rows import Block, Rows
 
 LEVERAGE_ONE = 1e-10
@@ -47,12 +49,27 @@ class Scores:
     @cached_property
     def outer(self) -> Array:
         """What takes the matrices from `parts` to orthonormal coordinates."""
-        return np.eye(self.rank) if self.growth > MILD_GROWTH else self.root
+        check_dense(len(self.root))
+        return np.eye(self.rank) if self.growth > MILD_GROWTH else np.asarray(self.root)
 
     def parts(self, block: Block) -> tuple[Matrix, Array, Array | None]:
+        x = DenseMatrix(block.x.times(np.asarray(self.root))) if self.growth > MILD_GROWTH else block.x
+        return x, *self.scaled(block)
+
+    def scaled(self, block: Block) -> tuple[Array, Array | None]:
+        """u in units of `scale`, and w."""
         multipliers, weights = self.of_block(block)
-        x = DenseMatrix(block.x.times(self.root)) if self.growth > MILD_GROWTH else block.x
-        return x, multipliers * (1 / self.scale if self.scale > 0 else 0.0), weights
+        return multipliers * (1 / self.scale if self.scale > 0 else 0.0), weights
+
+    @cached_property
+    def rotation(self) -> Rotation | None:
+        """For a design with a large factor, where rotating its rows costs less than dense algebra would."""
+        root = self.root
+        if not isinstance(root, Bordered) or self.inverse_jacobian is not None:
+            return None
+        width = len(root.rest)
+        cheaper = self.growth > MILD_GROWTH or self.rows.count * width * (width + 100) < 6 * len(root) ** 3
+        return Rotation(root, root.with_places()) if cheaper else None
 
     def meat(self, gram: Array) -> Array:
         meat: Array = self.outer.T @ gram @ self.outer

@@ -14,7 +14,10 @@ from betahat.design.layout import Layout
 from betahat.errors import check_choice
 from betahat.inference.estimates import Estimates
 from betahat.inference.grid import Averaging, Margins
-from betahat.inference.hypothesis import Hypothesis, estimable_hypothesis, sort_equations
+from betahat.inference.hypothesis import Hypothesis, Remainder, estimable_hypothesis, sort_equations
+from betahat.linalg.bordered import check_dense, take_columns
+from betahat.linalg.factor import Factor
+from betahat.linalg.triangular import orthonormal_basis
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,25 @@ class TermTest:
     given: Hypothesis
 
 
-def term_tests(layout: Layout, estimates: Estimates, type: int, margins: Callable[[], Margins]) -> Iterator[TermTest]:
+def term_tests(
+    layout: Layout, estimates: Estimates, type: int, margins: Callable[[], Margins], factor: Factor | None = None
+) -> Iterator[TermTest]:
+    """With the `factor` of a least-squares fit, a large factor's F test needs no dense matrix."""
     check_choice("type", type, (1, 2, 3))
-    terms = layout.plan.terms
+    terms, absorbed = layout.plan.terms, None
+    if factor is not None and estimates.covariance.meat is None and estimates.working.fixed_below is None:
+        absorbed = layout.plan.absorbed_term(layout.sizes)
 
     @cache
     def dropping(dropped: tuple[int, ...]) -> Hypothesis:
-        return vanishing(estimates, np.array([j for t in dropped for j in layout.term_columns[t]], np.intp))
+        columns = np.array([j for t in dropped for j in layout.term_columns[t]], np.intp)
+        if (
+            factor is not None
+            and absorbed in dropped
+            and (found := _outside_the_rest(layout, estimates, factor, columns))
+        ):
+            return found
+        return vanishing(estimates, columns)
 
     interactions = [(place, set(term.variables)) for place, term in enumerate(terms) if len(term.variables) > 1]
     for place, term in enumerate(terms):
@@ -42,7 +57,9 @@ def term_tests(layout: Layout, estimates: Estimates, type: int, margins: Callabl
             above = tuple(range(place + 1, len(terms)))
         else:
             above = tuple(other for other, variables in interactions if set(term.variables) < variables)
-        if type == 3 and (term.factors or above):
+        is_additive = place == absorbed and len(term.factors) == 1 and not above and not any(term.full)
+        if type == 3 and (term.factors or above) and not (is_additive and not estimates.aliased.size):
+            check_dense(len(layout.term_columns[place]))
             functions = _balanced_functions(layout, place, margins() if estimates.aliased.size else None)
             yield TermTest(term.label, _estimable_part(estimates, functions), dropping(()))
         else:
@@ -52,11 +69,28 @@ def term_tests(layout: Layout, estimates: Estimates, type: int, margins: Callabl
 def is_sequential(layout: Layout, estimates: Estimates) -> bool:
     """Whether the fit's own coordinates are already the columns made orthonormal from left to right."""
     terms = layout.shift_terms
-    return estimates.working.fixed_below is None and bool((terms.rows < terms.columns).all())
+    in_order = estimates.working.fixed_below is None and isinstance(estimates.working.root, np.ndarray)
+    return in_order and bool((terms.rows < terms.columns).all())
+
+
+def _outside_the_rest(layout: Layout, estimates: Estimates, factor: Factor, columns: Array) -> Hypothesis | None:
+    """As `vanishing`, from the few other columns. None where those depend on each other, or their centring on these."""
+    rest, shifts = np.delete(np.arange(layout.width), columns), layout.shift_terms
+    if np.isin(shifts.rows[np.isin(shifts.columns, rest)], columns).any():
+        return None
+    basis = orthonormal_basis(take_columns(factor.triangle, rest), 1e-6, complement=False)[0]
+    if basis.shape[1] < len(rest):
+        return None
+    # The other columns' own part stays out, so that a large mean costs no digits.
+    coef = estimates.working.coef.copy()
+    coef[rest] = 0
+    fitted = factor.triangle @ coef
+    return Remainder.of_step(fitted - basis @ (fitted @ basis), factor.rank - len(rest))
 
 
 def vanishing(estimates: Estimates, columns: Array) -> Hypothesis:
     """That the fitted values lie in the span of the other columns."""
+    check_dense(len(columns))
     selection = np.zeros((len(columns), len(estimates.names)))
     selection[np.arange(len(columns)), columns] = 1
     if not estimates.user.null[columns].any() and not np.delete(estimates.to_working(selection), columns, axis=1).any():

@@ -1,41 +1,48 @@
-"""Many small factorisations at once. The batch is the last axis, so every step is one long vector operation."""
+"""Many small factorisations at once. The batch is the last axis, so every step is one long vector operation.
+
+The factorisations use only the arrays' own namespace, so they are not tied to NumPy.
+"""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 
 from betahat.arrays import Array
 
 
-def cholesky_batch(grams: Array, floors: Array) -> tuple[Array, Array]:
+def cholesky_batch(grams: Any, floors: Any) -> tuple[Any, Any]:
     """Upper factors of k x k x batch matrices, and which pivots exceeded their floors. A skipped column's row is 0."""
-    triangle, kept, least = np.zeros(grams.shape), np.empty(grams.shape[1:], bool), floors * floors
+    xp = grams.__array_namespace__()
+    triangle, kept, least = xp.zeros(grams.shape), xp.empty(grams.shape[1:], bool), floors * floors
     for j in range(len(grams)):
-        row = grams[j, j:] - np.einsum("ib,ijb->jb", triangle[:j, j], triangle[:j, j:]) if j else grams[0]
-        usable = np.greater(row[0], least[j], out=kept[j])
-        np.divide(row, np.sqrt(np.where(usable, row[0], np.inf)), out=triangle[j, j:])
+        row = grams[j, j:] - xp.einsum("ib,ijb->jb", triangle[:j, j], triangle[:j, j:]) if j else grams[0]
+        usable = xp.greater(row[0], least[j], out=kept[j])
+        xp.divide(row, xp.sqrt(xp.where(usable, row[0], xp.inf)), out=triangle[j, j:])
     return triangle, kept
 
 
-def invert_upper_batch(triangle: Array) -> Array:
+def invert_upper_batch(triangle: Any) -> Any:
     """The inverses on the kept columns; rows and columns of skipped ones are 0."""
-    inverse, pivots = np.zeros(triangle.shape), triangle.diagonal().T
-    pivots = np.where(pivots > 0, pivots, np.inf)
+    xp = triangle.__array_namespace__()
+    inverse, pivots = xp.zeros(triangle.shape), triangle.diagonal().T
+    pivots = xp.where(pivots > 0, pivots, xp.inf)
     diagonals(inverse)[:], negated = 1 / pivots, -pivots
     for i in reversed(range(len(triangle) - 1)):
         later = slice(i + 1, None)
-        np.divide(np.einsum("jb,jkb->kb", triangle[i, later], inverse[later, later]), negated[i], out=inverse[i, later])
+        xp.divide(xp.einsum("jb,jkb->kb", triangle[i, later], inverse[later, later]), negated[i], out=inverse[i, later])
     return inverse
 
 
-def diagonals(matrices: Array) -> Array:
+def diagonals(matrices: Any) -> Any:
     """A view, k x batch, that can be written to."""
-    return np.asarray(np.einsum("iib->ib", matrices))
+    return matrices.__array_namespace__().einsum("iib->ib", matrices)
 
 
-def apply(matrix: Array, vectors: Array) -> Array:
+def apply(matrix: Any, vectors: Any) -> Any:
     """One m x k matrix, or batch x m x k of them, times k x batch vectors."""
-    return np.asarray(matrix @ vectors if matrix.ndim == 2 else (matrix @ vectors.T[..., None])[..., 0].T)
+    return matrix @ vectors if matrix.ndim == 2 else (matrix @ vectors.T[..., None])[..., 0].T
 
 
 def row_products(rows: Array) -> Array:

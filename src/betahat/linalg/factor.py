@@ -14,17 +14,19 @@ from typing import Any
 
 import numpy as np
 
-from betahat.arrays import EPS, Array, all_between, row_norms, unrelated_weights
+from betahat.arrays import EPS, MAX_COLUMNS, Array, all_between, row_norms, unrelated_weights
+from betahat.linalg.bordered import Bordered, map_panel, panel_of, take_columns, with_columns
 from betahat.linalg.extended import DoubleDouble
 from betahat.linalg.matrices import ExtendedMatrix
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block, Rows
-from betahat.linalg.triangular import cholesky_skipping, invert_upper
+from betahat.linalg.triangular import factor_and_inverse, invert_upper
 
 Weigh = Callable[[Block], Array | None]
 
 MILD_GROWTH = 128.0
 """The cancellation up to which cross-products of the columns as they stand keep about 12 digits."""
+_MILD_AMONG_LEVELS = 2.0**13  # the intercept alone has the growth √(2n / rows of the reference level)
 _SMALL_PROBLEM = 2**15
 UNRESOLVED = 2.0**15  # cancellation beyond which a pivot from the Gram matrix may be mere rounding
 _MOST_PASSES = 12
@@ -39,7 +41,7 @@ def is_small(rows: int, columns: int) -> bool:
 def growth_limit(rows: int, columns: int) -> float:
     """The cancellation up to which the Gram matrix is trusted: relative errors are 2⁻⁵³ times its square."""
     # The last dummy column of a balanced factor has the growth 2√levels by itself.
-    return 16.0 if is_small(rows, columns) else max(MILD_GROWTH, 4 * math.sqrt(columns))
+    return 16.0 if is_small(rows, columns) else max(MILD_GROWTH, 4 * math.sqrt(min(columns, MAX_COLUMNS)))
 
 
 @dataclass(slots=True)
@@ -47,7 +49,7 @@ class Factor:
     """Z = Q triangle, with Q = Z root orthonormal under the weights."""
 
     triangle: Array
-    """r x p."""
+    """r x p. Its rows follow the kept columns from left to right, unless some are absorbed."""
     root: Array
     """p x r: root root' is a generalised inverse of Z'WZ."""
     kept: Array
@@ -66,9 +68,14 @@ class Factor:
     def rank(self) -> int:
         return int(self.root.shape[1])
 
+    @property
+    def is_mild(self) -> bool:
+        """Whether cross-products of the columns as they stand can serve an iteration."""
+        return self.growth <= (_MILD_AMONG_LEVELS if isinstance(self.root, Bordered) else MILD_GROWTH)
+
     def solve(self, cross: Array) -> Array:
         """A solution of the normal equations Z'WZ b = cross."""
-        solution: Array = np.dot(self.root, np.dot(self.root.T, cross))
+        solution: Array = self.root @ (cross.T @ self.root).T
         return solution
 
 
@@ -102,7 +109,7 @@ def factorise(rows: Rows, gram: Array, rounding: Callable[[Array], Array], weigh
         if whole is not None and not len(basis.replaced) and len(attempt.triangle) < len(gram):
             attempt.settle_exactly(whole)
         doubtful, unsettled = attempt.growth > limit, attempt.residual_bounds > attempt.null_tolerance
-        columns, mix = attempt.kept.nonzero()[0][doubtful], attempt.unit_residuals(doubtful)
+        columns, mix = attempt.studied()[doubtful], attempt.unit_residuals(doubtful)
         exact, many = small and bool(len(columns) or sharpen), np.count_nonzero(unsettled) > 2
         if many and not len(columns) and not sharpen and _all_aliased(rows, weigh, attempt, unsettled):
             break
@@ -130,7 +137,7 @@ class _Basis:
             return coef
         others = coef.copy()
         others[self.replaced] = 0
-        return others + self.mix.dot(coef[self.replaced])
+        return np.asarray(others + self.mix.dot(coef[self.replaced]))
 
     def with_residuals(self, columns: Array, mix: Array, rows: Rows, weigh: Weigh, exact: bool) -> _Basis:
         new = _Basis(self.original, exact)
@@ -140,8 +147,7 @@ class _Basis:
             new.replaced, new.mix = np.append(self.replaced[stay], columns), np.hstack([self.mix[:, stay], mix])
         cross, inner = _combination_products(rows, weigh, new.mix, exact)
         cross[new.replaced] = inner
-        new.gram = self.original.copy()
-        new.gram[:, new.replaced], new.gram[new.replaced] = cross, cross.T
+        new.gram = with_columns(self.original, new.replaced, cross, symmetric=True)
         return new
 
 
@@ -172,27 +178,22 @@ class _Attempt:
             floors[basis.replaced] = tolerance.dot(np.abs(basis.mix))
         floors = np.maximum(floors, lengths / UNRESOLVED)
         while True:
-            self.triangle, self.kept = cholesky_skipping(basis.gram, floors)
-            if len(self.triangle) == len(floors):
-                inverse = invert_upper(self.triangle)
-            else:
-                inverse = np.zeros(self.triangle.shape[::-1])
-                inverse[self.kept] = invert_upper(self.triangle[:, self.kept])
-            self.root = basis.to_design(inverse)
-            self.growth = row_norms(inverse.T * lengths)
-            noise = tolerance.dot(np.abs(self.root))
+            self.triangle, self.kept, inverse = factor_and_inverse(basis.gram, floors)
+            self.root = map_panel(basis.to_design, inverse) if len(basis.replaced) else inverse
+            self.growth = row_norms(panel_of(inverse).T * lengths)
+            noise = tolerance.dot(np.abs(panel_of(self.root)))
             self.most_growth = max(self.growth.tolist(), default=1.0)
             if all_between(noise, -1, 1) and self.most_growth <= 8 * UNRESOLVED:
                 break
             # Later columns may only look aliased because they lean on the first such column.
             skip = self.growth > 8 * UNRESOLVED
             skip[np.argmax(skip | (noise >= 1))] = True
-            floors[np.flatnonzero(self.kept)[skip]] = np.inf
+            floors[self.studied()[skip]] = np.inf
         self.null = np.empty((len(floors), 0))
         self.residual_bounds = self.null_tolerance = self.solve_error = np.empty(0)
         if len(self.triangle) < len(floors):
             skipped = (~self.kept).nonzero()[0]
-            along = self.triangle.take(skipped, axis=1)
+            along = take_columns(self.triangle, skipped)
             null = -inverse.dot(along)
             null[skipped, np.arange(len(skipped))] = 1
             self.null = basis.to_design(null)
@@ -209,14 +210,21 @@ class _Attempt:
             return
         null = self.null[:, suspects]
         rounded = null.round() * whole[:, None] + 0.0
-        proven = (np.abs(null - rounded) <= 1e-7).all(axis=0) & ~(self.basis.gram[whole] @ rounded).any(axis=0)
+        proven = (np.abs(null - rounded) <= 1e-7).all(axis=0) & ~(self.basis.gram @ rounded)[whole].any(axis=0)
         chosen = suspects[proven]
         self.null[:, chosen], self.residual_bounds[chosen], self.solve_error[chosen] = rounded[:, proven], 0, 0
 
+    def studied(self) -> Array:
+        """The kept columns that have a `growth`: all but the absorbed ones."""
+        triangle = self.triangle
+        return triangle.rest[self.kept[triangle.rest]] if isinstance(triangle, Bordered) else self.kept.nonzero()[0]
+
     def unit_residuals(self, chosen: Array) -> Array:
-        """The combinations that give the residuals of the chosen kept columns."""
-        pivots = self.triangle[np.arange(len(self.triangle)), self.kept]
-        combinations: Array = self.root[:, chosen] * pivots[chosen]
+        """The combinations that give the residuals of the chosen `studied` columns."""
+        places = chosen.nonzero()[0]
+        own = take_columns(self.triangle, self.studied()[places])
+        pivots = own[places + (len(self.triangle) - len(chosen)), np.arange(len(places))]
+        combinations: Array = panel_of(self.root).take(places, axis=1) * pivots
         return combinations
 
     def factor(self, norms: Array) -> Factor:
@@ -227,10 +235,10 @@ class _Attempt:
             others[basis.replaced] = 0
             order = basis.replaced.argsort()
             columns = basis.replaced[order]
-            triangle = triangle.copy()
             own = invert_upper(basis.mix[columns][:, order])
-            triangle[:, columns] = (triangle[:, columns] - triangle.dot(others[:, order])).dot(own)
-            growth = max([1.0, *row_norms(self.root.T * norms).tolist()])
+            undone = (take_columns(triangle, columns) - triangle.dot(others[:, order])).dot(own)
+            triangle = with_columns(triangle, columns, undone)
+            growth = max([1.0, *row_norms(panel_of(self.root).T * norms).tolist()])
         error = self.solve_error
         if len(error):
             error = error + np.minimum(self.residual_bounds, self.null_tolerance) + 4 * EPS * norms.dot(np.abs(null))
@@ -245,7 +253,7 @@ def _all_aliased(rows: Rows, weigh: Weigh, attempt: _Attempt, suspects: Array) -
     weights = unrelated_weights(int(suspects.sum()))
     probe = attempt.null[:, suspects] @ (weights / attempt.null_tolerance[suspects])
     cross, inner = _combination_products(rows, weigh, probe[:, None])
-    left = math.sqrt(max(inner[0, 0] - np.square(attempt.root.T @ cross).sum(), 0))
+    left = math.sqrt(max(inner[0, 0] - np.square(cross.T @ attempt.root).sum(), 0))
     if left <= 1:
         attempt.residual_bounds[suspects] = left * attempt.null_tolerance[suspects]
     return left <= 1

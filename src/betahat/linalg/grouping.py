@@ -183,8 +183,8 @@ class CellTables:
         sizes = [size if origin is None else len(origin) for size, origin in zip(self.sizes, origins, strict=True)]
         return CellTables(self.groups, sizes, tables)
 
-    def gram(self, coding: Any) -> Array:
-        """The Gram matrix of the columns that the sparse matrix `coding` makes of the indicator columns."""
+    def gram(self, coding: Any) -> Any:
+        """The sparse Gram matrix of the columns that the sparse matrix `coding` makes of the indicator columns."""
         from scipy.sparse import csr_array
 
         starts = group_starts(self.groups, self.sizes)
@@ -201,5 +201,4 @@ class CellTables:
             entries.append(table[where] / 2 if a == b else table[where])
         places = (np.concatenate(lefts), np.concatenate(rights))
         half = coding.T @ csr_array((np.concatenate(entries), places), (starts[-1], starts[-1])) @ coding
-        gram: Array = (half + half.T).toarray(order="C")
-        return gram
+        return half + half.T

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.linalg.blas import dnrm2
 
 from betahat.arrays import EPS, Array
+from betahat.linalg.bordered import Arrowhead, principal
 from betahat.linalg.extended import DoubleDouble, power_of_two_above
 from betahat.linalg.factor import Factor, growth_limit, is_small
 from betahat.linalg.matrices import ExtendedMatrix
@@ -34,12 +35,16 @@ class Moments:
     @staticmethod
     def of(products: Array, columns: int, unit: int, target: int | None) -> Moments:
         """From the Gram matrix of Z followed by further columns, among them the constant and the target."""
-        ones = products[unit]
-        y = np.zeros(len(products)) if target is None else products[target]
+        if isinstance(products, Arrowhead):
+            gram, rows = (
+                principal(products, np.arange(columns)),
+                dict(zip(products.rest, products.panel.T, strict=True)),
+            )
+        else:
+            gram, rows = products[:columns, :columns], products
+        ones, y = rows[unit], np.zeros(len(products)) if target is None else rows[target]
         square = 0.0 if target is None else float(y[target])
-        return Moments(
-            products[:columns, :columns], ones[:columns], float(ones[unit]), y[:columns], float(y[unit]), square
-        )
+        return Moments(gram, ones[:columns], float(ones[unit]), y[:columns], float(y[unit]), square)
 
 
 @dataclass(slots=True)
@@ -67,7 +72,7 @@ def solve(
 
     `extended` insists on refinement in extended precision.
     """
-    effects = cross.dot(factor.root)
+    effects = cross @ factor.root
     coef = factor.root.dot(effects)
     size = math.hypot(length(effects), length(coef * factor.norms))
     limit = growth_limit(rows.count, len(coef))
@@ -91,14 +96,14 @@ def solve(
     rate = EPS * max(factor.growth, min(factor.growth, limit) ** 2)
     for _ in range(_MOST_STEPS):
         gradient, left = _residual_products(rows, refined, unit, exact)
-        step = np.dot(factor.root.T, gradient)
-        refined = refined + DoubleDouble(np.dot(factor.root, step))
+        step = gradient @ factor.root
+        refined = refined + DoubleDouble(factor.root.dot(step))
         if rate * length(step) <= (2.0**-72 if exact else EPS):
             break
     residual = unit * math.sqrt(max(left - step @ step, 0))
     coef = refined.high * unit
     if factor.growth > limit:
-        effects = np.dot(factor.triangle, coef)
+        effects = factor.triangle.dot(coef)
     return _solution(coef, refined.low * unit if exact else None, effects, residual, size, raw_norm, factor)
 
 

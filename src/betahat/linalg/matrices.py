@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.arrays import MAX_COLUMNS, Array
+from betahat.linalg.bordered import Bordered, check_dense, symmetric_form
 from betahat.linalg.extended import DoubleDouble, exact_sum, leading_part
 from betahat.linalg.grouping import CellTables, Group, cell_codes, group_starts, grouped_sums
 from betahat.linalg.products import combine, cross_product, mixed_product
@@ -26,6 +27,10 @@ class QuadraticForm:
 
     root: Array
     of_indicators: Array | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.root, Bordered):
+            self.root = self.root.collapsed()
 
 
 class Matrix(ABC):
@@ -47,7 +52,7 @@ class Matrix(ABC):
 
     @abstractmethod
     def gram(self, weights: Array | None) -> Any:
-        """Z'WZ in a form that merges with `+`, and that `np.asarray` turns into the matrix."""
+        """Z'WZ in a form that merges with `+`, and that `resolved` turns into the matrix."""
 
     @abstractmethod
     def grouped(self, weights: Array, codes: Array, count: int) -> Array:
@@ -126,6 +131,7 @@ class Indicators:
     """Sparse: indicator columns x design columns."""
     column_rows: Array
     """The numeric row that each design column is a multiple of."""
+    absorbed: Array | None
     starts: list[int] = field(init=False)
     transposed: Any = field(init=False)
 
@@ -137,13 +143,18 @@ class Indicators:
 @dataclass(frozen=True)
 class _CodedGram:
     tables: CellTables
-    coding: Any
+    form: Indicators
 
     def __add__(self, other: _CodedGram) -> _CodedGram:
-        return _CodedGram(self.tables + other.tables, self.coding)
+        return _CodedGram(self.tables + other.tables, self.form)
 
-    def __array__(self, dtype: object = None, copy: object = None) -> Array:
-        return self.tables.gram(self.coding)
+
+def resolved(gram: Any) -> Array:
+    """The matrix that a sum of `Matrix.gram`s stands for."""
+    matrix: Array = gram
+    return (
+        symmetric_form(gram.tables.gram(gram.form.coding), gram.form.absorbed) if type(gram) is _CodedGram else matrix
+    )
 
 
 class CodedMatrix(Matrix):
@@ -181,7 +192,7 @@ class CodedMatrix(Matrix):
     def gram(self, weights: Array | None) -> _CodedGram:
         form = self.form
         tables = CellTables.of(form.groups, self.values, self.unit, self.codes, form.sizes, weights)
-        return _CodedGram(tables, form.coding)
+        return _CodedGram(tables, form)
 
     def grouped(self, weights: Array, codes: Array, count: int) -> Array:
         sums = [grouped_sums(codes, count, self.values, weights)]
@@ -201,6 +212,8 @@ class CodedMatrix(Matrix):
         return CodedMatrix(np.hstack([part.values for part in parts]), self.unit, codes, self.form)
 
     def dense(self) -> Array:
+        if self.size > _FEW_COLUMNS:
+            check_dense(len(self.form.column_rows))
         indicators = np.zeros((self.form.starts[-1], self.size))
         indicators[: len(self.values)] = self.values
         for start, _, cells, row in self._parts:
@@ -209,7 +222,11 @@ class CodedMatrix(Matrix):
         return columns
 
     def quadratic(self, form: QuadraticForm) -> Array:
-        if len(form.root) <= _FEW_COLUMNS:
+        if (
+            form.root.shape[1] <= _FEW_COLUMNS
+            or 20 * form.root.shape[1] <= len(form.root)
+            or len(form.root) > MAX_COLUMNS
+        ):
             return super().quadratic(form)
         if form.of_indicators is None:
             form.of_indicators = cross_product(self.form.coding @ form.root)

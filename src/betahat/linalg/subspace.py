@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.linalg.factor import MILD_GROWTH, Factor
-from betahat.linalg.matrices import DenseMatrix, Matrix
+from betahat.linalg.bordered import principal
+from betahat.linalg.factor import Factor
+from betahat.linalg.matrices import DenseMatrix, Matrix, resolved
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Subspace:
     @staticmethod
     def of(factor: Factor) -> Subspace:
         width = len(factor.kept)
-        if factor.growth > MILD_GROWTH:
-            return Subspace(width, rotation=factor.root)
+        if not factor.is_mild:
+            return Subspace(width, rotation=np.asarray(factor.root))
         return Subspace(width, None if factor.rank == width else np.flatnonzero(factor.kept))
 
     @property
@@ -53,13 +54,13 @@ class Subspace:
         if self.rotation is None and self.kept is None:
             return coef
         effects = factor.triangle @ coef
-        return np.asarray(
-            effects if self.rotation is not None else np.linalg.solve(factor.triangle[:, self.kept], effects)
-        )
+        if self.rotation is not None:
+            return np.asarray(effects)
+        same, skipped = factor.root @ effects, ~factor.kept
+        return np.asarray((same - factor.null @ np.linalg.solve(factor.null[skipped], same[skipped]))[self.kept])
 
     def cross(self, products: Array) -> Array:
         return products if self.kept is None else products[self.kept]
 
     def gram(self, products: Any) -> Array:
-        gram = np.asarray(products)
-        return gram if self.kept is None else gram[np.ix_(self.kept, self.kept)]
+        return resolved(products) if self.kept is None else principal(resolved(products), self.kept)

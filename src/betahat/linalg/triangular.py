@@ -7,6 +7,7 @@ from scipy.linalg import blas, lapack
 
 from betahat.arrays import Array
 from betahat.data.threads import blas_threads_for
+from betahat.linalg.bordered import Arrowhead, Bordered
 
 _BLOCK = 64  # columns of workspace that let LAPACK use its blocked algorithms
 _FEW_COLUMNS = 24
@@ -19,7 +20,7 @@ def cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
     Gives R (kept x all columns), and which are kept. A skipped column holds its part along the earlier kept ones.
     """
     with blas_threads_for(len(gram)):
-        return _cholesky_skipping(gram, floors)
+        return _cholesky_skipping(np.asarray(gram), floors)
 
 
 def _up_to_bad_pivot(gram: Array, floors: Array) -> tuple[Array, Array, int]:
@@ -62,9 +63,40 @@ def _cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
     return factor, np.concatenate([kept_first, kept_second])
 
 
+def factor_and_inverse(gram: Array, floors: Array) -> tuple[Array, Array, Array]:
+    """As `cholesky_skipping`, and then the inverse, all columns x kept. Absorbed columns are taken first."""
+    if isinstance(gram, Arrowhead):
+        return _bordered_factors(gram, floors)
+    triangle, kept = cholesky_skipping(gram, floors)
+    if len(triangle) == len(floors):
+        return triangle, kept, invert_upper(triangle)
+    inverse = np.zeros(triangle.shape[::-1])
+    inverse[kept] = invert_upper(triangle[:, kept])
+    return triangle, kept, inverse
+
+
+def _bordered_factors(gram: Arrowhead, floors: Array) -> tuple[Array, Array, Array]:
+    filled, kept = gram.weights > floors[gram.absorbed] ** 2, np.zeros(len(gram), bool)
+    absorbed, pivots = gram.absorbed[filled], np.sqrt(gram.weights[filled])
+    with blas_threads_for(len(gram.rest)):
+        across = gram.panel[absorbed] / pivots[:, None]
+        reduced = gram.panel[gram.rest] - across.T.dot(across)
+        triangle, kept[gram.rest], inverse = factor_and_inverse(reduced, floors[gram.rest])
+        panel = np.zeros((len(gram), len(triangle)))
+        panel[gram.rest], panel[absorbed] = inverse, across.dot(inverse) / -pivots[:, None]
+    first, rank, kept[absorbed] = np.arange(len(absorbed)), len(absorbed) + len(triangle), True
+    factor = Bordered((rank, len(gram)), first, absorbed, pivots, gram.rest, np.concatenate([across, triangle]))
+    root = Bordered((len(gram), rank), absorbed, first, 1 / pivots, np.arange(len(absorbed), rank), panel)
+    return factor.as_array(), kept, root.as_array()
+
+
 def solve_definite(matrix: Array, right: Array, tolerance: float = 1e-7) -> tuple[Array, bool]:
     """Solve a symmetric system, and tell whether it was positive definite. Unknowns without a pivot get 0."""
-    triangle, kept = cholesky_skipping(matrix, tolerance * np.sqrt(np.abs(matrix.diagonal())))
+    floors = tolerance * np.sqrt(np.abs(matrix.diagonal()))
+    if isinstance(matrix, Arrowhead):
+        _, kept, root = _bordered_factors(matrix, floors)
+        return root @ (right.T @ root).T, bool(kept.all())
+    triangle, kept = cholesky_skipping(matrix, floors)
     if len(triangle) == len(kept) > 0:
         return lapack.dpotrs(triangle, right)[0], True
     solution = np.zeros_like(right)

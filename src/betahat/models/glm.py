@@ -144,9 +144,11 @@ def _limits(found: Estimated, estimates: Estimates) -> dict[int, float]:
     """The coefficients that diverge: those that the separated rows alone would determine."""
     if found.cone is None:
         return {}
-    newly_aliased = found.plain.kept[estimates.aliased]
+    schema = found.design.schema
+    before = Estimates.of(schema.names, schema.basis, found.plain, found.coef, estimates.covariance)
+    newly_aliased = ~np.isin(estimates.aliased, before.aliased)
     diverging = np.flatnonzero(estimates.user.null[:, newly_aliased].any(axis=1))
-    signs = found.cone.signs(found.design.schema.basis.to_user(found.cone.axes)[diverging])
+    signs = found.cone.signs(schema.basis.to_user(found.cone.axes)[diverging])
     return dict(zip(diverging.tolist(), (signs * np.inf).tolist(), strict=True))
 
 

@@ -119,9 +119,7 @@ class LinearFit(InformationCriteria, CheckedFit):
         solved, layout = self._solved, self._design.schema.layout
         self._refuse_at_boundary("An ANOVA table")
         residual = (solved.residual_norm, solved.df)
-        return sums_of_squares(
-            layout, self._estimates, type, self._margins, solved.effects, solved.factor.kept, residual
-        )
+        return sums_of_squares(layout, self._estimates, type, self._margins, solved.effects, solved.factor, residual)
 
     def diagnose(self) -> Diagnosis:
         """Tests of constant variance, independence, linearity and normality. Printed, it says what to do."""
@@ -246,7 +244,10 @@ class LinearFit(InformationCriteria, CheckedFit):
         if not math.isnan(self.r2):
             kind = "R2" if self._solved.centred else "uncentred R2"
             words.append(f"{kind} = {proportion(self.r2)} (adjusted {proportion(self.adj_r2)})")
-        overall = self._solved.overall_test(self._estimates.covariance, quiet=True)
+        covariance = self._estimates.covariance
+        if covariance.meat is not None and self._design.schema.layout.absorbed is not None:
+            return ["   ".join(words)]  # the test of so many columns at once is slow, and seldom defined
+        overall = self._solved.overall_test(covariance, quiet=True)
         return ["   ".join(words), *([] if math.isnan(overall.statistic) else [f"All terms: {overall}"])]
 
     def _remarks(self) -> list[str]:

@@ -186,7 +186,7 @@ def ridge(
     """
     design = build_design(formula, data, weights=weights, intercept=intercept)
     schema, unpenalised, n = design.schema, int(design.plan.intercept), design.counts.nobs
-    solved, _ = least_squares(design, design, design.moments)
+    solved, _ = least_squares(design, design, design.in_column_order().moments)
     shrinkage, mean_root = _shrinkage_of(design, solved)
     # With no residual df, MASS's score falls to 0 with the penalty because it does not count the intercept.
     penalty = shrinkage.best_penalty(0 if solved.df else unpenalised) if penalty is None else _checked(penalty)

@@ -10,6 +10,7 @@ import os
 from typing import Any
 
 import numpy as np
+from scipy.sparse import coo_array, sparray
 
 from betahat.data.writing import atomic_write
 from betahat.design.basis import Basis
@@ -28,6 +29,7 @@ from betahat.inference.estimates import Estimates, Space
 from betahat.inference.grid import Margins, margins_of
 from betahat.inference.linear import LeastSquares
 from betahat.inference.restrictions import Restriction
+from betahat.linalg.bordered import Arrowhead, Bordered
 from betahat.linalg.factor import Factor
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.rows import Rows
@@ -45,7 +47,8 @@ from betahat.solvers.families import Family
 from betahat.solvers.likelihood import Outcome, Separation
 
 FORMAT = "betahat fit"
-VERSION = 1
+VERSION = 2
+"""Version 2 adds types to version 1 and changes none, so one reader serves both."""
 
 # These names, and the classes' field names, are the file format. Changing one takes a new VERSION and a migration.
 _TYPES: dict[str, Any] = {
@@ -60,6 +63,8 @@ _TYPES: dict[str, Any] = {
     "exchangeable": covariances.Exchangeable,
     "group_variances": covariances.GroupVariances,
     "power_variance": covariances.PowerVariance,
+    "arrowhead": Arrowhead,
+    "bordered": Bordered,
     "centring": Centring,
     "counts": RowCounts,
     "covariance": Covariance,
@@ -106,6 +111,11 @@ def _encode(value: Any) -> Any:
             f"With more than {QUARTIC_RANK} columns, CR2's degrees of freedom need the clusters' rows, "
             'which a saved fit does not hold. Save it with "CR1" or "CR3".'
         )
+    if isinstance(value, Arrowhead) and value.spread is not None and (np.diff(value.spread.indptr) > 1).any():
+        return _encode(np.asarray(value))  # a level's score within each cluster may be that of a single row
+    if isinstance(value, sparray):
+        entries = value.tocoo()
+        return {"type": "sparse", "entries": _encode([entries.data, entries.row, entries.col, entries.shape])}
     if isinstance(value, Estimates):
         value = value.with_covariance(value.covariance)
     return {
@@ -124,6 +134,9 @@ def _decode(value: Any, design: Design | None = None) -> Any:
         return float(value["value"])
     if kind == "array":
         return np.array(value["values"], _DTYPES[value["kind"]]).reshape(value["shape"], order=value["order"])
+    if kind == "sparse":
+        values, rows, columns, shape = _decode(value["entries"])
+        return coo_array((values, (rows, columns)), shape).tocsr()
     if kind == "mapping":
         return dict(_decode(value["items"], design))
     if kind in ("design", "basis") and design is not None:
@@ -197,7 +210,7 @@ def load(path: Any) -> Any:
                 f"{name!r} has format version {saved['version']}, and this betahat reads up to {VERSION}. "
                 "Upgrade betahat."
             )
-        if saved["version"] != VERSION or saved["sha256"] != _digest({"design": saved["design"], "fit": saved["fit"]}):
+        if saved["version"] < 1 or saved["sha256"] != _digest({"design": saved["design"], "fit": saved["fit"]}):
             raise ValueError("its content does not match its checksum")
         fit = _decode(saved["fit"], _rebuild({name: _decode(value) for name, value in saved["design"].items()}))
         if not isinstance(fit, (FormulaFit, NonlinearFit)):

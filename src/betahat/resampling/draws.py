@@ -12,6 +12,7 @@ from betahat.design.design import Design
 from betahat.errors import BetahatError, DataError, quietly
 from betahat.inference.estimates import Estimates
 from betahat.linalg.factor import Factor
+from betahat.linalg.matrices import resolved
 from betahat.linalg.rows import Block, HeldRows, Rows
 
 MOST_COPIES = 20_000_000
@@ -99,7 +100,7 @@ class RefitResampler(Resampler):
 
         def fitted_on(block: Block) -> Array:
             rows = HeldRows([block])
-            factor = design.factorise(np.asarray(block.x.gram(block.weights)), rows=rows)
+            factor = design.factorise(resolved(block.x.gram(block.weights)), rows=rows)
             return usable_coefficients(refit(rows, factor), rank)
 
         def on_errors(errors: Array) -> Array:

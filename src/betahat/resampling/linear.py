@@ -14,7 +14,7 @@ from betahat.inference.linear import LeastSquares
 from betahat.linalg.batched import cholesky_batch, invert_upper_batch, row_products, symmetric
 from betahat.linalg.factor import MILD_GROWTH
 from betahat.linalg.grouping import grouped_sums
-from betahat.linalg.matrices import DenseMatrix, Matrix
+from betahat.linalg.matrices import DenseMatrix, Matrix, resolved
 from betahat.linalg.triangular import solve_definite
 from betahat.resampling.draws import Resampler, one_by_one
 
@@ -65,7 +65,7 @@ class LinearResampler(Resampler):
             return np.asarray(found)
         found = np.empty((len(counts), self.width))
         for place, cross in enumerate(self._coordinates(counts * self.residuals).T):
-            gram = self._root.T @ np.asarray(self._x.gram(counts[place] * self._roots**2)) @ self._root
+            gram = self._root.T @ resolved(self._x.gram(counts[place] * self._roots**2)) @ self._root
             step, definite = solve_definite(gram, cross, _DOUBTFUL_PIVOT)
             sound = definite and gram.diagonal().min(initial=1) > 1e-6
             found[place] = self._space.coef + self._space.root @ step if sound else self._deficient(gram, cross)

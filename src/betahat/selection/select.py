@@ -87,7 +87,7 @@ def select(
     if method == "exhaustive" and criterion == "p_value":
         raise BetahatError('P-values judge steps, not whole models. Use method="stepwise", "forward" or "backward".')
     design = build_design(formula, data, weights=weights, freq=freq, intercept=intercept)
-    full, plan = fit_design(design), design.plan
+    full, plan = fit_design(design.in_column_order()), design.plan
     if full.df_resid < (3 if criterion == "aicc" else 1) and (method in ("stepwise", "backward") or criterion == "cp"):
         raise BetahatError(
             f"The full model leaves {full.df_resid} residual degrees of freedom, too few to start from. "

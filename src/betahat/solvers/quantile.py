@@ -18,7 +18,7 @@ from betahat.arrays import Array
 from betahat.errors import ConvergenceError
 from betahat.linalg.matrices import DenseMatrix, Matrix, QuadraticForm
 from betahat.linalg.subspace import Subspace
-from betahat.linalg.triangular import cholesky_skipping, invert_upper, solve_definite
+from betahat.linalg.triangular import factor_and_inverse, solve_definite
 
 _SIMPLEX_WORK = 60_000  # rows times columns up to which simplex steps alone are faster
 _SIMPLEX_COLUMNS = 30
@@ -73,16 +73,12 @@ class Program:
 
     @cached_property
     def metric(self) -> Array:
-        return self.gram(self.weights)
+        return np.asarray(self.gram(self.weights))
 
     @cached_property
     def root(self) -> Array:
         """Directions that are orthonormal under the weights."""
-        gram = self.metric
-        triangle, kept = cholesky_skipping(gram, 1e-7 * np.sqrt(gram.diagonal()))
-        root = np.zeros(triangle.shape[::-1])
-        root[kept] = invert_upper(triangle[:, kept])
-        return root
+        return factor_and_inverse(self.metric, 1e-7 * np.sqrt(self.metric.diagonal()))[2]
 
 
 def interior_point(program: Program, tau: float, start: Array, tolerance: float) -> Array:

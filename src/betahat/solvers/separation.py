@@ -10,6 +10,7 @@ from betahat.arrays import Array, row_norms
 from betahat.design.design import Design
 from betahat.inference.covariance import unit_rows
 from betahat.linalg.factor import Factor, Weigh
+from betahat.linalg.matrices import resolved
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.triangular import invert_upper, triangle_of
 from betahat.solvers.likelihood import Likelihood, Separation
@@ -105,4 +106,4 @@ def _deepest_direction(walls: Array, guess: Array) -> Array:
 
 def factor_under(design: Design, rows: Rows, weigh: Weigh) -> Factor:
     """The design's factor under other weights."""
-    return design.factorise(np.asarray(rows.reduce(lambda block: block.x.gram(weigh(block)))), weigh, rows)
+    return design.factorise(resolved(rows.reduce(lambda block: block.x.gram(weigh(block)))), weigh, rows)
