@@ -12,8 +12,8 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.design.layout import Layout
-from betahat.linalg.bordered import map_panel
 from betahat.linalg.extended import DoubleDouble
+from betahat.linalg.panels import map_panel
 
 _DENSE_WIDTH = 150
 

@@ -26,8 +26,8 @@ from betahat.formula.evaluate import CONSTANTS, FACTOR_CALLS, Evaluator, State, 
 from betahat.formula.plan import Plan, names_used, plan_of
 from betahat.formula.syntax import quote
 from betahat.formula.terms import MAX_LEVELS, Formula, parse_formula
-from betahat.linalg.bordered import symmetric_form
 from betahat.linalg.least_squares import Moments
+from betahat.linalg.panels import symmetric_form
 from betahat.linalg.products import cross_product
 
 _MOST_SUMS_PER_ROW = 400

@@ -25,13 +25,13 @@ def _geometry(schema: Schema, factor: Factor) -> Estimates:
 
 def inflation(schema: Schema, factor: Factor) -> pd.DataFrame:
     """GVIF is 1 / ∏(1 - ρ²) over the canonical correlations ρ of a term with the rest."""
-    layout, estimates = schema.layout, _geometry(schema, factor)
+    layout, estimates, triangle = schema.layout, _geometry(schema, factor), np.asarray(factor.triangle)
     constant = np.zeros((factor.rank, 0))
     if layout.constant is not None:
-        constant = orthonormal_basis((factor.triangle @ layout.constant)[:, None], complement=False)[0]
-    columns = schema.basis.raw_columns(factor.triangle - constant @ (constant.T @ factor.triangle))
+        constant = orthonormal_basis((triangle @ layout.constant)[:, None], complement=False)[0]
+    columns = schema.basis.raw_columns(triangle - constant @ (constant.T @ triangle))
     norms = row_norms(columns.T)
-    varies = norms > 1e-14 * row_norms(schema.basis.raw_columns(factor.triangle).T)
+    varies = norms > 1e-14 * row_norms(schema.basis.raw_columns(triangle).T)
     columns *= varies
     # For one column beside the constant, it is the ratio of the variances with and without the other columns.
     is_plain = varies & estimates.estimable & (layout.constant is None or layout.constant == 0)

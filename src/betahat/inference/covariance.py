@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from betahat.arrays import Array, row_norms
-from betahat.linalg.bordered import Bordered
+from betahat.linalg.panels import unit_forms
 
 _NO_INFORMATION = 1e-13
 _DEPENDENCE = 1e-14
@@ -39,7 +39,7 @@ class Covariance:
         norms = row_norms(loadings) if norms is None else norms
         if self.meat is None:
             return self.scale * norms
-        share = _shares(loadings, norms, self.meat)
+        share = unit_forms(loadings, norms, self.meat)
         share[self._undefined(loadings, norms, share) & (norms > 0)] = np.nan
         se: Array = self.scale * norms * np.sqrt(share)
         return se
@@ -52,7 +52,7 @@ class Covariance:
     def _undefined(self, loadings: Array, norms: Array, share: Array) -> Array:
         undefined: Array = share <= _NO_INFORMATION * self._largest_share
         if self.unknown is not None:
-            undefined |= _shares(loadings, norms, self.unknown) > _DEPENDENCE
+            undefined |= unit_forms(loadings, norms, self.unknown) > _DEPENDENCE
         return undefined
 
     def matrix(self, loadings: Array) -> Array:
@@ -88,15 +88,6 @@ class Covariance:
             return math.nan, self.df
         statistic = float(np.square(axes.T @ standard) @ (1 / shares))
         return statistic, self.df if self.satterthwaite is None else _joint_df(self.satterthwaite.of(unit))
-
-
-def _shares(loadings: Array, norms: Array, middle: Array) -> Array:
-    """a middle a' for each row a, made of unit length."""
-    if isinstance(loadings, Bordered):
-        return loadings.forms(middle, np.where(norms > 0, norms, 1))
-    unit = unit_rows(loadings, norms)
-    shares: Array = np.vecdot(unit @ middle, unit)
-    return shares
 
 
 def _joint_df(dfs: Array) -> float:

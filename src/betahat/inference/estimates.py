@@ -11,11 +11,14 @@ import numpy as np
 from betahat.arrays import EPS, Array, row_norms, unrelated_weights
 from betahat.design.basis import Basis
 from betahat.inference.covariance import Covariance
-from betahat.linalg.bordered import Bordered, take_rows
+from betahat.linalg.bordered import check_dense
 from betahat.linalg.echelon import echelon
 from betahat.linalg.factor import Factor
+from betahat.linalg.matrices import Matrix
+from betahat.linalg.panels import less_product, take_rows
 
 ESTIMABILITY_TOLERANCE = 1e-8
+_BLOCK_VALUES = 2**20
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,15 @@ class Space:
     def defects(self, functions: Array) -> tuple[Array, Array]:
         """How each function moves along the null space, and how much of that may be rounding."""
         return functions @ self.null, np.abs(functions) @ self.slack
+
+    def determines(self, functions: Matrix) -> Array:
+        """Which rows of `functions` are estimable."""
+        estimable, sizes = np.ones(functions.size, bool), functions.absolute()
+        step = max(1, _BLOCK_VALUES // max(functions.size, 1))
+        for first in range(0, self.null.shape[1], step):
+            null, slack = self.null[:, first : first + step], self.slack[:, first : first + step]
+            estimable &= (np.abs(functions.times(null)) <= sizes.times(slack)).all(axis=0)
+        return estimable
 
     def loadings(self, functions: Array) -> Array:
         loadings: Array = functions @ self.root
@@ -133,6 +145,7 @@ class Estimates:
 
     def estimable_functions(self) -> tuple[Array, Array]:
         """The reduced row echelon basis of the estimable functions, and the column each row starts in."""
+        check_dense(len(self.names))
         kept = np.delete(np.arange(len(self.names)), self.aliased)
         functions = np.zeros((len(kept), len(self.names)))
         functions[np.arange(len(kept)), kept] = 1
@@ -156,7 +169,6 @@ def aliased_at_zero(coef: Array, root: Array, null: Array, noise: Array, fixed_b
     moved = (own.any(axis=1) | (coef[aliased] != 0)).nonzero()[0]
     if len(moved):
         coef = coef - null[:, moved] @ coef[aliased[moved]]
-        along, own = null[:, moved], own[moved]
-        root = root.less(along, own).as_array() if isinstance(root, Bordered) else root - along @ own
+        root = less_product(root, null[:, moved], own[moved])
     slack = np.where(null != 0, np.minimum(noise, np.abs(null) / 2) + ESTIMABILITY_TOLERANCE * np.abs(null), 0)
     return Space(coef, root, null, slack, fixed_below)

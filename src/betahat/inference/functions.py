@@ -16,6 +16,7 @@ from betahat.inference.adjust import Family, adjusted
 from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import ALTERNATIVES, t_critical, t_tail
 from betahat.inference.estimates import Space
+from betahat.linalg.matrices import DenseMatrix
 
 Columns = dict[str, Array]
 """The columns of an estimate table."""
@@ -34,8 +35,7 @@ class LinearFunctions:
     def estimable(self) -> Array:
         if not self.space.null.shape[1]:
             return np.ones(len(self.matrix), bool)
-        defects, rounding = self.space.defects(self.matrix)
-        return np.asarray((np.abs(defects) <= rounding).all(axis=1))
+        return self.space.determines(DenseMatrix(self.matrix.T))
 
     @cached_property
     def values(self) -> Array:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,11 @@ from betahat.data.table import Table
 from betahat.design.schema import Schema
 from betahat.errors import DataError, listing, suggestion
 from betahat.formula.evaluate import CONSTANTS
-from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import t_critical
 from betahat.inference.estimates import Estimates
-from betahat.inference.functions import LinearFunctions
 from betahat.inference.scales import Scale
 from betahat.linalg.matrices import QuadraticForm
+from betahat.linalg.rotation import Rotation
 from betahat.linalg.rows import Block, as_array
 
 COLUMNS = ("estimate", "se", "lower", "upper")
@@ -46,10 +46,20 @@ class Predictor:
     level: float | None = None
     error: NewError | None = None
     scale: Scale | None = None
-    _form: QuadraticForm = field(init=False)
 
-    def __post_init__(self) -> None:
-        self._form = QuadraticForm(self.estimates.working.root)
+    @cached_property
+    def _form(self) -> QuadraticForm:
+        return QuadraticForm(self.estimates.working.root)
+
+    @cached_property
+    def _rotation(self) -> Rotation | None:
+        return None if self.estimates.covariance.satterthwaite else Rotation.by(self.estimates.working.root)
+
+    @property
+    def _needs_loadings(self) -> bool:
+        """Whether a standard error takes more than a row's length in orthonormal coordinates."""
+        space = self.estimates.working
+        return self.level is not None and (self.estimates.covariance.meat is not None or space.fixed_below is not None)
 
     @property
     def extra(self) -> Sequence[str]:
@@ -57,22 +67,20 @@ class Predictor:
 
     @property
     def needs_dense(self) -> bool:
-        """Whether each row has to be a linear function of its own: to check it, or for its standard error."""
-        space = self.estimates.working
-        if space.null.shape[1]:
-            return True
-        return self.level is not None and (self.estimates.covariance.meat is not None or space.fixed_below is not None)
+        return self._needs_loadings and self._rotation is None
 
     def of_block(self, block: Block) -> Array:
         space = self.estimates.working
-        covariance = Covariance(0, 0) if self.level is None else self.estimates.covariance
-        functions = LinearFunctions(block.x.dense().T, space, covariance) if self.needs_dense else None
-        estimate = block.with_offset(functions.values if functions else block.x.times(space.coef))
+        estimate = block.with_offset(block.x.times(space.coef))
+        if space.null.shape[1]:
+            estimate[~space.determines(block.x)] = np.nan
         if self.level is None:
             return (self.scale.inverse(estimate) if self.scale else estimate)[None]
+        covariance = self.estimates.covariance
         df: Any = covariance.df
-        if functions:
-            se, df = covariance.se(functions.loadings), covariance.dfs(functions.loadings)
+        if self._needs_loadings:
+            loadings = self._rotation.of(block.x).loadings() if self._rotation else space.loadings(block.x.dense().T)
+            se, df = covariance.se(loadings), covariance.dfs(loadings)
         else:
             se = covariance.scale * np.sqrt(np.maximum(block.x.quadratic(self._form), 0))
         se = np.where(np.isfinite(estimate), np.hypot(se, self.error.of_block(block)) if self.error else se, np.nan)

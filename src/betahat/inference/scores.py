@@ -69,7 +69,7 @@ class Scores:
             return None
         width = len(root.rest)
         cheaper = self.growth > MILD_GROWTH or self.rows.count * width * (width + 100) < 6 * len(root) ** 3
-        return Rotation(root, root.with_places()) if cheaper else None
+        return Rotation.by(root) if cheaper else None
 
     def meat(self, gram: Array) -> Array:
         meat: Array = self.outer.T @ gram @ self.outer

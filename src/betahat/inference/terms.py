@@ -15,8 +15,9 @@ from betahat.errors import check_choice
 from betahat.inference.estimates import Estimates
 from betahat.inference.grid import Averaging, Margins
 from betahat.inference.hypothesis import Hypothesis, Remainder, estimable_hypothesis, sort_equations
-from betahat.linalg.bordered import check_dense, take_columns
+from betahat.linalg.bordered import check_dense
 from betahat.linalg.factor import Factor
+from betahat.linalg.panels import take_columns
 from betahat.linalg.triangular import orthonormal_basis
 
 

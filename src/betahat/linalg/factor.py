@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import EPS, MAX_COLUMNS, Array, all_between, row_norms, unrelated_weights
-from betahat.linalg.bordered import Bordered, map_panel, panel_of, take_columns, with_columns
+from betahat.linalg.bordered import Bordered
 from betahat.linalg.extended import DoubleDouble
 from betahat.linalg.matrices import ExtendedMatrix
+from betahat.linalg.panels import map_panel, panel_of, take_columns, with_columns
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.triangular import factor_and_inverse, invert_upper
@@ -75,7 +76,7 @@ class Factor:
 
     def solve(self, cross: Array) -> Array:
         """A solution of the normal equations Z'WZ b = cross."""
-        solution: Array = self.root @ (cross.T @ self.root).T
+        solution: Array = self.root @ (self.root.T @ cross)
         return solution
 
 

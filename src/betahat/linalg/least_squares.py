@@ -9,10 +9,11 @@ import numpy as np
 from scipy.linalg.blas import dnrm2
 
 from betahat.arrays import EPS, Array
-from betahat.linalg.bordered import Arrowhead, principal
+from betahat.linalg.bordered import Arrowhead
 from betahat.linalg.extended import DoubleDouble, power_of_two_above
 from betahat.linalg.factor import Factor, growth_limit, is_small
 from betahat.linalg.matrices import ExtendedMatrix
+from betahat.linalg.panels import principal
 from betahat.linalg.rows import Block, Rows
 
 _PLAIN_REFINEMENT = 2.0**14  # cancellation up to which float64 residuals keep 12 digits

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from betahat.arrays import MAX_COLUMNS, Array
-from betahat.linalg.bordered import Bordered, check_dense, symmetric_form
+from betahat.linalg.bordered import Bordered, check_dense
 from betahat.linalg.extended import DoubleDouble, exact_sum, leading_part
 from betahat.linalg.grouping import CellTables, Group, cell_codes, group_starts, grouped_sums
+from betahat.linalg.panels import symmetric_form
 from betahat.linalg.products import combine, cross_product, mixed_product
 
 _FEW_COLUMNS = 48
@@ -67,6 +69,10 @@ class Matrix(ABC):
         """Z itself, p x n. Not to be written to."""
 
     @abstractmethod
+    def absolute(self) -> Matrix:
+        """|Z|."""
+
+    @abstractmethod
     def _with_values(self, values: Array) -> Matrix: ...
 
     @abstractmethod
@@ -114,6 +120,9 @@ class DenseMatrix(Matrix):
     def dense(self) -> Array:
         return self.values
 
+    def absolute(self) -> DenseMatrix:
+        return DenseMatrix(np.abs(self.values))
+
     def _with_values(self, values: Array) -> DenseMatrix:
         return DenseMatrix(values)
 
@@ -138,6 +147,10 @@ class Indicators:
     def __post_init__(self) -> None:
         object.__setattr__(self, "starts", group_starts(self.groups, self.sizes))
         object.__setattr__(self, "transposed", self.coding.T.tocsr())
+
+    @cached_property
+    def absolute(self) -> Indicators:
+        return replace(self, coding=abs(self.coding))
 
 
 @dataclass(frozen=True)
@@ -240,6 +253,9 @@ class CodedMatrix(Matrix):
                 squares += self._scaled(self._scaled(entries, row), other_row) * (1 if earlier == place else 2)
         squares += np.einsum("ij,ij->j", partial, self.values)
         return squares
+
+    def absolute(self) -> CodedMatrix:
+        return CodedMatrix(np.abs(self.values), self.unit, self.codes, self.form.absolute)
 
     def _with_values(self, values: Array) -> CodedMatrix:
         return CodedMatrix(values, None, self.codes, self.form)

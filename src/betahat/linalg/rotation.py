@@ -32,6 +32,12 @@ class RotatedRows:
         panel = np.concatenate([sums[1:].T, cross_product(self.values[1:], weights)])
         return Arrowhead(self.root.columns, sums[0], self.root.rest, panel).as_array()
 
+    def loadings(self) -> Array:
+        """The rows, for their lengths and quadratic forms alone: unlike a factor's, they share their columns."""
+        root, count = self.root, len(self.places)
+        shape, columns = (count, root.shape[1]), root.columns[self.places]
+        return Bordered(shape, np.arange(count), columns, self.values[0], root.rest, self.values[1:].T).as_array()
+
     def absorbed(self, weights: Array) -> Any:
         """The absorbed coordinates of the weighted rows, as a sparse matrix with a row for each."""
         from scipy.sparse import csr_array
@@ -44,6 +50,11 @@ class RotatedRows:
 class Rotation:
     root: Bordered
     with_places: Array
+
+    @staticmethod
+    def by(root: Array) -> Rotation | None:
+        """None for a root that is dense."""
+        return Rotation(root, root.with_places()) if isinstance(root, Bordered) else None
 
     def of(self, x: Matrix) -> RotatedRows:
         rotated = x.times(self.with_places)

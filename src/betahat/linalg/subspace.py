@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.linalg.bordered import principal
 from betahat.linalg.factor import Factor
 from betahat.linalg.matrices import DenseMatrix, Matrix, resolved
+from betahat.linalg.panels import principal
 
 
 @dataclass(frozen=True)

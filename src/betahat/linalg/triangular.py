@@ -7,7 +7,7 @@ from scipy.linalg import blas, lapack
 
 from betahat.arrays import Array
 from betahat.data.threads import blas_threads_for
-from betahat.linalg.bordered import Arrowhead, Bordered
+from betahat.linalg.bordered import Arrowhead, Bordered, check_dense
 
 _BLOCK = 64  # columns of workspace that let LAPACK use its blocked algorithms
 _FEW_COLUMNS = 24
@@ -95,7 +95,7 @@ def solve_definite(matrix: Array, right: Array, tolerance: float = 1e-7) -> tupl
     floors = tolerance * np.sqrt(np.abs(matrix.diagonal()))
     if isinstance(matrix, Arrowhead):
         _, kept, root = _bordered_factors(matrix, floors)
-        return root @ (right.T @ root).T, bool(kept.all())
+        return root @ (root.T @ right), bool(kept.all())
     triangle, kept = cholesky_skipping(matrix, floors)
     if len(triangle) == len(kept) > 0:
         return lapack.dpotrs(triangle, right)[0], True
@@ -127,6 +127,7 @@ def qr(columns: Array, mode: str = "economic", pivoting: bool = False) -> tuple[
     """As `scipy.linalg.qr`, whose own checks cost more than a small factorisation."""
     (height, width), full = columns.shape, mode == "full"
     size = height if full else min(height, width)
+    check_dense(size)
     if not columns.size:
         return (np.eye(height, size), np.zeros((size, width)), np.arange(width))[: 2 + pivoting]
     with blas_threads_for(size):

@@ -1,0 +1,105 @@
+"""Operations that take an array, or a bordered matrix in its place, and keep that one's structure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.linalg.bordered import Arrowhead, Bordered
+
+_PANELLED = (Bordered, Arrowhead)
+
+
+def symmetric_form(matrix: Any, absorbed: Array | None) -> Array:
+    """A Gram matrix, sparse or dense, as an array or as what stands in for one."""
+    is_dense = isinstance(matrix, np.ndarray)
+    if absorbed is None:
+        return cast("Array", matrix if is_dense else matrix.toarray(order="C"))
+    rest = np.delete(np.arange(matrix.shape[0]), absorbed)
+    panel = matrix[:, rest] if is_dense else matrix[:, rest].toarray(order="C")
+    return Arrowhead(absorbed, matrix.diagonal()[absorbed], rest, panel).as_array()
+
+
+def panel_of(matrix: Array) -> Array:
+    """The columns that are dense: all those of an array."""
+    return matrix.panel if isinstance(matrix, _PANELLED) else matrix
+
+
+def map_panel(change: Callable[[Array], Array], matrix: Array) -> Array:
+    """`change(matrix)`, for a linear map of the rows that leaves those of single entries as they are."""
+    return replace(matrix, panel=change(matrix.panel)).as_array() if isinstance(matrix, Bordered) else change(matrix)
+
+
+def take_columns(matrix: Array, places: Array) -> Array:
+    if not isinstance(matrix, _PANELLED):
+        return matrix.take(places, axis=1)
+    within = np.full(matrix.shape[1], -1)
+    within[matrix.rest] = np.arange(len(matrix.rest))
+    inside = within[places] >= 0
+    taken, selection = np.empty((len(matrix), len(places))), np.zeros((matrix.shape[1], np.count_nonzero(~inside)))
+    selection[places[~inside], np.arange(selection.shape[1])] = 1
+    taken[:, inside], taken[:, ~inside] = matrix.panel[:, within[places[inside]]], matrix @ selection
+    return taken
+
+
+def take_rows(matrix: Array, places: Array) -> Array:
+    if not isinstance(matrix, Bordered):
+        return matrix.take(places, axis=0)
+    taken, order = np.zeros((len(places), matrix.shape[1])), np.full(len(matrix), -1)
+    order[places] = np.arange(len(places))
+    single = order[matrix.rows] >= 0
+    taken[:, matrix.rest] = matrix.panel[places]
+    taken[order[matrix.rows[single]], matrix.columns[single]] = matrix.values[single]
+    return taken
+
+
+def principal(gram: Array, places: Array) -> Array:
+    """The rows and columns at the rising `places`."""
+    if not isinstance(gram, Arrowhead):
+        return gram[np.ix_(places, places)]
+    moved = np.full(len(gram), -1)
+    moved[places] = np.arange(len(places))
+    absorbed, rest = moved[gram.absorbed], moved[gram.rest]
+    panel = gram.panel[np.ix_(places, rest >= 0)]
+    return Arrowhead(absorbed[absorbed >= 0], gram.weights[absorbed >= 0], rest[rest >= 0], panel).as_array()
+
+
+def with_columns(matrix: Array, places: Array, columns: Array, symmetric: bool = False) -> Array:
+    """A copy with other columns at `places`, which lie in the panel; and other rows too if it is `symmetric`."""
+    panel = panel_of(matrix).copy()
+    if not isinstance(matrix, _PANELLED):
+        panel[:, places] = columns
+        if symmetric:
+            panel[places] = columns.T
+        return panel
+    panel[:, matrix.rest.searchsorted(places)] = columns
+    if symmetric:
+        panel[places] = columns[matrix.rest].T
+    return replace(matrix, panel=panel).as_array()
+
+
+def less_product(matrix: Array, left: Array, right: Array) -> Array:
+    """matrix - left right, where few columns of `right` outside the panel are not 0."""
+    if not isinstance(matrix, Bordered):
+        return np.asarray(matrix - left @ right)
+    stay = ~right[:, matrix.columns].any(axis=0)
+    rest = np.append(matrix.rest, matrix.columns[~stay])
+    panel = take_columns(matrix, rest) - left @ right[:, rest]
+    return Bordered(matrix.shape, matrix.rows[stay], matrix.columns[stay], matrix.values[stay], rest, panel).as_array()
+
+
+def unit_forms(rows: Array, norms: Array, middle: Array) -> Array:
+    """a middle a' for each row a, divided by its length in `norms`."""
+    norms = np.where(norms > 0, norms, 1)
+    unit = panel_of(rows) / norms[:, None]
+    if not isinstance(rows, Bordered):
+        return np.asarray(np.vecdot(unit @ middle, unit))
+    singles, beside = rows.values / norms[rows.rows], take_columns(middle, rows.rest)
+    forms: Array = np.vecdot(unit @ beside[rows.rest], unit)
+    crossed = np.vecdot(unit[rows.rows], beside[rows.columns])
+    forms[rows.rows] += singles * (2 * crossed + singles * middle.diagonal()[rows.columns])
+    return forms

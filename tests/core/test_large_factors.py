@@ -1,0 +1,182 @@
+"""A large factor is absorbed: the answers are those of dense algebra, and of the within transformation."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import betahat as bh
+from betahat.design.layout import layout_of
+from betahat.formula.plan import plan_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::betahat.BetahatWarning")
+FORMAT_2 = Path(__file__).parents[1] / "files" / "format_2"
+
+
+def panel(levels, rows, seed=3):
+    """Unbalanced, with a reference level of two rows and a level of one."""
+    rng = np.random.default_rng(seed)
+    firm = np.concatenate([[0, 0, 1], np.arange(2, levels).repeat(3), rng.integers(2, levels, rows + 3 - 3 * levels)])
+    effect, year = rng.normal(size=levels), rng.integers(6, size=rows)
+    x, z = 50 + effect[firm] + rng.normal(size=rows), rng.normal(size=rows)
+    y = 0.5 * x - z + effect[firm] + year / 5 + rng.normal(size=rows) * (1 + np.abs(z))
+    columns = {"y": y, "x": x, "z": z, "w": rng.uniform(1, 3, rows), "size": effect[firm], "state": firm // 9}
+    columns |= {"count": rng.poisson(np.exp(z / 3 + effect[firm])), "close": x + 1e-5 * rng.normal(size=rows)}
+    frame = pd.DataFrame({**columns, "firm": pd.Categorical(firm), "year": pd.Categorical(year)})
+    return frame.sample(frac=1, random_state=1)
+
+
+@pytest.fixture
+def absorbing(monkeypatch):
+    """Call with the number of levels from which a factor is absorbed."""
+
+    def from_levels(count):
+        monkeypatch.setattr("betahat.formula.plan._MANY_LEVELS", count)
+        plan_of.cache_clear()
+        layout_of.cache_clear()
+
+    yield from_levels
+    from_levels(500)
+
+
+def both_ways(absorbing, results):
+    absorbing(10**6)
+    dense = results()
+    absorbing(50)
+    for mine, theirs in zip(results(), dense, strict=True):
+        theirs = np.asarray(theirs, float)
+        scale = np.median(np.abs(theirs[np.isfinite(theirs)])) if np.isfinite(theirs).any() else 0
+        assert_allclose(np.asarray(mine, float), theirs, rtol=1e-7, atol=1e-8 * scale)
+
+
+FORMULAS = [
+    "y ~ x + z + firm + year",
+    "y ~ 0 + firm + x",
+    "y ~ firm + x * year",
+    "y ~ x + close + firm",
+    "y ~ x + size + firm",
+    "y ~ firm + size + z",
+    "y ~ C(state) + firm + z",
+    "y ~ z + firm + C(state)",
+    "y ~ z + C(firm, coding='full')",
+    "y ~ z + C(state):year",
+]
+
+
+@pytest.mark.parametrize("weights", [None, "w"])
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_least_squares_equals_dense_algebra(absorbing, formula, weights):
+    d = panel(170, 900)
+    new = d.head(80).assign(size=lambda rows: rows["size"] + np.arange(80) % 2)
+
+    def results():
+        fit = bh.lm(formula, d, weights=weights)
+        robust = [fit.robust(kind) for kind in ("HC1", "HC3")]
+        robust += [fit.robust(cluster=by) for by in ("state", "year", ["firm", "year"])]
+        return [
+            fit.table()[["estimate", "se", "df", "estimable"]],
+            [fit.r2, fit.sigma, fit.aic, fit.f_test.statistic],
+            fit.null_space,
+            fit.predict(new, "prediction"),
+            fit.influence().leverage,
+            *(fit.anova(kind)[["df", "sum_sq", "statistic"]] for kind in (1, 2, 3)),
+            *(each.se for each in robust),
+            *(each.predict(d.head(60), "confidence") for each in robust[:2]),
+        ]
+
+    both_ways(absorbing, results)
+
+
+def test_what_needs_a_dense_matrix_gets_one(absorbing):
+    d = panel(170, 900)
+
+    def results():
+        fit, small = bh.lm(FORMULAS[0], d), bh.lm("y ~ x + firm", d)
+        return [
+            fit.vcov,
+            fit.vif(),
+            fit.condition_indices().condition_index,
+            fit.means("year").pairs().se,
+            fit.robust("CR2", "state").se[:3],
+            fit.robust("HAC").se,
+            fit.robust(cluster="state").test("x = 0.5, z = -1").statistic,
+            fit.bootstrap(20, "wild", seed=1).se,
+            bh.compare(small, fit).statistic,
+            bh.lm(FORMULAS[0], d, restrict="x + z = 0").se,
+            bh.ridge(FORMULAS[0], d, penalty=2).coef,
+            bh.select(FORMULAS[0], d).table().rss,
+            bh.gls(FORMULAS[0], d, cov=bh.GroupVariances("year")).se,
+            bh.rq(FORMULAS[0], d, tau=0.31).objective,
+            bh.rlm(FORMULAS[0], d).table()[["estimate", "se"]],
+            pickle.loads(pickle.dumps(fit)).se,
+        ]
+
+    both_ways(absorbing, results)
+
+
+@pytest.mark.parametrize("formula", ["count ~ z + firm + year", "count ~ z + size + firm"])
+def test_a_glm_with_separated_levels_equals_dense_algebra(absorbing, formula):
+    d = panel(170, 900)
+
+    def results():
+        fit = bh.glm(formula, d, family="poisson")
+        assert fit.separated
+        return [fit.coef, fit.se, [fit.deviance, fit.df_resid], fit.fitted, fit.robust(cluster="state").se]
+
+    both_ways(absorbing, results)
+
+
+@pytest.mark.parametrize("source", ["frame", "csv"])
+def test_more_levels_than_a_dense_matrix_holds(source, tmp_path, monkeypatch):
+    d = panel(20_000, 90_000)
+    data = d
+    if source == "csv":
+        monkeypatch.setattr("betahat.data.files.source.SMALL_BYTES", 0)
+        monkeypatch.setattr("betahat.data.files.delimited._BLOCK_BYTES", 2**20)
+        d[["y", "x", "z", "firm", "state"]].to_csv(data := tmp_path / "panel.csv", index=False)
+    fit = bh.lm("y ~ x + z + C(firm)", data)
+
+    groups = d.groupby("firm")[["y", "x", "z"]]
+    within, means = (d[["y", "x", "z"]] - groups.transform("mean")).to_numpy(), groups.mean().to_numpy()
+    x, y, df = within[:, 1:], within[:, 0], len(d) - 20_002
+    bread = np.linalg.inv(x.T @ x)
+    slopes = bread @ x.T @ y
+    residuals = y - x @ slopes
+    variance, gaps, counts = residuals @ residuals / df, means[1:] - means[0], groups.size().to_numpy()
+    assert_allclose(fit.coef.iloc[1:], [*slopes, *(gaps[:, 0] - gaps[:, 1:] @ slopes)], rtol=1e-9, atol=1e-11)
+    spreads = 1 / counts[1:] + 1 / counts[0] + np.einsum("ij,jk,ik->i", gaps[:, 1:], bread, gaps[:, 1:])
+    assert_allclose(fit.se.iloc[1:] ** 2, variance * np.append(bread.diagonal(), spreads), rtol=1e-10)
+
+    scores = pd.DataFrame(x * residuals[:, None]).groupby(d.state.to_numpy()).sum().to_numpy()
+    factor = len(scores) / (len(scores) - 1) * (len(d) - 1) / df
+    clustered = fit.robust(cluster="state")
+    assert_allclose(clustered.se[["x", "z"]] ** 2, factor * (bread @ scores.T @ scores @ bread).diagonal(), rtol=1e-9)
+    assert fit.anova().sum_sq["C(firm)"] == pytest.approx(bh.lm("y ~ x + z", d).rss - fit.rss)
+    assert "CR1, 2,223 clusters" in str(clustered)
+    for call in (lambda: fit.vcov, fit.vif, fit.dfbetas, fit.estimable_functions, lambda: fit.robust("HAC")):
+        with pytest.raises(bh.DataError, match="dense matrix over all 20,002 columns"):
+            call()
+
+
+SAVED = {
+    "lm": lambda d: bh.lm("y ~ x + size + firm", d),
+    "lm-nested-clusters": lambda d: bh.lm("y ~ x + firm", d).robust(cluster="state"),
+    "lm-crossed-clusters": lambda d: bh.lm("y ~ x + firm", d).robust(cluster="year"),
+    "lm-hc3": lambda d: bh.lm("y ~ x + firm", d).robust(),
+    "glm": lambda d: bh.glm("w ~ z + firm", d, family="gamma", link="log"),
+}
+
+
+@pytest.mark.parametrize("model", SAVED)
+def test_saved_fits_and_the_files_of_format_2_answer_as_a_new_fit_does(absorbing, model, tmp_path):
+    absorbing(10)
+    d = panel(20, 100)
+    fit = SAVED[model](d)
+    fit.save(tmp_path / "fit.json")
+    for path in (tmp_path / "fit.json", FORMAT_2 / f"{model}.json"):
+        loaded = bh.load(path)
+        pd.testing.assert_frame_equal(loaded.table(), fit.table())
+        pd.testing.assert_frame_equal(loaded.predict(d, "confidence"), fit.predict(d, "confidence"))
