@@ -12,6 +12,8 @@ SIZES = (100, 10_000, 1_000_000)
 BASE = formula(4, "a")
 RQ_METHOD = "if (nrow(d) > 1e5) 'pfn' else if (nrow(d) > 1e3) 'fn' else 'br'"
 CROSSED = "y ~ x1 + x2 + a * b"
+FIXED = formula(4, "g", "a")
+CLUSTERED = "cluster = ~h, ssc = ssc(K.fixef = 'full')"
 
 
 def with_se(fit):
@@ -96,6 +98,22 @@ def glm(name, family, r_family, errors, change=lambda d, rng: d, text=BASE, link
         lambda d: with_se(bh.glm(text, d, family=family, link=link)),
         theirs,
         0.05,
+    )
+
+
+def absorbing(name, fit, function, options, tolerance=1e-5):
+    """A factor with a level for every 50 rows, and a second one of 4."""
+
+    def with_levels(d, rng):
+        codes = rng.permutation(np.arange(len(d)) % max(10, len(d) // 50))
+        return d.assign(g=pd.Categorical(codes), h=codes // 2)
+
+    return job(
+        name,
+        frames(with_levels, errors="poisson"),
+        Python(lambda d: with_se(fit(d)), lambda found: [part[names(4)] for part in found]),
+        {"R fixest": peers.fixest(function, f"{formula(4)} | g + a, d, {options}")},
+        tolerance,
     )
 
 
@@ -191,12 +209,10 @@ SWEEP = [
     *shape("ill conditioning", BASE, lambda d, rng: d.assign(x2=d.x1 + 1e-3 * d.x2), tolerance=1e-4),
     *shape("a close fit", BASE, lambda d, rng: d.assign(y=d.x1 + d.x2 + 1e-4 * d.y), tolerance=1e-4),
     *shape("rank deficiency", BASE, lambda d, rng: d.assign(x4=d.x1 + d.x2 / 4)),
-    *job(
-        "lm: many levels",
-        frames(lambda d, rng: d.assign(g=pd.Categorical(rng.permutation(np.arange(len(d)) % int(2 * len(d) ** 0.5))))),
-        Python(lambda d: with_se(bh.lm(formula(4, "g"), d)), lambda found: [part[names(4)] for part in found]),
-        {"R fixest": peers.fixest("feols", f"{formula(4)} | g, d, vcov = 'iid'")},
-    ),
+    *absorbing("lm: many levels", lambda d: bh.lm(FIXED, d), "feols", "vcov = 'iid'"),
+    *absorbing("lm: many levels, clustered", lambda d: bh.lm(FIXED, d).robust(cluster="h"), "feols", CLUSTERED),
+    *absorbing("lm: many levels, HC1", lambda d: bh.lm(FIXED, d).robust("HC1"), "feols", "vcov = 'hetero'"),
+    *absorbing("glm: many levels", lambda d: bh.glm(FIXED, d, family="poisson"), "fepois", "vcov = 'iid'", 0.02),
     *job(
         "lm: by",
         frames(lambda d, rng: d.assign(g=np.arange(len(d)) // 20, x1=d.x1 + np.arange(len(d)) // 20)),

@@ -35,11 +35,14 @@ def absorbing(monkeypatch):
 
     def from_levels(count):
         monkeypatch.setattr("betahat.formula.plan._MANY_LEVELS", count)
+        monkeypatch.setattr("betahat.design.schema._DENSE_VALUES", 0)
+        monkeypatch.setattr("betahat.linalg.rotation._SMALL_MATRIX", 0)
         plan_of.cache_clear()
         layout_of.cache_clear()
 
     yield from_levels
-    from_levels(500)
+    plan_of.cache_clear()
+    layout_of.cache_clear()
 
 
 def both_ways(absorbing, results):

@@ -188,7 +188,7 @@ def survey_design(reader: Reader, source: Source, frozen: Sequence[tuple[Level, 
     levels, origins = survey.final_levels(reader.factor_specs, frozen)
     plan.check_size([len(own) for own in levels], rows=survey.counts.given)
     schema = Schema(reader, levels)
-    if survey.tables is None and schema.layout.absorbed is not None:
+    if survey.tables is None and schema.layout.width > MAX_COLUMNS:
         survey = source.reduce(names, lambda chunk: Survey.of_chunk(reader, chunk, True), rows=schema.block_rows(True))
     if survey.tables is None:
         products = source.reduce(names, lambda chunk: _dense_products(schema, chunk), rows=schema.block_rows(False))
@@ -227,7 +227,7 @@ def _warn_of_stray_words(name: str, levels: tuple[Level, ...]) -> None:
 
 def _design(schema: Schema, source: Source, survey: Survey, products: Any) -> Design:
     layout = schema.layout
-    products = symmetric_form(products, layout.absorbed)
+    products = symmetric_form(products, layout.absorbed if schema.prefers_codes(survey.counts.used) else None)
     target = len(products) - 1 if len(schema.plan.responses) == 1 else None
     moments = Moments.of(products, layout.width, layout.unit, target)
     if not math.isfinite(sum(moments.gram.diagonal().tolist())):

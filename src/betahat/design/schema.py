@@ -55,8 +55,8 @@ class Schema:
     def prefers_codes(self, rows: int) -> bool:
         width = self.layout.width
         cheaper = 1.5 * self.reader.structure.sums_per_row < 20 + 2 * width + width**2 / 100
-        return self.layout.absorbed is not None or (
-            bool(self.plan.factors) and cheaper and not fits_densely(rows, width)
+        return (
+            bool(self.plan.factors) and (cheaper or self.layout.absorbed is not None) and not fits_densely(rows, width)
         )
 
     def block_rows(self, coded: bool) -> int:

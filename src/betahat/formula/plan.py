@@ -19,7 +19,7 @@ from betahat.formula.transforms import MAX_DEGREE, TRANSFORMS, Polynomial, trans
 
 CODINGS = ("treatment", "sum", "helmert", "poly", "full")
 
-_MANY_LEVELS = 500
+_MANY_LEVELS = 32
 
 Monomial = tuple[tuple[int, int], ...]
 """A product of powers, as sorted pairs of a position in `Plan.bases` and an exponent. () is the constant 1."""

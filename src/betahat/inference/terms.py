@@ -15,7 +15,7 @@ from betahat.errors import check_choice
 from betahat.inference.estimates import Estimates
 from betahat.inference.grid import Averaging, Margins
 from betahat.inference.hypothesis import Hypothesis, Remainder, estimable_hypothesis, sort_equations
-from betahat.linalg.bordered import check_dense
+from betahat.linalg.bordered import Bordered, check_dense
 from betahat.linalg.factor import Factor
 from betahat.linalg.panels import take_columns
 from betahat.linalg.triangular import orthonormal_basis
@@ -36,7 +36,7 @@ def term_tests(
     """With the `factor` of a least-squares fit, a large factor's F test needs no dense matrix."""
     check_choice("type", type, (1, 2, 3))
     terms, absorbed = layout.plan.terms, None
-    if factor is not None and estimates.covariance.meat is None and estimates.working.fixed_below is None:
+    if isinstance(estimates.working.root, Bordered) and estimates.covariance.meat is None and factor is not None:
         absorbed = layout.plan.absorbed_term(layout.sizes)
 
     @cache

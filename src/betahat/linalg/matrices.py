@@ -21,6 +21,7 @@ from betahat.linalg.panels import symmetric_form
 from betahat.linalg.products import combine, cross_product, mixed_product
 
 _FEW_COLUMNS = 48
+_MILD_CANCELLATION = 2.0**14
 
 
 @dataclass
@@ -252,7 +253,9 @@ class CodedMatrix(Matrix):
                 entries = middle.take((start + cells) * len(middle) + (other_start + other_cells))
                 squares += self._scaled(self._scaled(entries, row), other_row) * (1 if earlier == place else 2)
         squares += np.einsum("ij,ij->j", partial, self.values)
-        return squares
+        # Nearly collinear columns make these terms cancel.
+        terms = middle.diagonal()[:m] @ np.vecdot(self.values, self.values)
+        return squares if terms <= _MILD_CANCELLATION * squares.sum() else super().quadratic(form)
 
     def absolute(self) -> CodedMatrix:
         return CodedMatrix(np.abs(self.values), self.unit, self.codes, self.form.absolute)

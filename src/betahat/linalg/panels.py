@@ -60,7 +60,7 @@ def take_rows(matrix: Array, places: Array) -> Array:
 def principal(gram: Array, places: Array) -> Array:
     """The rows and columns at the rising `places`."""
     if not isinstance(gram, Arrowhead):
-        return gram[np.ix_(places, places)]
+        return np.asarray(gram[np.ix_(places, places)])
     moved = np.full(len(gram), -1)
     moved[places] = np.arange(len(places))
     absorbed, rest = moved[gram.absorbed], moved[gram.rest]

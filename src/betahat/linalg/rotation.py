@@ -13,6 +13,8 @@ from betahat.linalg.grouping import grouped_sums
 from betahat.linalg.matrices import Matrix
 from betahat.linalg.products import cross_product
 
+_SMALL_MATRIX = 250_000
+
 
 @dataclass(frozen=True)
 class RotatedRows:
@@ -67,4 +69,5 @@ class Rotation:
         panel = sum(sign * np.concatenate([own.T @ rest.T, cross_product(rest)]) for sign, own, rest in parts)
         signs = np.concatenate([np.full(own.shape[0], sign) for sign, own, _ in parts])
         spread = vstack([own for _, own, _ in parts]).T.tocsr()
-        return Arrowhead(self.root.columns, signs, self.root.rest, np.asarray(panel), spread).as_array()
+        total = Arrowhead(self.root.columns, signs, self.root.rest, np.asarray(panel), spread).as_array()
+        return np.asarray(total) if len(total) ** 2 <= max(spread.nnz, _SMALL_MATRIX) else total

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from betahat.diagnostics.influence import Deletion
     from betahat.resampling.draws import Resampler
 
+_MOST_IN_ROBUST_TEST = 500
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LinearFit(InformationCriteria, CheckedFit):
@@ -245,7 +247,7 @@ class LinearFit(InformationCriteria, CheckedFit):
             kind = "R2" if self._solved.centred else "uncentred R2"
             words.append(f"{kind} = {proportion(self.r2)} (adjusted {proportion(self.adj_r2)})")
         covariance = self._estimates.covariance
-        if covariance.meat is not None and self._design.schema.layout.absorbed is not None:
+        if covariance.meat is not None and self.rank > _MOST_IN_ROBUST_TEST:
             return ["   ".join(words)]  # the test of so many columns at once is slow, and seldom defined
         overall = self._solved.overall_test(covariance, quiet=True)
         return ["   ".join(words), *([] if math.isnan(overall.statistic) else [f"All terms: {overall}"])]
