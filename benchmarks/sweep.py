@@ -13,6 +13,7 @@ BASE = formula(4, "a")
 RQ_METHOD = "if (nrow(d) > 1e5) 'pfn' else if (nrow(d) > 1e3) 'fn' else 'br'"
 CROSSED = "y ~ x1 + x2 + a * b"
 FIXED = formula(4, "g", "a")
+UNADJUSTED = "vcov = 'iid', ssc = ssc(K.adj = FALSE)"
 CLUSTERED = "cluster = ~h, ssc = ssc(K.fixef = 'full')"
 
 
@@ -212,7 +213,7 @@ SWEEP = [
     *absorbing("lm: many levels", lambda d: bh.lm(FIXED, d), "feols", "vcov = 'iid'"),
     *absorbing("lm: many levels, clustered", lambda d: bh.lm(FIXED, d).robust(cluster="h"), "feols", CLUSTERED),
     *absorbing("lm: many levels, HC1", lambda d: bh.lm(FIXED, d).robust("HC1"), "feols", "vcov = 'hetero'"),
-    *absorbing("glm: many levels", lambda d: bh.glm(FIXED, d, family="poisson"), "fepois", "vcov = 'iid'", 0.02),
+    *absorbing("glm: many levels", lambda d: bh.glm(FIXED, d, family="poisson"), "fepois", UNADJUSTED, 1e-3),
     *job(
         "lm: by",
         frames(lambda d, rng: d.assign(g=np.arange(len(d)) // 20, x1=d.x1 + np.arange(len(d)) // 20)),

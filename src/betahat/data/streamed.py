@@ -193,7 +193,8 @@ class LoadedTable(Table):
         return self.chunk([name]).columns[name]
 
     def chunk(self, names: Sequence[str]) -> Chunk:
-        self.origin.check_unchanged()
+        if self._size is not None:
+            self.origin.check_unchanged()
         if (new := [name for name in names if name not in self._columns]) or self._size is None:
             found = self.origin.gather(list(dict.fromkeys([*new, *self._wanted])) if new else [])
             if self._size not in (None, found.size):

@@ -27,6 +27,7 @@ from betahat.solvers.root import RootFinder
 if TYPE_CHECKING:
     from betahat.resampling.draws import Resampler
 
+_FLOAT = np.dtype(np.float64)
 _NO_DERIVATIVE = "The {} no usable derivative at the estimate, so there is no sandwich covariance. Use bootstrap()."
 
 
@@ -43,7 +44,7 @@ class UserFunction:
 
     def __call__(self, theta: Array) -> Array:
         values: Array = self.function(theta.copy(), self.data)
-        if type(values) is not np.ndarray or values.shape != self.shape or values.dtype != np.float64:
+        if type(values) is not np.ndarray or values.shape != self.shape or values.dtype is not _FLOAT:
             values = self._conformed(values)
         return values if self.rows is None else values[self.rows]
 

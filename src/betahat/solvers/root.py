@@ -146,7 +146,7 @@ class RootFinder:
             before, size = size, reached
             if not _SOLVED / 10 < size < 0.8 * before:
                 break
-            jacobian = dger(1 / step.dot(step), after - residuals - jacobian.dot(step), step, a=jacobian)
+            jacobian = dger(1 / step.dot(step), after - residuals - jacobian.dot(step), step, 1, 1, jacobian)
             residuals = after
         self._move(self._point, self._here)
         return size

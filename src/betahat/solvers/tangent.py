@@ -44,8 +44,9 @@ class Tangent:
         None where the steps do so already.
         """
         rows = self.changes.reshape(len(self.steps), -1)
-        squares, _, failed = lapack.dsyev(rows.dot(rows.T), compute_v=0)
-        if not failed and squares[0] > _WELL_SPREAD**2 * squares[-1]:
+        gram = rows.dot(rows.T)
+        _diagonal(gram)[:] -= _WELL_SPREAD**2 * sum(gram.diagonal().tolist())
+        if _cholesky(gram) is not None:
             return None
         norms = row_norms(rows)
         norms[norms == 0] = STEP
@@ -58,11 +59,19 @@ class Tangent:
         spread, slopes = here / self.units, self.slopes / self.units[:, None]
         slopes /= np.maximum.reduce(np.abs(slopes), initial=STEP) * 1e3
         moments = spread.T.dot(spread) + slopes.dot(slopes.T)
-        diagonal = moments.reshape(-1)[:: len(moments) + 1]
+        diagonal = _diagonal(moments)
         diagonal += 1e-14 * diagonal + (diagonal < 1e-4)
-        triangle, failed = lapack.dpotrf(moments, clean=1)
-        usable = not failed and math.isfinite(triangle[-1, -1])
-        return np.asarray((invert_upper(triangle).T if usable else np.eye(len(moments))) / self.units)
+        triangle = _cholesky(moments)
+        return np.asarray((np.eye(len(moments)) if triangle is None else invert_upper(triangle).T) / self.units)
+
+
+def _diagonal(matrix: Array) -> Array:
+    return matrix.reshape(-1)[:: len(matrix) + 1]
+
+
+def _cholesky(matrix: Array) -> Array | None:
+    triangle, failed = lapack.dpotrf(matrix.T)
+    return None if failed or not math.isfinite(triangle.item(-1)) else triangle
 
 
 class Equations:
@@ -81,16 +90,27 @@ class Equations:
         self._length_of_ones = length(self._of_ones)
 
     def sketch(self, values: Array) -> Array:
+        return np.asarray(self._summed(values) * self._scale)
+
+    def _summed(self, values: Array) -> Array:
         """Where rows are summed, the last holds the mean."""
         if self._weights is None:
-            return np.asarray(values * self._scale)
+            return values
         buckets, _, depth = self._weights.shape
         sums, rest = self._weights @ values[: buckets * depth].reshape(buckets, depth, -1), values[buckets * depth :]
         total = sums[:, 0].sum(axis=0) + rest.sum(axis=0)
-        return np.asarray(np.concatenate([sums[:, 1], rest, total[None] * self._scale]) * self._scale)
+        return np.concatenate([sums[:, 1], rest, total[None] * self._scale])
 
     def at(self, point: Array) -> Array:
         return self.sketch(self._psi(point))
+
+    def _changes(self, points: Array, here: Array) -> Array:
+        changes = np.empty((len(points), *here.shape))
+        for j, point in enumerate(points):
+            changes[j] = self._summed(self._psi(point))
+        changes *= self._scale
+        changes -= here
+        return changes
 
     def mean(self, sketch: Array) -> Array:
         mean: Array = self._averaging.dot(sketch)
@@ -119,21 +139,21 @@ class Equations:
 
         def squares(changes: Array) -> Array:
             relative = (changes / spread_units).mT
-            return np.asarray(np.vecdot(relative, relative).max(axis=1))
+            return np.asarray(np.maximum.reduce(np.vecdot(relative, relative), 1))
 
-        changes = np.array([self.at(moved) for moved in point + steps]) - here
+        changes = self._changes(point + steps, here)
         forward = squares(changes)
         for j, square in enumerate(forward.tolist()):
             if not (STEP / LEEWAY) ** 2 <= square <= (STEP * LEEWAY) ** 2:
                 size, steps[j], changes[j], jump = self._retuned(point, here, steps[j], changes[j], units)
                 forward[j], jumps = size * size, jumps + [j] * jump
         if chosen := slice(None) if central else jumps:
-            ahead, behind = changes[chosen], here - np.array([self.at(moved) for moved in point - steps[chosen]])
+            ahead, behind = changes[chosen], self._changes(point - steps[chosen], here)
             if not all_between(ratios := squares(behind) / forward[chosen], 1e-4, 1e4):
                 defined = np.isfinite(behind).all(axis=(1, 2)) & (forward[chosen] > 0)
                 one_sided = not all_between(ratios[defined & ahead[..., units < np.inf].any(axis=(1, 2))], 1e-4, 1e4)
-                behind[~defined] = ahead[~defined]
-            changes[chosen] = (ahead + behind) * 0.5
+                behind[~defined] = -ahead[~defined]
+            changes[chosen] = (ahead - behind) * 0.5
         slopes = (self._averaging @ changes).T
         if not all_between(units, 0, math.inf):
             units = np.where(units < np.inf, units, np.abs(slopes).max(axis=1) / STEP)

@@ -49,7 +49,7 @@ class TextFile:
     def _encoding_of(self, start: bytes) -> str:
         from charset_normalizer import from_bytes
 
-        guess = from_bytes(start, cp_isolation=_ENCODINGS, threshold=1).best()
+        guess = from_bytes(start, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False).best()
         if guess is None:
             raise DataError(
                 f"{os.path.basename(self.path)} is not text in a known encoding. "

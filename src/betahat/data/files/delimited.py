@@ -16,7 +16,7 @@ from betahat.data.files.cells import Meaning, any_present, present, shown_marks
 from betahat.data.files.file import SAMPLE_ROWS, Batch, Expectations, File, Work
 from betahat.data.files.header import FOOTER_ROWS, Candidate, Header, find_header, footer_length, no_header_error
 from betahat.data.files.options import option
-from betahat.data.files.spellings import plain_numbers
+from betahat.data.files.spellings import DECIMAL_POINT, plain_numbers
 from betahat.errors import DataError
 
 _SEPARATORS = (",", ";", "\t", "|", " ")
@@ -191,8 +191,9 @@ class DelimitedFile(File):
     def _meaning(self, name: str) -> Meaning:
         place = self.header.place(name)
         cells = self._few_rows.columns[place]
-        if not (plain_numbers(cells) and shown_marks(cells)):  # a few fractions settle it, and spare the rest
-            cells = self._first_rows.columns[place]
+        if plain_numbers(cells) and DECIMAL_POINT.search(" ".join(cells)):  # a fraction settles it, and spares the rest
+            return self.meaning(name, cells, set, ".")
+        cells = self._first_rows.columns[place]
         if name not in self.expectations.meanings and not any_present(cells, self.options):
             cells = [*cells, *self._later_values(place)]
         return self.meaning(name, cells, lambda: self._marks_shown)

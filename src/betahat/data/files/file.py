@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from betahat.data.columns import Column
 from betahat.data.files.cells import Meaning, any_present, decimal_mark, infer
@@ -56,18 +56,20 @@ class File(ABC):
         make, _ = next(self.batches(names))
         return make()
 
-    def meaning(self, name: str, cells: Sequence[str], marks_elsewhere: Callable[[], set[str]]) -> Meaning:
-        """The first file with values in a column decides its kind. Each has its own decimal mark."""
+    def meaning(
+        self, name: str, cells: Sequence[str], marks_elsewhere: Callable[[], set[str]], mark: str = ""
+    ) -> Meaning:
+        """The first file with values in a column decides its kind. Each has its own decimal `mark`."""
         decided = self.expectations.meanings
         meaning = decided.get(name) or infer(name, cells, self.options, name in self.expectations.strict)
         if any_present(cells, self.options):
             decided[name] = meaning
-        return self.with_decimal_mark(meaning, cells, marks_elsewhere)
+        return self.with_decimal_mark(meaning, cells, marks_elsewhere, mark)
 
     def with_decimal_mark(
-        self, meaning: Meaning, cells: Sequence[str], marks_elsewhere: Callable[[], set[str]] = set
+        self, meaning: Meaning, cells: Sequence[str], marks_elsewhere: Callable[[], set[str]] = set, mark: str = ""
     ) -> Meaning:
         if meaning.kind != "number" or meaning.form:
             return meaning
-        mark = self.options.decimal or decimal_mark(meaning.name, cells, marks_elsewhere, self.separator)
-        return replace(meaning, form=mark)
+        mark = self.options.decimal or mark or decimal_mark(meaning.name, cells, marks_elsewhere, self.separator)
+        return Meaning(meaning.name, meaning.kind, mark, meaning.missing)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ _TOTAL = re.compile(r"(grand )?(totals?|sum|subtotal|average|mean)( .*|:)?|summe
 _WORD = re.compile(r"[^\W\d_]{3}")
 
 
+@lru_cache(maxsize=4096)
 def _folded(name: str) -> str:
     return read_word(name).casefold()
 

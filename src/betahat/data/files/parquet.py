@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 
 import polars as pl
 
@@ -25,11 +24,11 @@ _WRITERS_THAT_ORDER_LEVELS = {"pandas", "r"}
 class ParquetFile(File):
     def __init__(self, path: str, expectations: Expectations) -> None:
         super().__init__(path, expectations)
-        size = os.path.getsize(path)
         # A query's fixed cost, and that of threads, is most of a small file's time. It gets a single query.
-        small = size <= _SMALL_BYTES
-        source = Path(path).read_bytes() if small else path
-        self._scan = pl.scan_parquet(source, glob=False, parallel="none" if small else "auto")
+        with open(path, "rb", buffering=0) as file:
+            small = (size := os.fstat(file.fileno()).st_size) <= _SMALL_BYTES
+            source = file.readall() if small else path
+        self._scan = pl.scan_parquet(source, glob=False, parallel="none" if small else "auto", credential_provider=None)
         self._schema = self._scan.collect_schema()
         self.header = Header(self._schema.names(), self.label)
         self._kept: dict[str, pl.Series] = {}

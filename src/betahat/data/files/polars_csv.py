@@ -79,8 +79,12 @@ def parse(file: DelimitedFile, text: bytes, meanings: list[Meaning]) -> Batch | 
 
 
 def _has_empty_row(columns: dict[str, Column]) -> bool:
-    empty: Any = True
-    return all((empty := empty & is_missing(column)).any() for column in columns.values())
+    empty = None
+    for column in columns.values():
+        empty = is_missing(column) if empty is None else empty & is_missing(column)
+        if not np.count_nonzero(empty):
+            return False
+    return True
 
 
 def _parse(file: DelimitedFile, text: bytes, meanings: list[Meaning]) -> Batch:
@@ -97,7 +101,9 @@ def _parse(file: DelimitedFile, text: bytes, meanings: list[Meaning]) -> Batch:
         frame = _read(file, text, {**as_text, **typed}, has_commas and bool(typed))
     except pl.exceptions.PolarsError:
         frame = _read(file, text, as_text)
-    columns = {m.name: _column(file, frame[str(place)], m) for place, m in zip(places, meanings, strict=True)}
+    columns = {
+        m.name: _column(file, frame.get_column(str(place)), m) for place, m in zip(places, meanings, strict=True)
+    }
     return columns, frame.height
 
 

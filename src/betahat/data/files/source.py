@@ -95,13 +95,16 @@ def _matching(given: Any) -> list[str]:
     raise DataError(f"There is no file {path!r}. {hint if hint.startswith('Did') else 'Check the path.'}")
 
 
+def _first_bytes(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read(4)
+
+
 def _open(path: str, expectations: Expectations) -> File:
     """By the file's first bytes where they tell, since many an .xls is really text."""
     with _explained(path):
-        with open(path, "rb") as file:
-            start = file.read(4)
         suffix = os.path.splitext(path)[1].lower()
-        if start == b"PAR1" or suffix in (".parquet", ".pq"):
+        if suffix in (".parquet", ".pq") or (start := _first_bytes(path)) == b"PAR1":
             from betahat.data.files.parquet import ParquetFile
 
             return ParquetFile(path, expectations)

@@ -18,6 +18,8 @@ MISSING_VALUES = frozenset(
 """Missing among numbers and dates, in lower case. "None" and "-" are good names for levels."""
 TRUTH = {"true": 1.0, "false": 0.0}
 NEARLY_A_NUMBER = re.compile(r"[-+−($€£¥\s]*[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?[-\s%)$€£¥]*")
+DECIMAL_POINT = re.compile(r"\.(?!\d{3}(?![\deE]))")
+"""In a plain number: a point that cannot be grouping thousands."""
 CLOCK = re.compile(r"(\d\d?):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?")
 
 _CURRENCY = re.compile(r"^([-+]?)\s*[$€£¥]\s*|\s*[$€£¥]$")
