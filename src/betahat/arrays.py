@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,9 +61,19 @@ def _remembered_index(labels: tuple[str, ...], name: str | None) -> Any:
 
 def series(values: Array, index: Any, name: str | None = None, copy: bool = True) -> pd.Series[float]:
     """By default with its own copy of `values`, so that editing it leaves the fit alone."""
+    kind, manager = _series_types()
+    # The constructor's checks would be a sixth of a small fit.
+    made: Any = kind._from_mgr(manager.from_array(values.copy() if copy else values, index), [index])
+    object.__setattr__(made, "_name", name)
+    return cast("pd.Series[float]", made)
+
+
+@cache
+def _series_types() -> tuple[Any, Any]:
     import pandas as pd
 
-    return pd.Series(values, index=index, name=name, copy=copy)
+    example: Any = pd.Series([0.0])
+    return type(example), type(example._mgr)
 
 
 def table(columns: Mapping[str, Any], index: Any) -> pd.DataFrame:

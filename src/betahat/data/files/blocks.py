@@ -38,7 +38,7 @@ class TextFile:
     def __init__(self, path: str, encoding: str | None) -> None:
         self.path = path
         with open(path, "rb") as raw:
-            magic = raw.peek(4)
+            magic, self.size = raw.peek(4), os.fstat(raw.fileno()).st_size
             self.decompress = next((how for start, how in _DECOMPRESSORS.items() if magic.startswith(start)), None)
             stream = self.decompress(raw) if self.decompress else raw
             start = stream.read(HEAD_BYTES)
@@ -60,7 +60,7 @@ class TextFile:
     def blocks(self, size: int, skip: int = 0) -> Iterator[Block]:
         """The first `skip` bytes are read by lines and left out, which spares a copy of a large block."""
         with open(self.path, "rb") as raw:
-            total = max(os.fstat(raw.fileno()).st_size, 1)
+            total = max(self.size, 1)
             stream: Any = self.decompress(raw) if self.decompress else raw
             if not self._is_ready:
                 stream = io.TextIOWrapper(stream, self.encoding)

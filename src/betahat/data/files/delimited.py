@@ -21,6 +21,7 @@ from betahat.errors import DataError
 
 _SEPARATORS = (",", ";", "\t", "|", " ")
 _BLOCK_BYTES = 2**23
+_WHOLE_BYTES = 2**20
 _LEAST_HEAD_LINES = 30
 _FEW_ROWS = 30
 _PLAIN_PYTHON_BYTES = 2**15
@@ -63,23 +64,23 @@ class DelimitedFile(File):
         self._text = TextFile(path, self.options.encoding)
         self.expansion = _USUAL_COMPRESSION if self._text.decompress else 1
         head = b""
-        for block in self._text.blocks(HEAD_BYTES):
+        for block in self._text.blocks(_WHOLE_BYTES if self._text.size < _WHOLE_BYTES else HEAD_BYTES):
             head, self._head_is_all = head + block.text, block.last
-            if count_byte(head, "\n") >= _LEAST_HEAD_LINES + (self.options.header_line or 0):
+            if block.last or count_byte(head, "\n") >= _LEAST_HEAD_LINES + (self.options.header_line or 0):
                 break
         self._start = self._find_header(head)
         """How many bytes come before the table's first row."""
         self._head = head[self._start :]
         if self._head_is_all:
             self._head = self._without_footer(self._head)
-        self._is_tiny = self._head_is_all and self._head.count(b"\n") < SAMPLE_ROWS
+        self._is_tiny = self._head_is_all and len(head) <= HEAD_BYTES and self._head.count(b"\n") < SAMPLE_ROWS
 
     def _find_header(self, head: bytes) -> int:
         """Settle the separator and the header together, and return where the header ends."""
         given, wanted = self.options.header_line, self.expectations.wanted
         skipped = given - 1 if given else 0
         choices: list[tuple[str, Candidate]] = []
-        for separator in self.options.separator or [s for s in _SEPARATORS if s == "," or s.encode() in head]:
+        for separator in self.options.separator or (s for s in _SEPARATORS if s == "," or s.encode() in head):
             with suppress(csv.Error):  # the wrong separator can make a field too long
                 rows = _reader(islice(_lines(head), skipped, None), separator)
                 if header := find_header(islice(rows, 1) if given else rows, wanted):
@@ -98,23 +99,24 @@ class DelimitedFile(File):
     def _ending_lines(self) -> int:
         return (self.options.skip_footer or 0) + FOOTER_ROWS
 
-    def _ending(self, text: bytes) -> list[bytes]:
+    def _ending(self, text: bytes) -> Iterator[bytes]:
         """The lines that may be a footer, from the last."""
-        return list(islice(_last_lines(text), self._ending_lines))
+        return islice(_last_lines(text), self._ending_lines)
 
     def _without_footer(self, text: bytes) -> bytes:
         count, width = self.options.skip_footer, len(self.header.cells)
         if width == 1 and not count:
             return text.rstrip(b"\r\n")
-        lines = self._ending(text)
         if count is None:
-            if lines[0].count(b'"') % 2:  # the end of a cell of several lines
+            if next(_last_lines(text)).count(b'"') % 2:  # the end of a cell of several lines
                 return text
             rows: Iterable[list[str]] = (
-                next(_reader(line.decode().splitlines(), self.separator), []) for line in lines
+                next(_reader(line.decode().splitlines(), self.separator), []) for line in self._ending(text)
             )
             count = footer_length(rows, width, self.label)
-        return text.rstrip(b"\r\n")[: -sum(len(line) + 1 for line in lines[:count])] if count else text
+        return (
+            text.rstrip(b"\r\n")[: -sum(len(line) + 1 for line in islice(_last_lines(text), count))] if count else text
+        )
 
     def _bodies(self) -> Iterator[tuple[bytes, int, float]]:
         """Blocks of the table's own lines, the number of bytes before each, and the share done."""
@@ -124,7 +126,7 @@ class DelimitedFile(File):
         blocks = self._text.blocks(_BLOCK_BYTES, skip=self._start)
         held, offset = next(blocks).text, self._start
         for text, share, last in blocks:
-            if last and len(self._ending(text)) < self._ending_lines:  # a footer must not be cut in two
+            if last and len(list(self._ending(text))) < self._ending_lines:  # a footer must not be cut in two
                 held += text
             else:
                 yield held, offset, share
