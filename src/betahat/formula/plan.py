@@ -181,7 +181,7 @@ class Plan:
         ]
         if (place := max(disjoint, key=widths.__getitem__, default=None)) is None or widths[place] < _MANY_LEVELS:
             return None
-        return place if 2 * widths[place] >= sum(widths) or sum(widths) > MAX_COLUMNS else None
+        return place if 3 * widths[place] >= sum(widths) or sum(widths) > MAX_COLUMNS else None
 
     def _is_factor(self, node: Node) -> bool:
         while node.calls("I") and len(node.args) == 1:

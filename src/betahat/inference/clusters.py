@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +16,11 @@ from betahat.data.source import per_row_options
 from betahat.errors import BetahatError, DataError
 from betahat.inference.covariance import Covariance, DegreesOfFreedom
 from betahat.inference.scores import LEVERAGE_ONE, Scores
-from betahat.linalg.grouping import cell_codes, equal_sized_groups, grouped_grams, grouped_sums
+from betahat.linalg.bordered import Bordered
+from betahat.linalg.cells import Cells
+from betahat.linalg.grouping import equal_sized_groups, grouped_grams, grouped_sums
 from betahat.linalg.products import cross_product
-from betahat.linalg.rotation import Rotation
+from betahat.linalg.rotation import rotated_products
 from betahat.linalg.rows import Block, Rows
 
 CLUSTER_KINDS = ("CR1", "CR2", "CR3")
@@ -81,8 +84,10 @@ def _enough(count: int) -> int:
 def cluster_covariance(scores: Scores, kind: str, cluster: Any) -> Covariance:
     clustering = Clustering.of(scores.rows, cluster)
     if kind == "CR1":
-        rotation = scores.rotation
-        meat, count = _rotated_meat(scores, rotation, clustering) if rotation else _plain_meat(scores, clustering)
+        if isinstance(scores.root, Bordered) and scores.inverse_jacobian is None:
+            meat, count = _sparse_meat(scores, scores.root, clustering)
+        else:
+            meat, count = _plain_meat(scores, clustering)
         meat = meat * (count / (count - 1) * (scores.nobs - 1) / max(scores.nobs - scores.rank, 1))
         return Covariance(scores.scale, count - 1, f"CR1, {count:,} clusters by {clustering.label()}", meat)
     if len(clustering.names) > 1:
@@ -112,61 +117,31 @@ def _plain_meat(scores: Scores, clustering: Clustering) -> tuple[Array, int]:
         levels = [Levels(factor.levels) for factor in factors]
         grouped = [x.grouped(multipliers, factor.codes, len(factor.levels)) for factor in factors]
         seen = [1.0 * factor.seen() for factor in factors]
-        cells = [_Cells([[factor] for factor in factors], [x.dense() * multipliers], [])] if ways == 2 else []
+        cells = [Cells.of(factors, lambda codes, count: x.grouped(multipliers, codes, count).T)] if ways == 2 else []
         return *map(ByLevel, levels, grouped), *map(ByLevel, levels, seen), *cells
 
     totals = clustering.rows.reduce(sums, extra=clustering.names, least=4 * clustering.known_count)
     gram = np.asarray(sum(cross_product(part.sums) for part in totals[:ways]))
     if ways == 2:
-        gram -= cross_product(totals[-1].settled().sums[0])
+        gram -= cross_product(totals[-1].total().T)
     return scores.meat(gram), _enough(min(int(np.count_nonzero(part.sums)) for part in totals[ways : 2 * ways]))
 
 
-def _rotated_meat(scores: Scores, rotation: Rotation, clustering: Clustering) -> tuple[Array, int]:
-    """As `_plain_meat`, for a design with a large factor."""
+def _sparse_meat(scores: Scores, root: Bordered, clustering: Clustering) -> tuple[Array, int]:
+    """As `_plain_meat`, for a design with a large factor, of whose levels each cluster has few."""
+    from scipy.sparse import vstack
+
     ways = len(clustering.names)
-    crosses = [[0]] if ways == 1 else [[0], [1], [0, 1]]
 
-    def sums(block: Block) -> tuple[_Cells, ...]:
-        rows, multipliers = rotation.of(block.x), scores.scaled(block)[0]
+    def sums(block: Block) -> tuple[Cells, ...]:
         factors = [clustering.factor(block, way) for way in range(ways)]
-        dense, sparse = rows.values[1:] * multipliers, [rows.absorbed(multipliers)]
-        return tuple(_Cells([[factors[way]] for way in cross], [dense], sparse).settled() for cross in crosses)
+        crosses = [factors] if ways == 1 else [factors[:1], factors[1:], factors]
+        return tuple(Cells.of(cross, partial(block.x.sparsely_grouped, scores.scaled(block)[0])) for cross in crosses)
 
-    totals = [cells.settled() for cells in clustering.rows.reduce(sums, extra=clustering.names)]
-    parts = [(1.0 if len(cells.ways) == 1 else -1.0, cells.sparse[0], cells.sums[0]) for cells in totals]
-    return rotation.outer_products(parts), _enough(min(cells.sums[0].shape[1] for cells in totals[:ways]))
-
-
-@dataclass(frozen=True)
-class _Cells:
-    """Sums within the occupied cells of one or two clusterings, of which there can be as many as rows."""
-
-    ways: list[list[Categories]]
-    sums: list[Array]
-    sparse: list[Any]
-    """Further sums, if any, with a row for each cell."""
-
-    def __add__(self, other: _Cells) -> _Cells:
-        ways = [a + b for a, b in zip(self.ways, other.ways, strict=True)]
-        joined = _Cells(ways, self.sums + other.sums, self.sparse + other.sparse)
-        waiting = sum(part.shape[1] for part in joined.sums[1:])
-        # Settling only when the backlog has doubled keeps both the time and the memory linear in the cells.
-        return joined.settled() if waiting > max(4 * joined.sums[0].shape[1], 2**19) else joined
-
-    def settled(self) -> _Cells:
-        from scipy.sparse import csc_array, vstack
-
-        ways = list(map(concatenate, self.ways))
-        cells = as_categories(cell_codes(range(len(ways)), [w.codes for w in ways], [len(w.levels) for w in ways]))
-        example = np.empty(len(cells.levels), np.intp)
-        example[cells.codes] = np.arange(len(cells))
-        sums = grouped_sums(cells.codes, len(example), self.sums[0] if len(self.sums) == 1 else np.hstack(self.sums))
-        sparse = []
-        if self.sparse:
-            membership = (np.ones(len(cells)), cells.codes, np.arange(len(cells) + 1))
-            sparse = [csc_array(membership, (len(example), len(cells))).tocsr() @ vstack(self.sparse, "csr")]
-        return _Cells([[way[example]] for way in ways], [sums], sparse)
+    totals = [cells.total() for cells in clustering.rows.reduce(sums, extra=clustering.names)]
+    counts = [total.shape[0] for total in totals]
+    signs = np.repeat([1.0, 1.0, -1.0][: len(counts)], counts)
+    return rotated_products(root, vstack(totals, "csr"), signs), _enough(min(counts[:ways]))
 
 
 @dataclass(frozen=True)

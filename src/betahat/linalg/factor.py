@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import EPS, MAX_COLUMNS, Array, all_between, row_norms, unrelated_weights
+from betahat.errors import DataError
 from betahat.linalg.bordered import Bordered
 from betahat.linalg.extended import DoubleDouble
 from betahat.linalg.matrices import ExtendedMatrix
@@ -194,6 +195,11 @@ class _Attempt:
         self.residual_bounds = self.null_tolerance = self.solve_error = np.empty(0)
         if len(self.triangle) < len(floors):
             skipped = (~self.kept).nonzero()[0]
+            if len(skipped) * len(floors) > MAX_COLUMNS**2:
+                raise DataError(
+                    f"{len(skipped):,} of the {len(floors):,} columns are aliased or fitted perfectly, too many to "
+                    "describe. Leave out levels whose response never varies, and terms that a factor makes redundant."
+                )
             along = take_columns(self.triangle, skipped)
             null = -inverse.dot(along)
             null[skipped, np.arange(len(skipped))] = 1

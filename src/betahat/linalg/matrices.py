@@ -83,6 +83,12 @@ class Matrix(ABC):
     def joined(self, others: Sequence[Any]) -> Matrix:
         """This matrix followed by the rows of others of its kind."""
 
+    def sparsely_grouped(self, weights: Array, codes: Array, count: int) -> Any:
+        """As `grouped`, but sparse and count x p."""
+        from scipy.sparse import csr_array
+
+        return csr_array(self.grouped(weights, codes, count).T)
+
     def row(self, place: int) -> Array:
         return self.take(slice(place, place + 1)).dense()[:, 0]
 
@@ -216,6 +222,15 @@ class CodedMatrix(Matrix):
             )
         product: Array = self.form.transposed @ np.vstack(sums)
         return product
+
+    def sparsely_grouped(self, weights: Array, codes: Array, count: int) -> Any:
+        from scipy.sparse import coo_array, csr_array
+
+        shape, numeric = (count, self.form.starts[-1]), grouped_sums(codes, count, self.values, weights).T
+        columns = np.concatenate([start + cells for start, _, cells, _ in self._parts])
+        entries = np.concatenate([self._scaled(weights, row) for _, _, _, row in self._parts])
+        coded = coo_array((entries, (np.tile(codes, len(self._parts)), columns)), shape).tocsr()
+        return coded @ self.form.coding + csr_array(numeric) @ self.form.coding[: len(self.values)]
 
     def take(self, rows: Any) -> CodedMatrix:
         return CodedMatrix(_take(self.values, rows), self.unit, [codes[rows] for codes in self.codes], self.form)

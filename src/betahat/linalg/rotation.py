@@ -14,6 +14,7 @@ from betahat.linalg.matrices import Matrix
 from betahat.linalg.products import cross_product
 
 _SMALL_MATRIX = 250_000
+_BLOCK_VALUES = 2**20
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,6 @@ class RotatedRows:
         shape, columns = (count, root.shape[1]), root.columns[self.places]
         return Bordered(shape, np.arange(count), columns, self.values[0], root.rest, self.values[1:].T).as_array()
 
-    def absorbed(self, weights: Array) -> Any:
-        """The absorbed coordinates of the weighted rows, as a sparse matrix with a row for each."""
-        from scipy.sparse import csr_array
-
-        count = len(self.places)
-        return csr_array((self.values[0] * weights, self.places, np.arange(count + 1)), (count, len(self.root.columns)))
-
 
 @dataclass(frozen=True)
 class Rotation:
@@ -62,12 +56,13 @@ class Rotation:
         rotated = x.times(self.with_places)
         return RotatedRows(self.root, rotated[0].astype(np.intp), rotated[1:])
 
-    def outer_products(self, parts: list[tuple[float, Any, Array]]) -> Array:
-        """Σ sign v v' over vectors given as a sign, sparse rows of absorbed coordinates, and columns of the others."""
-        from scipy.sparse import vstack
 
-        panel = sum(sign * np.concatenate([own.T @ rest.T, cross_product(rest)]) for sign, own, rest in parts)
-        signs = np.concatenate([np.full(own.shape[0], sign) for sign, own, _ in parts])
-        spread = vstack([own for _, own, _ in parts]).T.tocsr()
-        total = Arrowhead(self.root.columns, signs, self.root.rest, np.asarray(panel), spread).as_array()
-        return np.asarray(total) if len(total) ** 2 <= max(spread.nnz, _SMALL_MATRIX) else total
+def rotated_products(root: Bordered, rows: Any, signs: Array) -> Array:
+    """root' rows' diag(signs) rows root, for sparse `rows`."""
+    products, step = np.zeros(root.panel.shape), max(_BLOCK_VALUES // max(len(root.rest), 1), len(root))
+    for start in range(0, len(signs), step):
+        part = rows[start : start + step]
+        products += part.T @ (part @ root.panel * signs[start : start + step, None])
+    spread = rows[:, root.rows].multiply(root.values).T.tocsr()
+    total = Arrowhead(root.columns, signs, root.rest, root.T @ products, spread).as_array()
+    return np.asarray(total) if len(total) ** 2 <= max(spread.nnz, _SMALL_MATRIX) else total

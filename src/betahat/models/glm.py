@@ -98,7 +98,7 @@ def _level_values(design: Design) -> tuple[float, ...]:
 def _fit(found: Estimated, theta_estimated: bool) -> GlmFit:
     design, totals, outcome = found.design, found.totals, found.likelihood.outcome
     estimates, factor = found.estimates(Covariance(1.0, math.inf))
-    df = totals.nobs - (found.plain if found.cone else factor).rank
+    df = totals.nobs - (found.plain if found.divergence else factor).rank
     deviance, dispersion = max(found.maximum.state.deviance, 0.0), 1.0
     if not outcome.family.fixed_dispersion:
         square, noise = _pearson_statistic(found, factor)
@@ -142,13 +142,13 @@ def _pearson_statistic(found: Estimated, factor: Factor) -> tuple[float, float]:
 
 def _limits(found: Estimated, estimates: Estimates) -> dict[int, float]:
     """The coefficients that diverge: those that the separated rows alone would determine."""
-    if found.cone is None:
+    if found.divergence is None:
         return {}
     schema = found.design.schema
     before = Estimates.of(schema.names, schema.basis, found.plain, found.coef, estimates.covariance)
     newly_aliased = ~np.isin(estimates.aliased, before.aliased)
     diverging = np.flatnonzero(estimates.user.null[:, newly_aliased].any(axis=1))
-    signs = found.cone.signs(schema.basis.to_user(found.cone.axes)[diverging])
+    signs = found.divergence.cone.signs(schema.basis.to_user(found.divergence.axes)[diverging])
     return dict(zip(diverging.tolist(), (signs * np.inf).tolist(), strict=True))
 
 

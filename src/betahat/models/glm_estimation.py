@@ -16,9 +16,9 @@ from betahat.inference.estimates import Estimates
 from betahat.linalg.factor import Factor
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.subspace import Subspace
-from betahat.solvers.likelihood import Likelihood, Maximum, Outcome
+from betahat.solvers.likelihood import Likelihood, Maximum, Outcome, State
 from betahat.solvers.responses import Tally, Totals, theta_step
-from betahat.solvers.separation import Cone, factor_under, find_separation
+from betahat.solvers.separation import Divergence, factor_under, find_separation
 from betahat.solvers.warm_start import WarmStart
 
 _LARGE_FIT_PRECISION = 1e-17
@@ -35,7 +35,7 @@ class Estimated:
     iterations: int
     plain: Factor
     """Of the design under its prior weights."""
-    cone: Cone | None = None
+    divergence: Divergence | None = None
 
     @property
     def coef(self) -> Array:
@@ -90,9 +90,10 @@ def estimate_glm(
         raise DataError("There are no usable rows: none has any trials. Check the counts.")
     likelihood, near = replace(likelihood, weight=totals.weight), warm.start(*gathered)
 
-    def starts() -> Iterator[Array]:
-        if near is not None:
-            yield near
+    def starts() -> Iterator[Array | State]:
+        # A sample's fit can be far off at an outlier that the sample missed.
+        if near is not None and (state := likelihood.evaluate(near)).is_near_maximum:
+            yield state
         yield likelihood.first_step()
         if (constant := constant_coefficients(design)) is not None:
             yield likelihood.subspace.locate(plain, constant * totals.null_level(outcome.family))
@@ -117,9 +118,9 @@ def constant_coefficients(design: Design) -> Array | None:
 
 def _in_the_limit(found: Estimated) -> Estimated:
     """Newton's steps crawl. If that is from separation, fit the other rows; else keep going."""
-    likelihood, start, cone = found.likelihood, found.maximum.state.point, None
+    likelihood, start, divergence = found.likelihood, found.maximum.state.point, None
     if separated := find_separation(found.design, found.plain, likelihood, start):
-        separation, cone = separated
+        separation, divergence = separated
         outcome = replace(likelihood.outcome, separation=separation)
 
         def unseparated(block: Block) -> Array:
@@ -131,7 +132,7 @@ def _in_the_limit(found: Estimated) -> Estimated:
         likelihood = replace(likelihood, outcome=outcome, subspace=Subspace.of(rest))
     maximum = likelihood.maximise([start], patient=True)
     iterations = found.iterations + maximum.iterations
-    return replace(found, likelihood=likelihood, maximum=maximum, iterations=iterations, cone=cone)
+    return replace(found, likelihood=likelihood, maximum=maximum, iterations=iterations, divergence=divergence)
 
 
 def _with_theta(found: Estimated, tally: Tally) -> Estimated:

@@ -20,7 +20,7 @@ from betahat.solvers.families import Family
 _PRECISION = 1e-20
 _CRAWLING = 1e-7
 """A gain in deviance, per unit of a row's weight, below which only separation keeps Newton's method slow."""
-_MOST_STEPS = 200
+_NEAR = 0.1
 _MOST_FIRTH_STEPS = 2000  # its Hessian is only approximate
 _MOST_HALVINGS = 60
 _HALVINGS_AT_EDGE = 12
@@ -90,6 +90,13 @@ class State:
     gradient: Array
     hessian: Array
 
+    @property
+    def is_near_maximum(self) -> bool:
+        """Whether Newton's step promises only a small share of the deviance."""
+        if self.objective == math.inf:
+            return False
+        return bool(solve_definite(self.hessian, self.gradient)[0] @ self.gradient <= _NEAR * self.deviance)
+
 
 @dataclass(frozen=True)
 class Maximum:
@@ -110,6 +117,7 @@ class Likelihood:
     weight: float
     """The rows' total weight."""
     firth: bool = False
+    most_steps: int = 200
 
     def evaluate(self, point: Array, observed: bool = True) -> State:
         outcome, subspace, coef = self.outcome, self.subspace, self.subspace.spread(point)
@@ -168,7 +176,7 @@ class Likelihood:
 
     def maximise(
         self,
-        starts: Iterable[Array],
+        starts: Iterable[Array | State],
         free: Array | None = None,
         patient: bool = False,
         precision: float | None = None,
@@ -181,7 +189,8 @@ class Likelihood:
         `edge` accepts a maximum at which some mean is at the end of its range.
         """
         family = self.outcome.family
-        state = next((state for state in map(self.evaluate, starts) if state.objective < math.inf), None)
+        states = (start if isinstance(start, State) else self.evaluate(start) for start in starts)
+        state = next((state for state in states if state.objective < math.inf), None)
         if state is None:
             raise ConvergenceError(
                 f"No starting values keep the {family.name} mean in its range under the {family.link_name} link. "
@@ -214,7 +223,7 @@ class Likelihood:
         family = self.outcome.family
         watchful = family.can_separate and not self.firth and not patient
         row_weight, previous = self.weight / max(self.rows.count, 1), math.inf
-        for iteration in range(1, _MOST_FIRTH_STEPS if self.firth else _MOST_STEPS):
+        for iteration in range(1, _MOST_FIRTH_STEPS if self.firth else self.most_steps):
             step, definite = _newton_step(state.hessian, state.gradient, free)
             if not definite and not family.canonical:
                 step, definite = _newton_step(self.evaluate(state.point, observed=False).hessian, state.gradient, free)

@@ -6,55 +6,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from betahat.arrays import Array, row_norms
+from betahat.arrays import Array, row_norms, unrelated_weights
 from betahat.design.design import Design
 from betahat.inference.covariance import unit_rows
 from betahat.linalg.factor import Factor, Weigh
 from betahat.linalg.matrices import resolved
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.triangular import invert_upper, triangle_of
+from betahat.solvers.cone import ZERO, Cone
 from betahat.solvers.likelihood import Likelihood, Separation
 
 _NEARLY_FITTED = 1e-3
-_ZERO = 1e-10
-_WORKING_ROWS = 2000
 
 
 @dataclass(frozen=True)
-class Cone:
-    """The directions `axes @ d` in which the likelihood never falls: those with `walls @ d >= 0`."""
+class Divergence:
+    """The likelihood never falls along `axes @ d`, for any d in the `cone`."""
 
     axes: Array
-    walls: Array
-    inside: Array
-
-    def signs(self, functions: Array) -> Array:
-        """For linear functions of d: the sign that each has throughout the cone, or NaN if it has both."""
-        unit = unit_rows(functions, row_norms(functions))
-        signs = np.sign(unit @ self.inside)
-        if self.walls.shape == (len(self.inside),) * 2:
-            along_edges = (unit * signs[:, None]) @ np.linalg.inv(self.walls)
-            wrong = along_edges.min(axis=1) < -1e-8 * np.abs(along_edges).max(axis=1)
-        else:
-            against = -unit * signs[:, None]
-            wrong = np.array([np.linalg.norm(_project(self.walls, row)) > 1e-8 for row in against], bool)
-        return np.where(wrong | (signs == 0), np.nan, signs)
-
-
-def _project(walls: Array, vector: Array) -> Array:
-    """The nearest point of the cone. Most walls never matter, so they are added only when they are crossed."""
-    from scipy.optimize import nnls
-
-    working, point = np.zeros(len(walls), bool), vector
-    while (crossed := np.flatnonzero(~working & ((heights := walls @ point) < -1e-14))).size:
-        working[crossed[np.argsort(heights[crossed])[:_WORKING_ROWS]]] = True
-        point = vector + walls[working].T @ nnls(walls[working].T, -vector, maxiter=30 * int(working.sum()) + 100)[0]
-    return point
+    cone: Cone
 
 
 def find_separation(
     design: Design, full: Factor, likelihood: Likelihood, point: Array
-) -> tuple[Separation, Cone] | None:
+) -> tuple[Separation, Divergence] | None:
     """Far along Newton's path, only rows that `point` all but fits can be separated. Geometry decides which are."""
     outcome, coef, rows = likelihood.outcome, likelihood.subspace.lift(point), likelihood.rows
     limit = _NEARLY_FITTED * likelihood.weight / rows.count
@@ -71,37 +46,27 @@ def find_separation(
     if not free.shape[1]:
         return None
     free = free @ invert_upper(triangle_of(full.triangle @ free))
-    zero = _ZERO / np.sqrt(design.moments.weight)
+    zero = ZERO / np.sqrt(design.moments.weight)
 
-    def signed_rows(block: Block) -> list[Array]:
+    probes = free @ unrelated_weights(2 * free.shape[1]).reshape(-1, 2)
+
+    def kinds_of_row(block: Block) -> list[tuple[Array, Array]]:
+        """Each distinct suspect along `free`, turned to the side that it escapes to, and how often it occurs."""
         sides = suspects(block)[0]
-        chosen = np.flatnonzero(sides)
-        signed = (block.x.take(chosen).times(free) * sides[chosen]).T
-        return [signed[row_norms(signed) > zero]]
+        marks = block.x.times(probes) * sides
+        chosen = np.flatnonzero(np.abs(marks).max(axis=0) > zero)
+        _, first, counts = np.unique(marks[0, chosen] + 1j * marks[1, chosen], True, return_counts=True)
+        return [((block.x.take(chosen[first]).times(free) * sides[chosen[first]]).T, counts)]
 
-    signed = np.vstack(rows.reduce(signed_rows))
-    unit = unit_rows(signed, row_norms(signed))
-    fingerprints = (unit @ np.sqrt(np.arange(2, unit.shape[1] + 2))).round(12)
-    walls = unit[np.unique(fingerprints, return_index=True)[1]]
-    inside = _deepest_direction(walls, (full.triangle @ free).T @ (full.triangle @ coef))
-    heights = (signed @ inside)[unit @ inside > _ZERO / 2]
-    if not len(heights):
+    signed, counts = map(np.concatenate, zip(*rows.reduce(kinds_of_row), strict=True))
+    norms = row_norms(signed)
+    fingerprints = (signed @ np.sqrt(np.arange(2, signed.shape[1] + 2)) / norms).round(12)
+    _, first, wall = np.unique(fingerprints, True, True)
+    cone = Cone.of(unit_rows(signed[first], norms[first]), (full.triangle @ free).T @ (full.triangle @ coef))
+    if not (separated := cone.cleared[wall]).any():
         return None
-    return Separation(free @ inside, float(heights.min()) / 2, len(heights)), Cone(free, walls, inside)
-
-
-def _deepest_direction(walls: Array, guess: Array) -> Array:
-    """A direction in the cone that lies strictly inside as many walls as any does."""
-    if len(walls) and (walls @ guess > _ZERO * np.linalg.norm(guess)).all():
-        return guess
-    inside, cleared = np.zeros(len(guess)), np.zeros(len(walls), bool)
-    while not cleared.all():
-        push = walls[~cleared].sum(axis=0)
-        direction = _project(walls, push / (np.linalg.norm(push) or 1))
-        if not (new := ~cleared & (walls @ direction > _ZERO)).any():
-            break
-        inside, cleared = inside + direction, cleared | new
-    return inside
+    margin = float((signed @ cone.inside)[separated].min()) / 2
+    return Separation(free @ cone.inside, margin, int(counts[separated].sum())), Divergence(free, cone)
 
 
 def factor_under(design: Design, rows: Rows, weigh: Weigh) -> Factor:

@@ -18,13 +18,15 @@ _ROWS_PER_PARAMETER = 150
 _LEAST_ROWS_PER_PARAMETER = 30
 _LARGEST_SHARE = 1 / 6
 _POOLED_VALUES = 2_000_000
+_MOST_STEPS = 15
 _PRECISION = 1e-13
 """Fine enough for a separated sample to be seen crawling: its fit would be no start."""
 
 
 def _rough_fit(likelihood: Likelihood, sample: Block) -> Maximum | None:
     weights = likelihood.outcome.observed(sample)[1]
-    rough = replace(likelihood, rows=HeldRows([sample]), weight=sample.size if weights is None else weights.sum())
+    weight = sample.size if weights is None else weights.sum()
+    rough = replace(likelihood, rows=HeldRows([sample]), weight=weight, most_steps=_MOST_STEPS)
     try:
         found = rough.maximise([rough.first_step()], precision=_PRECISION)
     except ConvergenceError:

@@ -1,0 +1,51 @@
+"""Sums within the occupied cells of a cross of factors, of which there can be as many as rows. Mergeable."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.data.columns import Categories, as_categories, concatenate
+from betahat.linalg.grouping import cell_codes
+
+
+@dataclass(frozen=True)
+class Cells:
+    ways: list[list[Categories]]
+    """For each factor, its level in each cell of each part."""
+    parts: list[Any]
+    """Dense or sparse, with a row for each cell."""
+
+    @staticmethod
+    def of(factors: list[Categories], grouped: Callable[[Array, int], Any]) -> Cells:
+        """`grouped(codes, count)` gives the sums, once the rows' cells are numbered."""
+        codes, sizes = [factor.codes for factor in factors], [len(factor.levels) for factor in factors]
+        cells = as_categories(cell_codes(range(len(factors)), codes, sizes))
+        example = np.empty(len(cells.levels), np.intp)
+        example[cells.codes] = np.arange(len(cells))
+        sums = grouped(cells.codes.astype(np.intp, copy=False), len(example))
+        return Cells([[factor[example]] for factor in factors], [sums])
+
+    def __add__(self, other: Cells) -> Cells:
+        joined = Cells([a + b for a, b in zip(self.ways, other.ways, strict=True)], self.parts + other.parts)
+        waiting = sum(part.shape[0] for part in joined.parts[1:])
+        # Settling only when the backlog has grown keeps both the time and the memory linear in the cells.
+        return joined._settled() if waiting > max(4 * joined.parts[0].shape[0], 2**19) else joined
+
+    def _settled(self) -> Cells:
+        from scipy.sparse import csc_array, vstack
+
+        def grouped(codes: Array, count: int) -> Any:
+            rows = np.concatenate(self.parts) if isinstance(self.parts[0], np.ndarray) else vstack(self.parts, "csr")
+            return (
+                csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (count, len(codes))).tocsr() @ rows
+            )
+
+        return Cells.of(list(map(concatenate, self.ways)), grouped)
+
+    def total(self) -> Any:
+        return (self if len(self.parts) == 1 else self._settled()).parts[0]
