@@ -217,6 +217,13 @@ def test_a_warm_start_changes_nothing(rng, family, on_cluster):
     assert fit.iterations <= 4
 
 
+def test_an_outlier_that_the_warm_start_misses_does_no_harm(rng):
+    x, y = rng.standard_cauchy(200_000) ** 3, rng.gamma(20, size=200_000)
+    fit = bh.glm(y, x, family="gamma", link="log")
+    scores = np.array([np.ones(len(x)), x]) * (y / fit.fitted.to_numpy() - 1)
+    assert_allclose(scores.sum(axis=1) * fit.se, 0, atol=1e-8)
+
+
 def test_bootstrap_is_near_the_sandwich():
     fit = bh.glm("count ~ x", DATA, family="poisson")
     assert_allclose(fit.bootstrap(400, seed=1).se, fit.robust("HC1").se, rtol=0.15)

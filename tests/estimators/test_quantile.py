@@ -22,9 +22,12 @@ def check_against_lp(rng, n, terms, tau, kind, weighted):
     ]
     w = 10 ** rng.uniform(-2, 2, n) if weighted else np.ones(n)
     fit = bh.rq(f"y ~ {terms}", data.assign(y=y), tau=tau, weights=w if weighted else None)
-    x = sparse.csr_array(fit.design_matrix().to_numpy().T)
-    bounds = np.column_stack([(tau - 1) * w, tau * w])
-    dual = linprog(-np.asarray(y), A_eq=x, b_eq=np.zeros(x.shape[0]), bounds=bounds, method="highs-ipm")
+    # Any feasible point of the dual bounds the loss from below, so rows that are alike or far off may move together.
+    residuals, rows = fit.residuals.to_numpy()[:, None], np.column_stack([fit.design_matrix(), y])
+    far = np.abs(residuals) > np.sort(np.abs(residuals), axis=None)[min(n - 1, 1500)] + 1e-9
+    lots = np.unique(np.where(far, 1e9 * np.sign(residuals), rows), return_inverse=True, axis=0)[1]
+    sums = sparse.csr_array((w, (lots.ravel(), np.arange(n)))) @ rows
+    dual = linprog(-sums[:, -1], A_eq=sums[:, :-1].T, b_eq=np.zeros(rows.shape[1] - 1), bounds=(tau - 1, tau))
     assert fit.objective == pytest.approx(-dual.fun, rel=1e-8, abs=1e-9)
     assert fit.objective == pytest.approx(w @ (fit.residuals * (tau - (fit.residuals < 0))), rel=1e-8, abs=1e-9)
 

@@ -41,6 +41,17 @@ def test_diverging_coefficients_are_those_of_the_lp(seed):
     assert (fit.anova().deviance.dropna() >= 0).all()
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_rare_events_in_crossed_factors_and_slopes(seed):
+    rng, formula = np.random.default_rng(seed), ["y ~ g + h", "y ~ g * x + h", "y ~ g * (x + z)"][seed % 3]
+    data = pd.DataFrame({"x": rng.normal(size=90), "z": rng.normal(size=90), "y": 1 * (rng.random(90) < 0.08)})
+    data = data.assign(g=rng.permutation(np.resize(list("abcde"), 90)), h=rng.choice(list("uvwxyz"), 90))
+    family = ["binomial", "poisson"][seed % 2]
+    fit = bh.glm(formula, data, family=family)
+    wanted = limits_by_lp(fit.design_matrix().to_numpy(), np.where(data.y == 0, -1, 1 * (family == "binomial")))
+    assert_array_equal(np.where(np.isfinite(fit.coef), 0, fit.coef), wanted)
+
+
 def test_a_reference_level_of_zeros_is_named_and_the_rest_are_limits(rng):
     data = pd.DataFrame({"x": rng.normal(size=90), "g": np.resize(list("abc"), 90)})
     data["y"] = rng.poisson(3, 90) * (data.g != "a")

@@ -140,6 +140,10 @@ def _contradiction(equations: Array, statements: Statements) -> BetahatError:
     culprits = np.flatnonzero(rest[np.abs(rest[:, width]).argmax(), width + 1 :]) if len(rest) else None
     if culprits is not None and len(culprits) == 1:
         return BetahatError(f"{statements.named(culprits)} cannot hold, whatever the coefficients. Correct it.")
+    if not statements.linear:
+        return BetahatError(
+            f"These contradict each other, or say the same in another form: {statements.named(culprits)}. Remove one."
+        )
     return BetahatError(f"These contradict each other: {statements.named(culprits)}. Correct or remove one.")
 
 

@@ -27,33 +27,32 @@ class ParquetFile(File):
         # A query's fixed cost, and that of threads, is most of a small file's time. It gets a single query.
         with open(path, "rb", buffering=0) as file:
             small = (size := os.fstat(file.fileno()).st_size) <= _SMALL_BYTES
-            source = file.readall() if small else path
-        self._scan = pl.scan_parquet(source, glob=False, parallel="none" if small else "auto", credential_provider=None)
-        self._schema = self._scan.collect_schema()
+            scan = pl.scan_parquet(file.readall(), parallel="none", credential_provider=None) if small else self._scan()
+        self._schema = scan.collect_schema()
         self.header = Header(self._schema.names(), self.label)
         self._kept: dict[str, pl.Series] = {}
         wanted = [name for name in dict.fromkeys(expectations.wanted) if self.header.holds(name)]
-        if small and wanted and len((start := self._query(wanted, 0, _SMALL_ROWS))[0]) < _SMALL_ROWS:
+        if small and wanted and len((start := self._query(scan, wanted, 0, _SMALL_ROWS))[0]) < _SMALL_ROWS:
             self._kept, self._count = dict(zip(wanted, start, strict=True)), len(start[0])
         else:
-            self._count = self._scan.select(pl.len()).collect().item()
+            self._count = scan.select(pl.len()).collect().item()
         self.expansion = 8 * self._count * len(self._schema) / size
 
-    def _query(self, names: Sequence[str], start: int, count: int) -> list[pl.Series]:
+    def _scan(self) -> pl.LazyFrame:
+        return pl.scan_parquet(self.path, glob=False)
+
+    def _query(self, scan: pl.LazyFrame, names: Sequence[str], start: int, count: int) -> list[pl.Series]:
         places = [self.header.place(name) for name in names]
         distinct = sorted(set(places))
-        frame = self._scan.select(pl.nth(distinct)).slice(start, count).collect()
+        frame = scan.select(pl.nth(distinct)).slice(start, count).collect()
         found = dict(zip(distinct, frame.get_columns(), strict=True))
         return [found[place] for place in places]
 
     def _declared_levels(self, names: Sequence[str]) -> dict[str, pl.Enum]:
         """The order that pandas or R gave to categories, which polars does not keep."""
-        stored, types = self._schema.names(), self._schema.dtypes()
-        own = {
-            name: stored[place]
-            for name in names
-            if types[place := self.header.place(name)].base_type() is pl.Categorical
-        }
+        stored = self._schema.names()
+        columns = {name: stored[self.header.place(name)] for name in names}
+        own = {name: column for name, column in columns.items() if isinstance(self._schema[column], pl.Categorical)}
         if not own or _WRITERS_THAT_ORDER_LEVELS.isdisjoint(pl.read_parquet_metadata(self.path)):
             return {}
         if not find_spec("pyarrow"):
@@ -67,7 +66,7 @@ class ParquetFile(File):
 
     def _slice(self, names: Sequence[str], levels: dict[str, pl.Enum], start: int, count: int) -> Batch:
         is_kept = not start and count >= self._count and all(name in self._kept for name in names)
-        found = [self._kept[name] for name in names] if is_kept else self._query(names, start, count)
+        found = [self._kept[name] for name in names] if is_kept else self._query(self._scan(), names, start, count)
         columns = {name: _column(values, name, levels.get(name)) for name, values in zip(names, found, strict=True)}
         return columns, min(count, self._count - start)
 
