@@ -44,13 +44,10 @@ class Covariance:
         se: Array = self.scale * norms * np.sqrt(share)
         return se
 
-    @property
-    def _largest_share(self) -> float:
-        assert self.meat is not None
-        return float(max(map(abs, self.meat.diagonal().tolist()), default=0))
-
     def _undefined(self, loadings: Array, norms: Array, share: Array) -> Array:
-        undefined: Array = share <= _NO_INFORMATION * self._largest_share
+        assert self.meat is not None
+        # The classical covariance, with its share of 1, is the yardstick where all the scores are mere rounding.
+        undefined: Array = share <= _NO_INFORMATION * max([1, *map(abs, self.meat.diagonal().tolist())])
         if self.unknown is not None:
             undefined |= unit_forms(loadings, norms, self.unknown) > _DEPENDENCE
         return undefined

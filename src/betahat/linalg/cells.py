@@ -36,8 +36,15 @@ class Cells:
         # Settling only when the backlog has grown keeps both the time and the memory linear in the cells.
         return joined._settled() if waiting > max(4 * joined.parts[0].shape[0], 2**19) else joined
 
+    def __reduce__(self) -> tuple[object, ...]:
+        settled = self._settled()
+        return Cells, (settled.ways, settled.parts)
+
     def _settled(self) -> Cells:
         from scipy.sparse import csc_array, vstack
+
+        if len(self.parts) == 1:
+            return self
 
         def grouped(codes: Array, count: int) -> Any:
             rows = np.concatenate(self.parts) if isinstance(self.parts[0], np.ndarray) else vstack(self.parts, "csr")
@@ -48,4 +55,4 @@ class Cells:
         return Cells.of(list(map(concatenate, self.ways)), grouped)
 
     def total(self) -> Any:
-        return (self if len(self.parts) == 1 else self._settled()).parts[0]
+        return self._settled().parts[0]

@@ -47,7 +47,8 @@ def echelon(matrix: Array, noise: Array | None = None, columns: int | None = Non
         if len(others) > 1:
             others = others[others != top]
             multiples = rows[others, column, None]
-            inherited = np.maximum(noise[others], np.abs(multiples) * noise[top])
+            of_product = np.maximum(np.abs(multiples) * noise[top], noise[others, column, None] * np.abs(rows[top]))
+            inherited = np.maximum(noise[others], of_product)
             reduced = rows[others] - multiples * rows[top]
             reduced[np.abs(reduced) <= inherited] = 0
             rows[others], noise[others] = reduced, inherited

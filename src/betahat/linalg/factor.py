@@ -257,10 +257,11 @@ class _Attempt:
 
 def _all_aliased(rows: Rows, weigh: Weigh, attempt: _Attempt, suspects: Array) -> bool:
     """Test many suspected dependencies at the cost of one, through a sum of them with unrelated weights."""
-    weights = unrelated_weights(int(suspects.sum()))
-    probe = attempt.null[:, suspects] @ (weights / attempt.null_tolerance[suspects])
-    cross, inner = _combination_products(rows, weigh, probe[:, None])
-    left = math.sqrt(max(inner[0, 0] - np.square(cross.T @ attempt.root).sum(), 0))
-    if left <= 1:
+    weights = unrelated_weights(int(suspects.sum())) / attempt.null_tolerance[suspects]
+    cross, inner = _combination_products(rows, weigh, (attempt.null[:, suspects] @ weights)[:, None])
+    # The part along the kept columns must be the null vectors' own error, and no residual that later columns span.
+    along = float(np.linalg.norm(cross.T @ attempt.root))
+    left = math.sqrt(max(inner[0, 0] - along * along, 0))
+    if aliased := left <= 1 and along <= 1 + attempt.solve_error[suspects] @ weights:
         attempt.residual_bounds[suspects] = left * attempt.null_tolerance[suspects]
-    return left <= 1
+    return bool(aliased)
