@@ -105,8 +105,11 @@ class Basis:
 
     def to_working(self, coef: Array) -> Array:
         """The θ whose fitted values are those of β = coef."""
-        scaled = coef if self.scales is None else (coef.T / self.scales).T
-        return scaled if self._map is None else self._inverse @ scaled
+        return self.uncentred_coef(coef if self.scales is None else (coef.T / self.scales).T)
+
+    def uncentred_coef(self, coef: Array) -> Array:
+        """As `to_working`, for coefficients of the columns that are scaled but not centred."""
+        return coef if self._map is None else self._inverse @ coef
 
     def rounding(self, norms: Array) -> Array:
         """For columns of Z with these norms: the size whose last bits the data's own rounding can change."""

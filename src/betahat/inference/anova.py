@@ -28,7 +28,7 @@ def _hypotheses(
     meat = estimates.covariance.meat if type == 2 else None
     found = []
     with blas_threads_for(layout.width):
-        for term in term_tests(layout, estimates, type, margins, factor):
+        for term in term_tests(layout, estimates, type, margins, factor, brief=estimates.covariance.meat is None):
             plain = term.without.beyond(term.given)
             found.append((plain, plain if meat is None else term.without.beyond(term.given, meat)))
     return found

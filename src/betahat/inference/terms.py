@@ -9,8 +9,8 @@ from itertools import combinations
 
 import numpy as np
 
-from betahat.arrays import Array
-from betahat.design.layout import Layout
+from betahat.arrays import EPS, Array
+from betahat.design.layout import Layout, ShiftTerms
 from betahat.errors import check_choice
 from betahat.inference.estimates import Estimates
 from betahat.inference.grid import Averaging, Margins
@@ -18,7 +18,10 @@ from betahat.inference.hypothesis import Hypothesis, Remainder, estimable_hypoth
 from betahat.linalg.bordered import Bordered, check_dense
 from betahat.linalg.factor import Factor
 from betahat.linalg.panels import take_columns
-from betahat.linalg.triangular import orthonormal_basis
+from betahat.linalg.triangular import qr
+
+_MOST_CONFOUNDED = 1500
+_NOISE = 1e-11
 
 
 @dataclass(frozen=True)
@@ -31,23 +34,29 @@ class TermTest:
 
 
 def term_tests(
-    layout: Layout, estimates: Estimates, type: int, margins: Callable[[], Margins], factor: Factor | None = None
+    layout: Layout,
+    estimates: Estimates,
+    type: int,
+    margins: Callable[[], Margins],
+    factor: Factor | None = None,
+    brief: bool = False,
 ) -> Iterator[TermTest]:
-    """With the `factor` of a least-squares fit, a large factor's F test needs no dense matrix."""
+    """`factor` is the one behind `estimates`, where the model has it at hand.
+
+    `brief` lets the hypothesis for a large factor be a `Remainder`.
+    """
     check_choice("type", type, (1, 2, 3))
     terms, absorbed = layout.plan.terms, None
-    if isinstance(estimates.working.root, Bordered) and estimates.covariance.meat is None and factor is not None:
+    factor = factor if estimates.working.fixed_below is None else None
+    if factor is not None and isinstance(factor.root, Bordered) and brief:
         absorbed = layout.plan.absorbed_term(layout.sizes)
 
     @cache
     def dropping(dropped: tuple[int, ...]) -> Hypothesis:
         columns = np.array([j for t in dropped for j in layout.term_columns[t]], np.intp)
-        if (
-            factor is not None
-            and absorbed in dropped
-            and (found := _outside_the_rest(layout, estimates, factor, columns))
-        ):
-            return found
+        is_confounded = layout.width <= _MOST_CONFOUNDED and estimates.user.null[columns].any()
+        if factor is not None and (absorbed in dropped or is_confounded):
+            return _outside_the_rest(estimates, factor, layout.shift_terms, columns, brief=absorbed in dropped)
         return vanishing(estimates, columns)
 
     interactions = [(place, set(term.variables)) for place, term in enumerate(terms) if len(term.variables) > 1]
@@ -74,19 +83,26 @@ def is_sequential(layout: Layout, estimates: Estimates) -> bool:
     return in_order and bool((terms.rows < terms.columns).all())
 
 
-def _outside_the_rest(layout: Layout, estimates: Estimates, factor: Factor, columns: Array) -> Hypothesis | None:
-    """As `vanishing`, from the few other columns. None where those depend on each other, or their centring on these."""
-    rest, shifts = np.delete(np.arange(layout.width), columns), layout.shift_terms
-    if np.isin(shifts.rows[np.isin(shifts.columns, rest)], columns).any():
-        return None
-    basis = orthonormal_basis(take_columns(factor.triangle, rest), 1e-6, complement=False)[0]
-    if basis.shape[1] < len(rest):
-        return None
-    # The other columns' own part stays out, so that a large mean costs no digits.
-    coef = estimates.working.coef.copy()
-    coef[rest] = 0
-    fitted = factor.triangle @ coef
-    return Remainder.of_step(fitted - basis @ (fitted @ basis), factor.rank - len(rest))
+def _outside_the_rest(
+    estimates: Estimates, factor: Factor, shifts: ShiftTerms, columns: Array, brief: bool
+) -> Hypothesis:
+    """As `vanishing`, from the other columns themselves. Unlike null vectors, they stay exact where nearly collinear."""
+    assert estimates.basis is not None
+    rest, coef = np.delete(np.arange(len(factor.norms)), columns), estimates.working.coef.copy()
+    if np.isin(shifts.rows[np.isin(shifts.columns, rest)], columns).any():  # their centring involves the dropped ones
+        selection = np.zeros((len(coef), len(rest)))
+        selection[rest, np.arange(len(rest))] = 1
+        others = factor.triangle @ estimates.basis.uncentred_coef(selection)
+    else:
+        others, coef[rest] = take_columns(factor.triangle, rest), 0  # so that a large mean costs no digits
+    noise = (_NOISE * factor.norms + 100 * EPS * estimates.basis.rounding(factor.norms))[rest]
+    basis, triangle, _ = qr(others / np.where(noise > 0, noise, 1), "economic" if brief else "full", pivoting=True)
+    rank = np.count_nonzero(np.abs(triangle.diagonal()) > 1)
+    # No more columns can depend on each other than do in the whole design.
+    rank, fitted = max(rank, factor.rank - len(columns)), factor.triangle @ coef
+    if brief:
+        return Remainder.of_step(fitted - basis[:, :rank] @ (fitted @ basis[:, :rank]), factor.rank - rank)
+    return Hypothesis(basis[:, rank:], fitted @ basis[:, rank:])
 
 
 def vanishing(estimates: Estimates, columns: Array) -> Hypothesis:

@@ -68,7 +68,7 @@ class Profiler:
             return known[id(hypothesis)][1] if hypothesis.df else self.lowest
 
         dfs, changes = [], []
-        for term in term_tests(self.layout, self.geometry, type, margins):
+        for term in term_tests(self.layout, self.geometry, type, margins, self.plain):
             dfs.append(term.without.df - term.given.df)
             changes.append(max(objective(term.without) - objective(term.given), 0) if dfs[-1] else math.nan)
         return dfs, changes
