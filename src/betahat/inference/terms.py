@@ -12,6 +12,7 @@ import numpy as np
 from betahat.arrays import EPS, Array
 from betahat.design.layout import Layout, ShiftTerms
 from betahat.errors import check_choice
+from betahat.formula.plan import Term
 from betahat.inference.estimates import Estimates
 from betahat.inference.grid import Averaging, Margins
 from betahat.inference.hypothesis import Hypothesis, Remainder, estimable_hypothesis, sort_equations
@@ -67,13 +68,20 @@ def term_tests(
             above = tuple(range(place + 1, len(terms)))
         else:
             above = tuple(other for other, variables in interactions if set(term.variables) < variables)
-        is_additive = place == absorbed and len(term.factors) == 1 and not above and not any(term.full)
-        if type == 3 and (term.factors or above) and not (is_additive and not estimates.aliased.size):
-            check_dense(len(layout.term_columns[place]))
-            functions = _balanced_functions(layout, place, margins() if estimates.aliased.size else None)
-            yield TermTest(term.label, _estimable_part(estimates, functions), dropping(()))
-        else:
-            yield TermTest(term.label, dropping((place, *above)), dropping(above))
+        if type == 3 and (term.factors or above):
+            known = margins() if estimates.aliased.size else None
+            if above or not _is_additive(term, known):
+                check_dense(len(layout.term_columns[place]))
+                functions = _balanced_functions(layout, place, known)
+                yield TermTest(term.label, _estimable_part(estimates, functions), dropping(()))
+                continue
+        yield TermTest(term.label, dropping((place, *above)), dropping(above))
+
+
+def _is_additive(term: Term, margins: Margins | None) -> bool:
+    """Whether the term is one factor's contrasts, and no other factor is nested in that one."""
+    has_nested = margins is not None and any(term.factors[0] in outer for outer in margins.parents.values())
+    return len(term.variables) == 1 and not term.full[0] and not has_nested
 
 
 def is_sequential(layout: Layout, estimates: Estimates) -> bool:
@@ -86,7 +94,7 @@ def is_sequential(layout: Layout, estimates: Estimates) -> bool:
 def _outside_the_rest(
     estimates: Estimates, factor: Factor, shifts: ShiftTerms, columns: Array, brief: bool
 ) -> Hypothesis:
-    """As `vanishing`, from the other columns themselves. Unlike null vectors, they stay exact where nearly collinear."""
+    """As `vanishing`, from the other columns themselves. Near collinearity blurs null vectors, not them."""
     assert estimates.basis is not None
     rest, coef = np.delete(np.arange(len(factor.norms)), columns), estimates.working.coef.copy()
     if np.isin(shifts.rows[np.isin(shifts.columns, rest)], columns).any():  # their centring involves the dropped ones
