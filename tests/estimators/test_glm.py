@@ -224,6 +224,27 @@ def test_an_outlier_that_the_warm_start_misses_does_no_harm(rng):
     assert_allclose(scores.sum(axis=1) * fit.se, 0, atol=1e-8)
 
 
+@pytest.mark.parametrize("outlier", [100, 2000])
+@pytest.mark.parametrize("family", ["negative_binomial", "gamma"])
+def test_a_mean_too_large_for_floats_at_the_maximum(rng, family, outlier):
+    x = np.append(rng.normal(size=40_000), outlier)
+    mean = np.exp(1 + np.append(x[:-1], 0))
+    y = rng.negative_binomial(2, 2 / (2 + mean)) if family == "negative_binomial" else rng.gamma(2, mean / 2)
+    fit = bh.glm(y, x, family=family, link="log")
+
+    def loglik(coef, theta):
+        eta = coef[0] + coef[1] * x
+        if family == "gamma":
+            return -np.sum(y * np.exp(-eta) + eta)
+        constants = special.gammaln(y + theta) - special.gammaln(theta) - special.gammaln(y + 1) + theta * np.log(theta)
+        return np.sum(constants + y * eta - (y + theta) * np.logaddexp(np.log(theta), eta))
+
+    start = [*fit.coef, fit.theta or 1]
+    best = optimize.minimize(lambda p: -loglik(p[:2], p[2]), start, method="Nelder-Mead", options={"fatol": 1e-9})
+    assert loglik(start[:2], start[2]) == pytest.approx(-best.fun, rel=1e-12)
+    assert family == "gamma" or fit.loglik == pytest.approx(-best.fun, rel=1e-12)
+
+
 def test_bootstrap_is_near_the_sandwich():
     fit = bh.glm("count ~ x", DATA, family="poisson")
     assert_allclose(fit.bootstrap(400, seed=1).se, fit.robust("HC1").se, rtol=0.15)

@@ -15,6 +15,7 @@ from betahat.errors import check_choice
 
 Function = Callable[[Any], Any]
 _TINY = 1e-300
+_REACH = 200.0
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
@@ -151,10 +152,24 @@ class Family:
             y = y + 0.1
         return np.asarray(self.link.forward(y))
 
+    def beyond_reach(self, eta: Array) -> Array | None:
+        """How far `eta` lies in a tail where the deviance is linear in it, if some does. The mean would overflow there.
+
+        An outlier can lie there at the maximum.
+        """
+        if self.link_name != "log" or (self.kind not in ("gamma", "inverse_gaussian") and self.theta == math.inf):
+            return None
+        if not eta.size or not _REACH + 1 < eta.max() < 1e12:
+            return None
+        return np.asarray(np.maximum(eta - _REACH, 0))
+
     def rows(self, y: Array, eta: Array, observed: bool = False) -> tuple[Array, Array, Array]:
         """Half the deviance, the score and the information of each row, at weight 1. NaN outside the family's range."""
         if self.kind == "binomial":
             return _logit_rows(y, eta) if self.link_name == "logit" else self._binomial_rows(y, eta, observed)
+        if (beyond := self.beyond_reach(eta)) is not None:
+            half_deviance, score, information = self.rows(y, eta - beyond, observed)
+            return half_deviance - score * beyond, score, information
         link = self.link
         mu = link.inverse(eta)
         if self.link_name == "log":
@@ -183,8 +198,10 @@ class Family:
             return relative * relative / (2 * y)
         if self.kind == "gamma":
             return relative - np.log(y / mu)
-        own = y * np.log1p(np.maximum(relative, 2.0**-53 - 1, out=relative), out=relative)
-        return own - (residual if self.theta == math.inf else (y + self.theta) * np.log1p(residual / (mu + self.theta)))
+        if self.theta == math.inf:
+            return y * np.log1p(np.maximum(relative, 2.0**-53 - 1, out=relative), out=relative) - residual
+        shifted, above = y + self.theta, mu + self.theta
+        return y * _log_ratio(np.where(y > 0, y, mu), mu, residual) - shifted * _log_ratio(shifted, above, residual)
 
     def _binomial_rows(self, y: Array, eta: Array, observed: bool) -> tuple[Array, Array, Array]:
         assert self.link.logs is not None
@@ -200,6 +217,15 @@ class Family:
         else:
             information = rising * falling
         return _saturated(y) - y * log_mu - failures * log_rest, up - down, information
+
+
+def _log_ratio(top: Array, bottom: Array, difference: Array) -> Array:
+    """log(top / bottom), accurate both near 1 and near 0."""
+    relative = difference / bottom
+    logs: Array = np.log1p(np.maximum(relative, -0.999))
+    if np.count_nonzero(small := relative < -0.999):
+        logs[small] = np.log(top[small] / bottom[small])
+    return logs
 
 
 def _saturated(y: Array) -> Any:

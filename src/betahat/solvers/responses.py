@@ -153,7 +153,9 @@ def theta_step(likelihood: Likelihood, point: Array, tally: Tally) -> float:
 
     def sums(block: Block) -> Array:
         y, weights = outcome.observed(block)
-        mu = outcome.family.link.inverse(block.with_offset(block.x.times(coef)))
+        eta = block.with_offset(block.x.times(coef))
+        beyond = outcome.family.beyond_reach(eta)
+        mu = outcome.family.link.inverse(eta if beyond is None else eta - beyond)
         if outcome.separation is not None:
             mu = np.where(outcome.separation.sides(block) == 0, mu, 0)
         if theta == math.inf:
@@ -161,6 +163,7 @@ def theta_step(likelihood: Likelihood, point: Array, tally: Tally) -> float:
         else:
             relative = (mu - y) / (theta + mu)
             terms = np.array([relative - np.log1p(mu / theta), (mu / theta - relative) / (theta + mu)])
+            terms[0] -= 0 if beyond is None else beyond
         return np.asarray(terms.sum(axis=1) if weights is None else terms @ weights)
 
     first, second = likelihood.rows.reduce(sums)
