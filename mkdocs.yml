@@ -8,6 +8,7 @@ nav:
       - formulas.md
       - files.md
       - large-data.md
+      - large-factors.md
   - Linear models:
       - estimability.md
       - inference.md

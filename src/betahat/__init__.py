@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from betahat.simulation.regression import simulate
     from betahat.simulation.study import study
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # glibc unmaps temporary arrays and faults them in anew, which can double a fit's time, until it has seen one block this
 # large freed. The block is never touched, so it costs nothing.

@@ -158,6 +158,8 @@ def test_more_levels_than_a_dense_matrix_holds(source, tmp_path, monkeypatch):
     clustered = fit.robust(cluster="state")
     assert_allclose(clustered.se[["x", "z"]] ** 2, factor * (bread @ scores.T @ scores @ bread).diagonal(), rtol=1e-9)
     assert fit.anova().sum_sq["C(firm)"] == pytest.approx(bh.lm("y ~ x + z", d).rss - fit.rss)
+    assert clustered.se.notna().all()
+    assert bh.lm("y ~ C(firm)", data).robust(cluster="state").se.isna().all()
     assert "CR1, 2,223 clusters" in str(clustered)
     for call in (lambda: fit.vcov, fit.vif, fit.dfbetas, fit.estimable_functions, lambda: fit.robust("HAC")):
         with pytest.raises(bh.DataError, match="dense matrix over all 20,002 columns"):

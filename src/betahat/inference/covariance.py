@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from betahat.arrays import Array, row_norms
-from betahat.linalg.panels import unit_forms
+from betahat.linalg.panels import form_sizes, unit_forms
 
 _NO_INFORMATION = 1e-13
 _DEPENDENCE = 1e-14
@@ -46,8 +46,7 @@ class Covariance:
 
     def _undefined(self, loadings: Array, norms: Array, share: Array) -> Array:
         assert self.meat is not None
-        # The classical covariance, with its share of 1, is the yardstick where all the scores are mere rounding.
-        undefined: Array = share <= _NO_INFORMATION * max([1, *map(abs, self.meat.diagonal().tolist())])
+        undefined: Array = share <= _NO_INFORMATION * form_sizes(loadings, norms, self.meat)
         if self.unknown is not None:
             undefined |= unit_forms(loadings, norms, self.unknown) > _DEPENDENCE
         return undefined
