@@ -105,7 +105,7 @@ def _outside_the_rest(
         others, coef[rest] = take_columns(factor.triangle, rest), 0  # so that a large mean costs no digits
     noise = (_NOISE * factor.norms + 100 * EPS * estimates.basis.rounding(factor.norms))[rest]
     basis, triangle, _ = qr(others / np.where(noise > 0, noise, 1), "economic" if brief else "full", pivoting=True)
-    rank = np.count_nonzero(np.abs(triangle.diagonal()) > 1)
+    rank = int(np.count_nonzero(np.abs(triangle.diagonal()) > 1))
     # No more columns can depend on each other than do in the whole design.
     rank, fitted = max(rank, factor.rank - len(columns)), factor.triangle @ coef
     if brief:

@@ -8,11 +8,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from betahat.arrays import Array, row_norms
+from betahat.arrays import Array
 from betahat.linalg.bordered import Arrowhead, Bordered
 
 _PANELLED = (Bordered, Arrowhead)
-_SQUARED_ROUNDING = 1e-12
+_SQUARED_ROUNDING = 1e-9
 
 
 def symmetric_form(matrix: Any, absorbed: Array | None) -> Array:
@@ -108,10 +108,9 @@ def unit_forms(rows: Array, norms: Array, middle: Array) -> Array:
 
 def form_sizes(rows: Array, norms: Array, middle: Array) -> Array | float:
     """The size of the terms in `unit_forms`, for a `middle` whose entries would be about 1 if nothing cancelled."""
-    if not isinstance(rows, Bordered) or not isinstance(middle, Arrowhead):
-        return float(max([1, *map(abs, middle.diagonal().tolist())]))
-    own = np.abs(replace(middle, weights=np.abs(middle.weights)).diagonal())
-    shares = np.square(row_norms(rows.panel) / np.where(norms > 0, norms, 1))
-    sizes: Array = shares * own.max(initial=1) + _SQUARED_ROUNDING
-    sizes[rows.rows] += own[rows.columns]
-    return sizes
+    diagonal = middle.diagonal()
+    if not isinstance(rows, Bordered) or not isinstance(middle, Arrowhead) or middle.weights.min(initial=0) < 0:
+        return float(max([1, *map(abs, diagonal.tolist())]))
+    sizes: Array = np.square(rows.panel / np.where(norms > 0, norms, 1)[:, None]) @ np.abs(diagonal[rows.rest])
+    sizes[rows.rows] += diagonal[rows.columns]
+    return sizes + _SQUARED_ROUNDING
