@@ -186,9 +186,6 @@ class Arrowhead(Compact):
     def trace(self) -> float:
         return float(self.diagonal().sum())
 
-    def any(self) -> bool:
-        return bool(self.weights.any() or self.panel.any())
-
     def __add__(self, other: Any) -> Any:
         if isinstance(other, Arrowhead) and self.spread is other.spread and np.array_equal(self.rest, other.rest):
             return replace(self, weights=self.weights + other.weights, panel=self.panel + other.panel)

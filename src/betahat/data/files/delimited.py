@@ -21,7 +21,6 @@ from betahat.errors import DataError
 
 _SEPARATORS = (",", ";", "\t", "|", " ")
 _BLOCK_BYTES = 2**23
-_WHOLE_BYTES = 2**20
 _LEAST_HEAD_LINES = 30
 _FEW_ROWS = 30
 _PLAIN_PYTHON_BYTES = 2**15
@@ -64,7 +63,7 @@ class DelimitedFile(File):
         self._text = TextFile(path, self.options.encoding)
         self.expansion = _USUAL_COMPRESSION if self._text.decompress else 1
         head = b""
-        for block in self._text.blocks(_WHOLE_BYTES if self._text.size < _WHOLE_BYTES else HEAD_BYTES):
+        for block in self._text.blocks(_BLOCK_BYTES if 8 * self._text.size < _BLOCK_BYTES else HEAD_BYTES):
             head, self._head_is_all = head + block.text, block.last
             if block.last or count_byte(head, "\n") >= _LEAST_HEAD_LINES + (self.options.header_line or 0):
                 break
