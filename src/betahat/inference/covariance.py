@@ -78,7 +78,9 @@ class Covariance:
         standard = distances / self.scale
         if self.meat is None:
             return float(standard @ standard), self.df
-        shares, axes = np.linalg.eigh(directions.T @ self.meat @ directions)
+        if not np.isfinite(along := directions.T @ self.meat @ directions).all():
+            return math.nan, self.df
+        shares, axes = np.linalg.eigh(along)
         unit = (directions @ axes).T
         if self._undefined(unit, np.ones(len(unit)), shares).any():
             return math.nan, self.df

@@ -49,8 +49,8 @@ class Rotation:
 
     @staticmethod
     def by(root: Array) -> Rotation | None:
-        """None for a root that is dense."""
-        return Rotation(root, root.with_places()) if isinstance(root, Bordered) else None
+        """None for a root without absorbed columns."""
+        return Rotation(root, root.with_places()) if isinstance(root, Bordered) and len(root.rows) else None
 
     def of(self, x: Matrix) -> RotatedRows:
         rotated = x.times(self.with_places)
