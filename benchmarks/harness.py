@@ -160,9 +160,10 @@ class Process:
             "print(time.perf_counter() - start, peak, file=sys.stderr)"
         )
         command = [sys.executable, "-c", launcher, sys.executable, *self.arguments, str(path)]
-        runs = []
+        # An installed package has its bytecode, so the first run may write it.
+        runs, variables = [], {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
         while len(runs) < 2 or (len(runs) < 7 and sum(seconds for seconds, _ in runs) < 6):
-            done = subprocess.run(command, capture_output=True, text=True, check=True)
+            done = subprocess.run(command, capture_output=True, text=True, check=True, env=variables)
             runs.append(tuple(map(float, done.stderr.split()[-2:])))
         unit = 1e6 if sys.platform == "darwin" else 1e3
         return Timing(min(runs)[0], flat(self.read(done.stdout)), max(peak for _, peak in runs) / unit)

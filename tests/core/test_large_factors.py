@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 
@@ -164,6 +165,17 @@ def test_more_levels_than_a_dense_matrix_holds(source, tmp_path, monkeypatch):
     for call in (lambda: fit.vcov, fit.vif, fit.dfbetas, fit.estimable_functions, lambda: fit.robust("HAC")):
         with pytest.raises(bh.DataError, match="dense matrix over all 20,002 columns"):
             call()
+
+
+def test_a_large_factor_among_many_small_ones_from_a_query(rng):
+    d = panel(13_000, 70_000).assign(firm=lambda d: d.firm.astype(int))
+    flags = [f"f{j}" for j in range(26)]
+    d = d.assign(**{name: rng.random(len(d)) < 0.5 for name in flags})
+    fit = bh.lm(f"y ~ x + C(firm) + {' + '.join(flags)}", pl.from_pandas(d.drop(columns="year")).lazy())
+    columns = d[["y", "x", *flags]].astype(float)
+    within = (columns - columns.groupby(d.firm).transform("mean")).to_numpy()
+    assert_allclose(fit.coef.iloc[np.r_[1, -26:0]], np.linalg.lstsq(within[:, 1:], within[:, 0])[0], rtol=1e-8)
+    assert_allclose(fit.residuals.groupby(d.firm.to_numpy()).sum(), 0, atol=1e-8)
 
 
 SAVED = {

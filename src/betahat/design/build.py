@@ -190,6 +190,7 @@ def survey_design(reader: Reader, source: Source, frozen: Sequence[tuple[Level, 
     schema = Schema(reader, levels)
     if survey.tables is None and schema.layout.width > MAX_COLUMNS:
         survey = source.reduce(names, lambda chunk: Survey.of_chunk(reader, chunk, True), rows=schema.block_rows(True))
+        origins = survey.final_levels(reader.factor_specs, levels)[1]
     if survey.tables is None:
         products = source.reduce(names, lambda chunk: _dense_products(schema, chunk), rows=schema.block_rows(False))
     elif plan.factors:
