@@ -37,7 +37,7 @@ class Categories:
         """Which levels occur."""
         seen = np.zeros(len(self.levels) + 1, bool)
         head = 20 * len(seen) + 1000
-        seen[self.codes[:head]] = True
+        seen.put(self.codes[:head], True)
         if len(self.codes) > head and not seen[:-1].all():
             seen[self.codes[head:]] = True
         return seen[:-1]

@@ -7,6 +7,7 @@ import os
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -150,6 +151,7 @@ def join_columns(parts: list[Column]) -> Column:
     return np.concatenate([np.full(len(part), np.nan) if isinstance(part, Categories) else part for part in parts])
 
 
+@cache
 def physical_memory() -> float:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
 

@@ -52,7 +52,7 @@ def blas_threads_for(size: int, rows: int = 0) -> AbstractContextManager[None]:
 
     NumPy and SciPy each bring a BLAS whose idle threads spin. Waking both costs far more than they gain here.
     """
-    return single_blas_thread() if 24 < size < 1500 or rows > 2000 else _UNCHANGED
+    return single_blas_thread() if size < 1500 and (size > 24 or rows > 2000) else _UNCHANGED
 
 
 @contextmanager

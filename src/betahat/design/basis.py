@@ -116,5 +116,5 @@ class Basis:
         terms = self._terms
         weights = np.abs(self._values * terms.first_order)
         if norms.ndim > 1:
-            return np.asarray(self._matrix(weights).T @ norms)
+            return np.asarray(self._matrix(weights).T.dot(norms))
         return norms + np.bincount(terms.columns, weights * norms[terms.rows], len(norms))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from betahat.arrays import Array
 from betahat.data.columns import Chunk, Column
 from betahat.data.source import Source
 from betahat.data.table import Table
-from betahat.data.threads import add
+from betahat.data.threads import add, blas_threads_for
 from betahat.design.centring import Centring
 from betahat.design.checksum import Checksum
 from betahat.design.schema import Schema
@@ -52,6 +53,11 @@ class Design(Rows):
                 "This needs the rows of the data, and a saved fit holds none. Fit the model again on the data."
             )
         return self._source
+
+    def blas_threads(self) -> AbstractContextManager[None]:
+        """For work that alternates between passes and algebra. A BLAS thread once woken would spin through the pass."""
+        layout = self.schema.layout
+        return blas_threads_for(layout.width - (0 if layout.absorbed is None else len(layout.absorbed)), self.count)
 
     def in_table(self) -> Table | None:
         return self._source if isinstance(self._source, Table) else None

@@ -91,7 +91,7 @@ class Reader:
 
     def columns_read(self, source: Source) -> list[str]:
         ready = [name for spec in self.factor_specs if source.holds(name := factor_column(spec))]
-        return [*self.columns_used(source.names), *ready]
+        return self.columns_used(source.names) + ready
 
     def read(self, chunk: Chunk, extra: Sequence[str] = (), exact: bool = False, trusted: bool = False) -> Frame:
         """Call with floating-point warnings off. `trusted` rows are known to be usable, and get no checksum."""

@@ -29,7 +29,7 @@ def crossed_index(outer: Any, inner: Any) -> Any:
 
     levels: Any = []
     codes: Any = []
-    for index, places in zip((outer, inner), np.indices((len(outer), len(inner))).reshape(2, -1), strict=True):
+    for index, places in zip((outer, inner), divmod(np.arange(len(outer) * len(inner)), len(inner) or 1), strict=True):
         levels += index.levels if index.nlevels > 1 else [index]
         codes += [own[places] for own in index.codes] if index.nlevels > 1 else [places]
     return pd.MultiIndex(levels, codes, names=[*outer.names, *inner.names], verify_integrity=False)

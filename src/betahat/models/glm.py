@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from betahat.data.threads import blas_threads_for
 from betahat.design.build import build_design
 from betahat.design.design import Design
 from betahat.errors import BetahatError, DataError, listing, warn
@@ -47,7 +46,7 @@ def glm(
     response = "any" if chosen.kind == "binomial" else "numbers"
     design = build_design(formula, data, weights=weights, freq=freq, intercept=intercept, response=response)
     outcome, find_theta = Outcome(chosen, _level_values(design)), chosen.name == "negative_binomial" and theta is None
-    with blas_threads_for(len(design.schema.names)), np.errstate(all="ignore"):
+    with design.blas_threads(), np.errstate(all="ignore"):
         found = estimate_glm(
             design, design.for_iteration(just_read=True), design.factorise(), outcome, firth, find_theta
         )

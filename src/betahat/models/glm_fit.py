@@ -151,7 +151,7 @@ class GlmFit(InformationCriteria, CheckedFit):
         """The analysis of deviance: a likelihood-ratio test for each term. Under a robust covariance, Wald tests."""
         if self._estimates.covariance.meat is not None:
             return super().anova(type)
-        with blas_threads_for(len(self._estimates.names)), np.errstate(all="ignore"):
+        with blas_threads_for(len(self._estimates.names), self.nobs), np.errstate(all="ignore"):
             dfs, changes = self._profiler().term_deviances(type, self._margins)
         tests = [Test.chi_square(_scaled(change, self.dispersion), df) for df, change in zip(dfs, changes, strict=True)]
         columns = {
@@ -170,7 +170,7 @@ class GlmFit(InformationCriteria, CheckedFit):
                 "A profile likelihood trusts the family, so it cannot use a robust covariance. Use table()."
             )
         drop = Test.chi_square(0, 1).critical_value(1 - level) * self.dispersion
-        with blas_threads_for(len(self._estimates.names)), np.errstate(all="ignore"):
+        with blas_threads_for(len(self._estimates.names), self.nobs), np.errstate(all="ignore"):
             lower, upper = self._profiler().intervals(self._coefficients(), self._columns()["se"], self._limits, drop)
         return table({"lower": lower, "upper": upper}, self._names)
 

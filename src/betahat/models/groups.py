@@ -13,6 +13,7 @@ from betahat.arrays import Array
 from betahat.data.columns import Categories, as_categories
 from betahat.data.levels import in_model_order
 from betahat.data.table import Table
+from betahat.data.threads import blas_threads_for
 from betahat.design.build import make_plan, make_reader, survey_design
 from betahat.design.centring import choose_centring
 from betahat.design.design import Design
@@ -140,7 +141,9 @@ class Groups:
             grams, totals, counts = passes.sums()
         shifts = np.full(self.count, passes.design.schema.reader.centring.targets[0])
         problems = Problems(passes.design.schema, grams, totals, counts[0], shifts, centres)
-        return Batch.of(schema, solve_many(problems, passes.again), counts).completed(self.fit)
+        with blas_threads_for(0, self.count):
+            solved = solve_many(problems, passes.again)
+        return Batch.of(schema, solved, counts).completed(self.fit)
 
     def _own_centres(self, grams: Array) -> Array | None:
         """Each group's means of the raw [Z y], where many groups lie far from the common centre."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from betahat.arrays import Array
+from betahat.data.threads import blas_threads_for
 from betahat.design.build import build_design
 from betahat.design.design import Design
 from betahat.formula.terms import parse_formula
@@ -16,6 +17,7 @@ from betahat.inference.linear import LeastSquares, hidden_constant
 from betahat.inference.restrictions import restrict as restricted
 from betahat.linalg.factor import is_small
 from betahat.linalg.least_squares import Moments, solve
+from betahat.linalg.panels import panel_of
 from betahat.linalg.rows import Rows
 from betahat.models.linear_fit import LinearFit
 
@@ -76,7 +78,8 @@ def has_several_responses(formula: Any) -> bool:
 
 
 def fit_design(design: Design, restrict: Any = None) -> LinearFit:
-    solved, estimates = least_squares(design, design, design.moments, restrict)
+    with blas_threads_for(panel_of(gram := design.moments.gram).shape[1], len(gram)):
+        solved, estimates = least_squares(design, design, design.moments, restrict)
     return LinearFit(_estimates=estimates, nobs=solved.nobs, df_resid=solved.df, _design=design, _solved=solved)
 
 

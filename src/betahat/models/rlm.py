@@ -134,7 +134,7 @@ def _spread(found: Reweighted, loss: Loss, df: int) -> float:
     if (mean := float(slopes.mean())) <= 0:
         return math.nan
     correction = 1 + rank * float(slopes.var(ddof=1)) / (len(u) * mean * mean)
-    return found.scale * math.sqrt(pulls @ pulls / df) * correction / mean
+    return found.scale * math.sqrt(np.square(pulls).sum() / df) * correction / mean
 
 
 def _estimate(rows: Rows, factor: Factor, loss: Loss, method: str, seed: int | None) -> Reweighted:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from betahat.arrays import EPS, Array
+from betahat.arrays import EPS, Array, all_between
 from betahat.design.schema import Schema
 from betahat.linalg.batched import cholesky_batch, diagonals, invert_upper_batch
 from betahat.linalg.factor import UNRESOLVED, rank_tolerance
@@ -152,8 +152,9 @@ def _judged(problems: Problems, found: _Factored, tolerances: Array, limit: floa
     accurate = (found.cancelled <= GRAM_GROWTH * lengths) & (terms <= limit * lengths) & (lengths > allowed)
     if not (all_kept := np.count_nonzero(kept) == kept.size):
         accurate = np.where(kept, accurate, lengths + 4 * EPS**0.5 * found.cancelled <= allowed)
-    sound = accurate.all(axis=0) & (problems.rows > 0)
-    sound &= (norms[-1] == 0) | ((norms[-1] > 1e-140) & (norms[-1] < 1e140))
+    sound = problems.rows > 0
+    if not all_between(norms[-1], 1e-140, 1e140):
+        sound &= (norms[-1] == 0) | ((norms[-1] > 1e-140) & (norms[-1] < 1e140))
 
     theta, root, aliased = -found.residuals[:width, width], found.root[:width, :width], ~kept[:width]
     coef = problems.to_user(theta if constant is None else theta + constant[:, None] * problems.levels)
@@ -165,9 +166,10 @@ def _judged(problems: Problems, found: _Factored, tolerances: Array, limit: floa
         coef[aliased] = np.nan
         null = problems.to_user(found.residuals[:width, :width] * aliased)
         estimable = (np.abs(null) <= spreads[:, None] * (allowed + 1e-11 * terms)[:width]).all(axis=1)
-    sound &= as_expected.all(axis=0)
+    accurate[:width] &= as_expected
+    sound &= np.logical_and.reduce(accurate)
 
-    residual, total, rank = lengths[width] * kept[width], norms[-1] ** 2, kept[:width].sum(axis=0)
+    residual, total, rank = lengths[width] * kept[width], norms[-1] ** 2, np.add.reduce(kept[:width], dtype=np.int64)
     if constant is None:
         # Columns that add up to a constant unannounced change R², and are rare: a single fit finds them.
         sound &= np.square(np.einsum("ijb,ib->jb", root, totals[:width])).sum(axis=0) < (1 - 1e-6) * totals[-1]
