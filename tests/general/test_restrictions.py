@@ -4,6 +4,7 @@ import pytest
 from general.general_data import close, trial
 
 import betahat as bh
+from betahat.linalg.nonnegative import nonnegative_least_squares
 
 
 def test_an_equality_is_the_substituted_model():
@@ -63,6 +64,16 @@ def test_inequalities_match_daqp(seed):
     fit = bh.lm(y, x * units, intercept=False, restrict=text)
     close(fit.coef * units, expected, 1e-7, 1e-9)
     assert len(fit.active) == (np.abs(matrix @ expected - upper) < 1e-8)[~equal].sum()
+
+
+def test_degenerate_bounds_reach_the_minimum(rng):
+    """SciPy 1.17's nnls misses a few of these. Rotating a problem leaves its minimum as it is."""
+    for _ in range(600):
+        columns = np.hstack([np.eye(12), rng.integers(-1, 2, (12, 14)) * (rng.random((12, 14)) < 0.25)])
+        goal, rotation = columns @ (rng.random(26) < 0.2), np.linalg.qr(rng.normal(size=(12, 12)))[0]
+        coef = nonnegative_least_squares(rotation @ columns, rotation @ goal)
+        assert coef.min() >= -1e-12
+        assert np.abs(columns @ coef - goal).max() < 1e-9
 
 
 def test_a_boundary_has_no_standard_errors():

@@ -13,6 +13,7 @@ from betahat.inference.estimates import ESTIMABILITY_TOLERANCE, Estimates, Space
 from betahat.inference.functions import LinearFunctions
 from betahat.inference.hypothesis import Hypothesis, Sorted, estimable_hypothesis, sort_equations
 from betahat.inference.statements import Statements, read_statements
+from betahat.linalg.nonnegative import nonnegative_least_squares
 from betahat.linalg.triangular import orthonormal_basis
 
 _ROUNDING = 1e-12
@@ -98,8 +99,6 @@ def _identified(estimates: Estimates, equations: Sorted) -> Estimates:
 
 def _binding(estimates: Estimates, bounds: Statements, equalities: Statements) -> tuple[list[int], Array]:
     """The shortest step into the feasible set: least-distance programming (Lawson and Hanson, 1974)."""
-    from scipy.optimize import nnls
-
     signs = np.where(np.array(bounds.relations) == ">=", 1.0, -1.0)
     matrix, sides = bounds.matrix * signs[:, None], bounds.sides * signs
     functions = LinearFunctions(matrix, estimates.user, estimates.covariance, -sides)
@@ -119,7 +118,7 @@ def _binding(estimates: Estimates, bounds: Statements, equalities: Statements) -
     movable = np.flatnonzero(norms > 0)
     unit, distances = loadings[movable] / norms[movable, None], shortfalls[movable] / norms[movable]
     goal = np.append(np.zeros(unit.shape[1]), 1)
-    multipliers = nnls(np.vstack([unit.T, distances / distances.max()]), goal, maxiter=30 * len(movable) + 100)[0]
+    multipliers = nonnegative_least_squares(np.vstack([unit.T, distances / distances.max()]), goal)
     active = movable[multipliers > 0]
     # The active set is then solved as equalities, which is exact and shows whether it was feasible.
     solved = Hypothesis.of(loadings[active], shortfalls[active], sizes[active])
