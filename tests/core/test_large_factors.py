@@ -10,8 +10,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import betahat as bh
-from betahat.design.layout import layout_of
-from betahat.formula.plan import plan_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::betahat.BetahatWarning")
 FORMAT_2 = Path(__file__).parents[1] / "files" / "format_2"
@@ -28,22 +26,6 @@ def panel(levels, rows, seed=3):
     columns |= {"count": rng.poisson(np.exp(z / 3 + effect[firm])), "close": x + 1e-5 * rng.normal(size=rows)}
     frame = pd.DataFrame({**columns, "firm": pd.Categorical(firm), "year": pd.Categorical(year)})
     return frame.sample(frac=1, random_state=1)
-
-
-@pytest.fixture
-def absorbing(monkeypatch):
-    """Call with the number of levels from which a factor is absorbed."""
-
-    def from_levels(count):
-        monkeypatch.setattr("betahat.formula.plan._MANY_LEVELS", count)
-        monkeypatch.setattr("betahat.design.schema._DENSE_VALUES", 0)
-        monkeypatch.setattr("betahat.linalg.rotation._SMALL_MATRIX", 0)
-        plan_of.cache_clear()
-        layout_of.cache_clear()
-
-    yield from_levels
-    plan_of.cache_clear()
-    layout_of.cache_clear()
 
 
 def both_ways(absorbing, results):
@@ -131,6 +113,34 @@ def test_a_glm_with_separated_levels_equals_dense_algebra(absorbing, formula):
         return [fit.coef, fit.se, [fit.deviance, fit.df_resid], fit.fitted, fit.robust(cluster="state").se]
 
     both_ways(absorbing, results)
+
+
+@pytest.mark.parametrize("reference", [[0, 1, 1], [0, 0, 0]])
+def test_thousands_of_levels_whose_response_never_varies(rng, tmp_path, reference):
+    firm, x = np.arange(60_000) // 3, rng.normal(size=60_000)
+    d = pd.DataFrame({"firm": firm, "x": x, "y": [*reference, *(rng.logistic(size=60_000) < x)[3:]]}).astype({"y": int})
+    share = d.groupby("firm").y.mean()
+    varies = d.firm.map(share) % 1 > 0
+    fit, rest = (bh.glm("y ~ x + C(firm)", rows, family="binomial") for rows in (d, d[varies]))
+    assert_allclose([fit.coef["x"], fit.se["x"], fit.deviance], [rest.coef["x"], rest.se["x"], rest.deviance])
+    assert fit.robust(cluster="firm").table().estimable["x"]
+    limits = np.select([share == 1, share == 0], [np.inf, -np.inf], 0)[1:]
+    wanted = limits if any(reference) else np.where(limits < 0, np.nan, np.inf)
+    assert_allclose(fit.coef.iloc[2:].mask(np.isfinite, 0), wanted)
+    assert (fit.predict(d).notna() == varies).all()
+    assert f"{(~varies).sum():,} of 60,000 rows are fitted perfectly" in str(fit)
+    fit.save(tmp_path / "fit.json")
+    assert_allclose(bh.load(tmp_path / "fit.json").predict(d), fit.predict(d))
+
+
+def test_thousands_of_empty_cells(rng):
+    a, b = rng.integers(150, size=(2, 60_000))
+    d = pd.DataFrame({"a": a, "b": b, "y": rng.normal(size=60_000)})[(a + b) % 3 > 0]
+    fit, cells = bh.lm("y ~ 0 + C(a):C(b)", d), d.groupby(["b", "a"]).y.mean()
+    assert len(fit.aliased) == 150**2 - len(cells)
+    assert_allclose(fit.coef.dropna(), cells, atol=1e-12)
+    assert fit.predict({"a": [1, 1], "b": [1, 2]}).isna().tolist() == [(1, 1) not in cells, True]
+    assert "no rows with a=0, b=0" in str(fit)
 
 
 @pytest.mark.parametrize("source", ["frame", "csv"])

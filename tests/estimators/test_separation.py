@@ -52,6 +52,28 @@ def test_rare_events_in_crossed_factors_and_slopes(seed):
     assert_array_equal(np.where(np.isfinite(fit.coef), 0, fit.coef), wanted)
 
 
+PANELS = ["x + g", "g + h", "0 + g + x + h", "x * g", "s + g + x", "g + s", "x + g:h", "g * h", "x + g + C(h, sum)"]
+
+
+@pytest.mark.parametrize("levels", [2, 10**6], ids=["absorbed", "dense"])
+@pytest.mark.parametrize("seed", range(36))
+def test_short_panels_with_rows_of_no_trials(absorbing, seed, levels):
+    absorbing(levels)
+    rng = np.random.default_rng(seed)
+    g, x, trials = rng.permutation(np.arange(36) % 9), rng.normal(size=36), rng.choice([0, 1, 1, 1, 2], 36)
+    y = rng.binomial(trials, 1 / (1 + np.exp(-x - rng.normal(0, 2, 9)[g])))
+    data = {"x": x, "y": y, "f": trials - y, "g": g.astype(str), "s": (g // 3).astype(str)}
+    data["h"] = rng.permutation(np.resize(list("uvuvuvuw"), 36))
+    fit = bh.glm(f"cbind(y, f) ~ {PANELS[seed % 9]}", data, family="binomial")
+    rows = fit.design_matrix().to_numpy()[trials > 0]
+    kept = np.diff([0, *(np.linalg.matrix_rank(rows[:, : j + 1]) for j in range(rows.shape[1]))]) > 0
+    wanted = limits_by_lp(rows[:, kept], (1 * (y == trials) - (y == 0))[trials > 0])
+    assert_array_equal(fit.coef[kept].mask(np.isfinite, 0), wanted)
+    assert fit.aliased == fit.coef.index[~kept].tolist()
+    assert fit.df_resid == len(rows) - kept.sum()
+    assert set(fit.aliased) <= set(fit.null_space) <= {*fit.aliased, *fit.separated}
+
+
 def test_a_reference_level_of_zeros_is_named_and_the_rest_are_limits(rng):
     data = pd.DataFrame({"x": rng.normal(size=90), "g": np.resize(list("abc"), 90)})
     data["y"] = rng.poisson(3, 90) * (data.g != "a")

@@ -191,10 +191,12 @@ def survey_design(reader: Reader, source: Source, frozen: Sequence[tuple[Level, 
     if survey.tables is None and schema.layout.width > MAX_COLUMNS:
         survey = source.reduce(names, lambda chunk: Survey.of_chunk(reader, chunk, True), rows=schema.block_rows(True))
         origins = survey.final_levels(reader.factor_specs, levels)[1]
+    absorbed = schema.layout.absorbed if schema.prefers_codes(survey.counts.used) else None
     if survey.tables is None:
         products = source.reduce(names, lambda chunk: _dense_products(schema, chunk), rows=schema.block_rows(False))
+        products = symmetric_form(products, absorbed)
     elif plan.factors:
-        products = survey.tables.relevelled(origins).gram(schema.layout.augmented_coding)
+        products = survey.tables.relevelled(origins).gram(schema.layout.augmented_coding, absorbed)
     else:
         products = survey.tables.tables[0]
     return _design(schema, source, survey, products)
@@ -226,9 +228,8 @@ def _warn_of_stray_words(name: str, levels: tuple[Level, ...]) -> None:
             )
 
 
-def _design(schema: Schema, source: Source, survey: Survey, products: Any) -> Design:
+def _design(schema: Schema, source: Source, survey: Survey, products: Array) -> Design:
     layout = schema.layout
-    products = symmetric_form(products, layout.absorbed if schema.prefers_codes(survey.counts.used) else None)
     target = len(products) - 1 if len(schema.plan.responses) == 1 else None
     moments = Moments.of(products, layout.width, layout.unit, target)
     if not math.isfinite(sum(moments.gram.diagonal().tolist())):

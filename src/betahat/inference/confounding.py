@@ -13,6 +13,7 @@ from betahat.design.design import Design
 from betahat.errors import listing
 from betahat.inference.estimates import Estimates
 from betahat.linalg.grouping import cell_codes, grouped_sums
+from betahat.linalg.panels import take_columns, take_rows
 from betahat.linalg.rows import Block
 
 _MOST_LINES = 8
@@ -68,9 +69,10 @@ def separated_levels(design: Design, sides: Callable[[Block], Array]) -> list[tu
 
     found = {}
     for cross, (rows, total) in zip(crosses, design.reduce(counts), strict=True):
-        for cell in np.flatnonzero((np.abs(total) == rows) & (rows > 0)):
-            codes = np.unravel_index(cell, [layout.sizes[factor] for factor in cross])
-            found[_cell_name(design, cross, codes)] = int(np.sign(total[cell]))
+        whole = (np.abs(total) == rows) & (rows > 0)
+        cells = np.argwhere(whole.reshape([layout.sizes[factor] for factor in cross])).tolist()
+        for codes, rises in zip(cells, (total[whole] > 0).tolist(), strict=True):
+            found[_cell_name(design, cross, codes)] = 1 if rises else -1
     return list(found.items())
 
 
@@ -88,7 +90,8 @@ def describe_confounding(estimates: Estimates, design: Design | None, identified
         return []
     cells = empty_cells(design) if design else []
     causes = []
-    for column, null in list(zip(aliased, estimates.user.null.T, strict=True))[: 20 * _MOST_LINES]:
+    first = np.arange(min(len(aliased), 20 * _MOST_LINES))
+    for column, null in zip(aliased, take_columns(estimates.user.null, first).T, strict=False):
         others = -null
         others[column] = 0
         if others.any() or not cells:
@@ -102,9 +105,10 @@ def describe_confounding(estimates: Estimates, design: Design | None, identified
     if len(affected):
         lines.append("The coefficients marked * are not estimable on their own:")
         meanings = []
-        for column in affected[: _MOST_LINES + 1]:
+        shown = affected[: _MOST_LINES + 1]
+        for column, moves in zip(shown, take_rows(estimates.user.null, shown), strict=True):
             function = np.zeros(len(names))
-            function[column], function[aliased] = 1, -estimates.user.null[column]
+            function[column], function[aliased] = 1, -moves
             meanings.append(f"{names[column]} estimates {combination(function, names)}")
         lines += _indented(meanings)
     return lines

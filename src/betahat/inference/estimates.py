@@ -15,7 +15,16 @@ from betahat.linalg.bordered import check_dense
 from betahat.linalg.echelon import echelon
 from betahat.linalg.factor import Factor
 from betahat.linalg.matrices import Matrix
-from betahat.linalg.panels import less_product, take_rows
+from betahat.linalg.panels import (
+    last_entries,
+    less_product,
+    map_panel,
+    panel_of,
+    panel_places,
+    single_rows,
+    take_rows,
+    with_singles,
+)
 
 ESTIMABILITY_TOLERANCE = 1e-8
 _BLOCK_VALUES = 2**20
@@ -38,6 +47,14 @@ class Space:
         nothing = np.empty((len(coef), 0))
         return Space(coef, root, nothing, nothing)
 
+    def with_empty(self, columns: Array, ends: Array | None = None) -> Space:
+        """With a null vector for each of these absorbed columns, which no row has."""
+        if not len(columns):
+            return self
+        ends = last_entries(self.null) if ends is None else ends
+        slack = with_singles(self.slack, ends, columns, ESTIMABILITY_TOLERANCE)
+        return replace(self, null=with_singles(self.null, ends, columns), slack=slack)
+
     @cached_property
     def spreads(self) -> Array:
         """The length of each coefficient's loadings."""
@@ -51,8 +68,8 @@ class Space:
         """
         if not self.null.shape[1]:
             return self.coef
-        sizes = np.abs(self.coef)
-        pulls = (np.abs(self.null) / np.where(sizes > 0, sizes, np.inf)[:, None]).max(axis=0)
+        sizes, pulls = np.where(self.coef != 0, np.abs(self.coef), np.inf), np.zeros(self.null.shape[1])
+        pulls[panel_places(self.null)] = (np.abs(panel_of(self.null)) / sizes[:, None]).max(axis=0)
         steps = unrelated_weights(len(pulls)) / (4 * len(pulls) * np.where(pulls > 0, pulls, 1))
         return np.asarray(self.coef + self.null @ steps)
 
@@ -64,8 +81,10 @@ class Space:
         """Which rows of `functions` are estimable."""
         estimable, sizes = np.ones(functions.size, bool), functions.absolute()
         step = max(1, _BLOCK_VALUES // max(functions.size, 1))
-        for first in range(0, self.null.shape[1], step):
-            null, slack = self.null[:, first : first + step], self.slack[:, first : first + step]
+        if len(empty := single_rows(self.null)):
+            estimable = sizes.times(1.0 * np.bincount(empty, minlength=len(self.coef))) == 0
+        for first in range(0, panel_of(self.null).shape[1], step):
+            null, slack = (panel_of(matrix)[:, first : first + step] for matrix in (self.null, self.slack))
             estimable &= (np.abs(functions.times(null)) <= sizes.times(slack)).all(axis=0)
         return estimable
 
@@ -114,11 +133,18 @@ class Estimates:
             return Estimates(
                 names, Space(coef, root, null, null), Space(user_coef, user_root, null, null), covariance, basis
             )
+        empty, null, dependent = single_rows(null), panel_of(null), factor.dependent
         slack = ESTIMABILITY_TOLERANCE * np.abs(null) + row_norms(root)[:, None] * factor.null_tolerance
         noise = row_norms(user_root)[:, None] * factor.null_error + 4 * EPS * basis.magnitudes(null)
-        noise[~factor.kept, np.arange(null.shape[1])] = 0
-        user = aliased_at_zero(user_coef, user_root, basis.to_user(null), noise)
-        return Estimates(names, Space(coef, root, null, slack), user, covariance, basis)
+        noise[dependent, np.arange(null.shape[1])] = 0
+        user_null = basis.to_user(null)
+        if len(empty):
+            filled = np.bincount(empty, minlength=len(coef)) == 0
+            user_coef, user_null = user_coef * filled, user_null * filled[:, None]
+            user_root = map_panel(lambda panel: panel * filled[:, None], user_root)
+        user = aliased_at_zero(user_coef, user_root, user_null, noise)
+        working = Space(coef, root, null, slack).with_empty(empty, dependent)
+        return Estimates(names, working, user.with_empty(empty), covariance, basis)
 
     def with_covariance(self, covariance: Covariance) -> Estimates:
         return replace(self, known_covariance=covariance)
@@ -126,14 +152,14 @@ class Estimates:
     @cached_property
     def aliased(self) -> Array:
         """The positions of the columns that depend on earlier ones."""
-        null = self.user.null
-        positions: Array = len(null) - 1 - (null[::-1] != 0).argmax(axis=0) if null.size else np.empty(0, np.intp)
-        return positions
+        return last_entries(self.user.null)
 
     @cached_property
     def estimable(self) -> Array:
         """Which coefficients are estimable on their own."""
-        return np.asarray(~self.user.null.any(axis=1))
+        estimable = np.asarray(~panel_of(self.user.null).any(axis=1))
+        estimable[single_rows(self.user.null)] = False
+        return estimable
 
     def without_aliased(self, values: Array) -> Array:
         shown = values.copy()
@@ -156,7 +182,7 @@ class Estimates:
 def aliased_at_zero(coef: Array, root: Array, null: Array, noise: Array, fixed_below: Array | None = None) -> Space:
     """R's convention: each null vector ends, with a 1, in its own aliased column, whose coefficient is then 0."""
     real = np.abs(null) > noise
-    aliased = len(coef) - 1 - real[::-1].argmax(axis=0)
+    aliased = last_entries(real)
     ends = null[aliased, np.arange(len(aliased))]
     in_order = (places := aliased.tolist()) == sorted(places)
     if in_order and ends.tolist().count(1) == np.count_nonzero(real[aliased]) == len(aliased):

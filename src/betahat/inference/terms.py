@@ -55,7 +55,7 @@ def term_tests(
     @cache
     def dropping(dropped: tuple[int, ...]) -> Hypothesis:
         columns = np.array([j for t in dropped for j in layout.term_columns[t]], np.intp)
-        is_confounded = layout.width <= _MOST_CONFOUNDED and estimates.user.null[columns].any()
+        is_confounded = layout.width <= _MOST_CONFOUNDED and not estimates.estimable[columns].all()
         if factor is not None and (absorbed in dropped or is_confounded):
             return _outside_the_rest(estimates, factor, layout.shift_terms, columns, brief=absorbed in dropped)
         return vanishing(estimates, columns)
@@ -118,7 +118,7 @@ def vanishing(estimates: Estimates, columns: Array) -> Hypothesis:
     check_dense(len(columns))
     selection = np.zeros((len(columns), len(estimates.names)))
     selection[np.arange(len(columns)), columns] = 1
-    if not estimates.user.null[columns].any() and not np.delete(estimates.to_working(selection), columns, axis=1).any():
+    if estimates.estimable[columns].all() and not np.delete(estimates.to_working(selection), columns, axis=1).any():
         return Hypothesis.of_functions(estimates.working, selection, np.zeros(len(columns)))
     return _estimable_part(estimates, selection)
 

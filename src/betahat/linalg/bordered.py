@@ -6,6 +6,7 @@ left of any matrix is a dense *panel* with a column for each of the other column
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
@@ -45,7 +46,8 @@ class Compact(NDArrayOperatorsMixin):
 
     @cached_property
     def _dense(self) -> Array:
-        check_dense(max(self.shape))
+        if math.prod(self.shape) > MAX_COLUMNS**2:
+            check_dense(max(self.shape))
         return self._whole()
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Array:
@@ -96,7 +98,7 @@ class _Transposed(Compact):
 
 @dataclass(frozen=True, eq=False)
 class Bordered(Compact):
-    """A factor or its inverse. Each of the `columns` has one entry, and no two of these share a row."""
+    """A factor, its inverse or its null space. Each of the `columns` has one entry, and no two share a row."""
 
     shape: tuple[int, int]
     rows: Array
@@ -120,6 +122,9 @@ class Bordered(Compact):
         dense = np.zeros(self.shape)
         dense[:, self.rest], dense[self.rows, self.columns] = self.panel, self.values
         return dense
+
+    def __abs__(self) -> Bordered:
+        return replace(self, values=np.abs(self.values), panel=np.abs(self.panel))
 
     def _by_row(self, values: Array) -> Array:
         spread = np.zeros(len(self))

@@ -19,7 +19,7 @@ from betahat.errors import DataError
 from betahat.linalg.bordered import Bordered
 from betahat.linalg.extended import DoubleDouble
 from betahat.linalg.matrices import ExtendedMatrix
-from betahat.linalg.panels import map_panel, panel_of, take_columns, with_columns
+from betahat.linalg.panels import map_panel, panel_of, panel_places, take_columns, with_columns, with_singles
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.triangular import factor_and_inverse, invert_upper
@@ -57,7 +57,7 @@ class Factor:
     kept: Array
     """Which columns do not depend on earlier ones."""
     null: Array
-    """p x (p - r)."""
+    """p x (p - r). An absorbed column without rows has a single entry here, and nothing in the bounds below."""
     null_error: Array
     """For each null vector v, a bound on how far Zv is from exact dependence, by what was measured."""
     null_tolerance: Array
@@ -69,6 +69,11 @@ class Factor:
     @property
     def rank(self) -> int:
         return int(self.root.shape[1])
+
+    @property
+    def dependent(self) -> Array:
+        """The columns that the dense null vectors belong to."""
+        return np.asarray((~self.kept).nonzero()[0][panel_places(self.null)])
 
     @property
     def is_mild(self) -> bool:
@@ -116,7 +121,7 @@ def factorise(rows: Rows, gram: Array, rounding: Callable[[Array], Array], weigh
         if many and not len(columns) and not sharpen and _all_aliased(rows, weigh, attempt, unsettled):
             break
         if not many or not len(columns):
-            columns = np.concatenate([columns, (~attempt.kept).nonzero()[0][unsettled]])
+            columns = np.concatenate([columns, attempt.skipped[unsettled]])
             mix = np.concatenate([mix, attempt.null[:, unsettled]], axis=1)
         if not len(columns) and not sharpen:
             break
@@ -193,12 +198,17 @@ class _Attempt:
             floors[self.studied()[skip]] = np.inf
         self.null = np.empty((len(floors), 0))
         self.residual_bounds = self.null_tolerance = self.solve_error = np.empty(0)
+        self.skipped = self.empty = _NONE
         if len(self.triangle) < len(floors):
             skipped = (~self.kept).nonzero()[0]
+            if isinstance(self.triangle, Bordered):
+                in_panel = np.isin(skipped, self.triangle.rest)
+                skipped, self.empty = skipped[in_panel], skipped[~in_panel]
+            self.skipped = skipped
             if len(skipped) * len(floors) > MAX_COLUMNS**2:
                 raise DataError(
                     f"{len(skipped):,} of the {len(floors):,} columns are aliased or fitted perfectly, too many to "
-                    "describe. Leave out levels whose response never varies, and terms that a factor makes redundant."
+                    "describe. Leave out terms that a factor makes redundant, or slopes within levels of few rows."
                 )
             along = take_columns(self.triangle, skipped)
             null = -inverse.dot(along)
@@ -212,7 +222,7 @@ class _Attempt:
 
     def settle_exactly(self, whole: Array) -> None:
         """An empty cell or a nested factor gives a whole-numbered dependency, which the Gram matrix alone can prove."""
-        suspects = (whole[~self.kept] & (self.residual_bounds > 0)).nonzero()[0]
+        suspects = (whole[self.skipped] & (self.residual_bounds > 0)).nonzero()[0]
         if not len(suspects):
             return
         null = self.null[:, suspects]
@@ -252,6 +262,7 @@ class _Attempt:
             noise = np.abs(null) <= row_norms(self.root)[:, None] * error
             null = np.where(noise & self.kept[:, None], 0.0, null)
         tolerance = np.maximum(error, self.null_tolerance)
+        null = with_singles(null, self.skipped, self.empty)
         return Factor(triangle, self.root, self.kept, null, error, tolerance, norms, growth)
 
 

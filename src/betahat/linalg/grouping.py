@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import combinations_with_replacement
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
+from betahat.linalg.bordered import Arrowhead
+from betahat.linalg.panels import symmetric_form
 from betahat.linalg.products import cross_product, mixed_product
 
 _SPARSE_ROWS = 12_000
@@ -87,12 +89,11 @@ def grouped_grams(codes: Array, count: int, rows: Array, weights: Array | None =
     return np.moveaxis(grams, 0, -1)
 
 
-def cell_codes(factors: Sequence[int], codes: Sequence[Array], sizes: Sequence[int]) -> Array:
+def cell_codes(factors: Sequence[int], codes: Sequence[Array] | Mapping[int, Array], sizes: Sequence[int]) -> Array:
     """Each row's cell in the cross of `factors`; the last factor varies fastest."""
     cells = codes[factors[0]].astype(np.intp, copy=False)
     for factor in factors[1:]:
-        cells = cells * sizes[factor]
-        cells += codes[factor]
+        cells = cells * sizes[factor] + codes[factor]
     return cells
 
 
@@ -183,22 +184,44 @@ class CellTables:
         sizes = [size if origin is None else len(origin) for size, origin in zip(self.sizes, origins, strict=True)]
         return CellTables(self.groups, sizes, tables)
 
-    def gram(self, coding: Any) -> Any:
-        """The sparse Gram matrix of the columns that the sparse matrix `coding` makes of the indicator columns."""
+    def gram(self, coding: Any, absorbed: Array | None) -> Array:
+        """The Gram matrix of the columns that the sparse matrix `coding` makes of the indicator columns."""
         from scipy.sparse import csr_array
 
-        starts = group_starts(self.groups, self.sizes)
-        lefts: list[Array] = []
-        rights: list[Array] = []
-        entries = []
+        entries = np.diff(coding.indptr)
+        if coding.nnz == coding.shape[1] and entries.max() == 1 and (coding.data == 1).all():
+            places = np.full(len(entries), -1)
+            places[entries == 1] = coding.indices
+            return self._selected(places, coding.shape[1], absorbed)
+        parts = []
         for (a, b, factors), table in zip(group_pairs(self.groups), self.tables, strict=True):
-            i, j, *levels = where = np.nonzero(table)
-            codes = dict(zip(factors, levels, strict=True))
-            for side, row, found in ((a, i, lefts), (b, j, rights)):
-                group = self.groups[side]
-                cell = cell_codes(group.factors, codes, self.sizes) if group.factors else 0  # type: ignore[arg-type]
-                found.append(starts[side] + row * group.cells(self.sizes) + cell)
-            entries.append(table[where] / 2 if a == b else table[where])
-        places = (np.concatenate(lefts), np.concatenate(rights))
-        half = coding.T @ csr_array((np.concatenate(entries), places), (starts[-1], starts[-1])) @ coding
-        return half + half.T
+            where = np.nonzero(table)
+            parts.append((table[where] / 2 if a == b else table[where], *self._indicators(a, b, factors, where)))
+        values, lefts, rights = map(np.concatenate, zip(*parts, strict=True))
+        half = coding.T @ csr_array((values, (lefts, rights)), (len(entries), len(entries))) @ coding
+        return symmetric_form(half + half.T, absorbed)
+
+    def _indicators(self, a: int, b: int, factors: Sequence[int], where: Sequence[Array]) -> list[Array]:
+        """For the entries `where` of the table of groups `a` and `b`: their indicator column in each."""
+        starts, codes = group_starts(self.groups, self.sizes), dict(zip(factors, where[2:], strict=True))
+        return [
+            starts[side] + row * group.cells(self.sizes) + (cell_codes(group.factors, codes, self.sizes) if side else 0)
+            for side, row in zip((a, b), where, strict=False)
+            for group in [self.groups[side]]
+        ]
+
+    def _selected(self, places: Array, width: int, absorbed: Array | None) -> Array:
+        """Where each column is one indicator, the tables need only be laid side by side. The place -1 is a spare."""
+        rest = np.arange(width) if absorbed is None else np.delete(np.arange(width), absorbed)
+        panel, diagonal, slots = np.zeros((width + 1, len(rest) + 1)), np.zeros(width + 1), np.full(width + 1, -1)
+        slots[rest] = np.arange(len(rest))
+        for (a, b, factors), table in zip(group_pairs(self.groups), self.tables, strict=True):
+            where = np.indices(table.shape, sparse=True)
+            left, right = (places[columns] for columns in self._indicators(a, b, factors, where))
+            for rows, columns in ((left, slots[right]), (right, slots[left])):
+                if columns.max(initial=-1) >= 0:
+                    panel[rows, columns] = table
+            if a == b:
+                diagonal[np.where(left == right, left, -1)] = table
+        panel = np.ascontiguousarray(panel[:-1, :-1])
+        return panel if absorbed is None else Arrowhead(absorbed, diagonal[absorbed], rest, panel).as_array()

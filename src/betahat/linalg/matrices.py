@@ -17,7 +17,6 @@ from betahat.arrays import MAX_COLUMNS, Array
 from betahat.linalg.bordered import Bordered, check_dense
 from betahat.linalg.extended import DoubleDouble, exact_sum, leading_part
 from betahat.linalg.grouping import CellTables, Group, cell_codes, group_starts, grouped_sums
-from betahat.linalg.panels import symmetric_form
 from betahat.linalg.products import combine, cross_product, mixed_product
 
 _FEW_COLUMNS = 48
@@ -172,9 +171,7 @@ class _CodedGram:
 def resolved(gram: Any) -> Array:
     """The matrix that a sum of `Matrix.gram`s stands for."""
     matrix: Array = gram
-    return (
-        symmetric_form(gram.tables.gram(gram.form.coding), gram.form.absorbed) if type(gram) is _CodedGram else matrix
-    )
+    return gram.tables.gram(gram.form.coding, gram.form.absorbed) if type(gram) is _CodedGram else matrix
 
 
 class CodedMatrix(Matrix):

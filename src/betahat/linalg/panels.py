@@ -30,6 +30,33 @@ def panel_of(matrix: Array) -> Array:
     return matrix.panel if isinstance(matrix, _PANELLED) else matrix
 
 
+def panel_places(matrix: Array) -> Array:
+    return matrix.rest if isinstance(matrix, _PANELLED) else np.arange(matrix.shape[1])
+
+
+def single_rows(matrix: Array) -> Array:
+    """The rows that hold the single entries."""
+    return matrix.rows if isinstance(matrix, Bordered) else np.empty(0, np.intp)
+
+
+def with_singles(panel: Array, ends: Array, rows: Array, value: float = 1.0) -> Array:
+    """With a further column that holds `value` for each of `rows`, ordered among the others, which lie at `ends`."""
+    if not (count := len(rows)):
+        return panel
+    places = np.append(rows, ends).argsort().argsort()
+    values = np.full(count, value)
+    return Bordered((len(panel), len(places)), rows, places[:count], values, places[count:], panel).as_array()
+
+
+def last_entries(matrix: Array) -> Array:
+    """The row in which each column ends."""
+    if not isinstance(matrix, Bordered):
+        return np.asarray(len(matrix) - 1 - (matrix[::-1] != 0).argmax(axis=0) if matrix.size else (), np.intp)
+    ends = np.empty(matrix.shape[1], np.intp)
+    ends[matrix.columns], ends[matrix.rest] = matrix.rows, last_entries(matrix.panel)
+    return ends
+
+
 def map_panel(change: Callable[[Array], Array], matrix: Array) -> Array:
     """`change(matrix)`, for a linear map of the rows that leaves those of single entries as they are."""
     return replace(matrix, panel=change(matrix.panel)).as_array() if isinstance(matrix, Bordered) else change(matrix)
@@ -65,7 +92,7 @@ def principal(gram: Array, places: Array) -> Array:
     moved = np.full(len(gram), -1)
     moved[places] = np.arange(len(places))
     absorbed, rest = moved[gram.absorbed], moved[gram.rest]
-    panel = gram.panel[np.ix_(places, rest >= 0)]
+    panel = gram.panel.take(places, axis=0).compress(rest >= 0, axis=1)
     return Arrowhead(absorbed[absorbed >= 0], gram.weights[absorbed >= 0], rest[rest >= 0], panel).as_array()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.linalg.factor import Factor
 from betahat.linalg.matrices import DenseMatrix, Matrix, resolved
-from betahat.linalg.panels import principal
+from betahat.linalg.panels import panel_of, principal
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class Subspace:
         effects = factor.triangle @ coef
         if self.rotation is not None:
             return np.asarray(effects)
-        same, skipped = factor.root @ effects, ~factor.kept
-        return np.asarray((same - factor.null @ np.linalg.solve(factor.null[skipped], same[skipped]))[self.kept])
+        same, null, skipped = factor.root @ effects, panel_of(factor.null), factor.dependent
+        return np.asarray((same - null @ np.linalg.solve(null[skipped], same[skipped]))[self.kept])
 
     def cross(self, products: Array) -> Array:
         return products if self.kept is None else products[self.kept]

@@ -6,11 +6,12 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from betahat.arrays import Array
-from betahat.data.threads import blas_threads_for
+from betahat.data.threads import blas_threads_for, fold, in_threads
 from betahat.linalg.bordered import Arrowhead, Bordered, check_dense
 
 _BLOCK = 64  # columns of workspace that let LAPACK use its blocked algorithms
 _FEW_COLUMNS = 24
+_RUN_WORK = 2**27
 _BELOW = np.tri(_BLOCK, k=-1, dtype=bool)
 
 
@@ -75,15 +76,34 @@ def factor_and_inverse(gram: Array, floors: Array) -> tuple[Array, Array, Array]
     return triangle, kept, inverse
 
 
-def _bordered_factors(gram: Arrowhead, floors: Array) -> tuple[Array, Array, Array]:
-    filled, kept = gram.weights > floors[gram.absorbed] ** 2, np.zeros(len(gram), bool)
+def _runs(panel: Array) -> list[slice]:
+    """Runs of the rows, each worth a thread."""
+    step = max(_RUN_WORK // (panel.shape[1] ** 2 + 1), 500)
+    return [slice(start, start + step) for start in range(0, max(len(panel), 1), step)]
+
+
+def _eliminated(gram: Arrowhead, floors: Array) -> tuple[Array, Array, Array, Array]:
+    """The absorbed columns that have a pivot, these pivots, the factor's rows for them, and the rest's Gram matrix."""
+    filled = gram.weights > floors[gram.absorbed] ** 2
     absorbed, pivots = gram.absorbed[filled], np.sqrt(gram.weights[filled])
+    across = gram.panel.take(absorbed, axis=0)
+    across /= pivots[:, None]
     with blas_threads_for(len(gram.rest)):
-        across = gram.panel[absorbed] / pivots[:, None]
-        reduced = gram.panel[gram.rest] - across.T.dot(across)
-        triangle, kept[gram.rest], inverse = factor_and_inverse(reduced, floors[gram.rest])
-        panel = np.zeros((len(gram), len(triangle)))
-        panel[gram.rest], panel[absorbed] = inverse, across.dot(inverse) / -pivots[:, None]
+        explained = fold(lambda run: np.dot(across[run].T, across[run]), _runs(across))
+    return absorbed, pivots, across, gram.panel[gram.rest] - explained
+
+
+def _bordered_factors(gram: Arrowhead, floors: Array) -> tuple[Array, Array, Array]:
+    (absorbed, pivots, across, reduced), kept = _eliminated(gram, floors), np.zeros(len(gram), bool)
+    triangle, kept[gram.rest], inverse = factor_and_inverse(reduced, floors[gram.rest])
+    panel = np.zeros((len(gram), len(triangle)))
+    panel[gram.rest] = inverse
+
+    def fill(run: slice) -> None:
+        panel[absorbed[run]] = np.dot(across[run], inverse) / -pivots[run, None]
+
+    with blas_threads_for(len(gram.rest)):
+        in_threads(fill, _runs(across))
     first, rank, kept[absorbed] = np.arange(len(absorbed)), len(absorbed) + len(triangle), True
     factor = Bordered((rank, len(gram)), first, absorbed, pivots, gram.rest, np.concatenate([across, triangle]))
     root = Bordered((len(gram), rank), absorbed, first, 1 / pivots, np.arange(len(absorbed), rank), panel)
@@ -94,8 +114,15 @@ def solve_definite(matrix: Array, right: Array, tolerance: float = 1e-7) -> tupl
     """Solve a symmetric system, and tell whether it was positive definite. Unknowns without a pivot get 0."""
     floors = tolerance * np.sqrt(np.abs(matrix.diagonal()))
     if isinstance(matrix, Arrowhead):
-        _, kept, root = _bordered_factors(matrix, floors)
-        return root @ (root.T @ right), bool(kept.all())
+        absorbed, pivots, across, reduced = _eliminated(matrix, floors)
+        solution, along = np.zeros_like(right), right[absorbed] / pivots
+        rest, definite = _solve_dense(reduced, right[matrix.rest] - along.dot(across), floors[matrix.rest])
+        solution[matrix.rest], solution[absorbed] = rest, (along - across.dot(rest)) / pivots
+        return solution, definite and len(absorbed) == len(matrix.absorbed)
+    return _solve_dense(matrix, right, floors)
+
+
+def _solve_dense(matrix: Array, right: Array, floors: Array) -> tuple[Array, bool]:
     triangle, kept = cholesky_skipping(matrix, floors)
     if len(triangle) == len(kept) > 0:
         return lapack.dpotrs(triangle, right)[0], True

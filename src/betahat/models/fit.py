@@ -49,7 +49,7 @@ class Fit(Summarised):
     def _coefficients(self) -> Array:
         """With NaN for aliased columns."""
         estimates = self._estimates
-        return estimates.without_aliased(estimates.user.coef) if estimates.user.null.size else estimates.user.coef
+        return estimates.without_aliased(estimates.user.coef) if estimates.user.null.shape[1] else estimates.user.coef
 
     def _columns(self, level: float = 0.95, alternative: str = "two-sided") -> Columns:
         estimates = self._estimates
@@ -105,7 +105,7 @@ class Fit(Summarised):
         """The changes of the coefficients that leave the fit as it is: one for each aliased column."""
         import pandas as pd
 
-        return pd.DataFrame(self._estimates.user.null + 0.0, self._names, self.aliased)
+        return pd.DataFrame(self._estimates.user.null + 0.0, self._names, self._names[self._estimates.aliased].tolist())
 
     def estimable_functions(self) -> pd.DataFrame:
         """A basis of the linear functions that the data determine, in reduced row echelon form."""

@@ -146,10 +146,10 @@ def _limits(found: Estimated, estimates: Estimates) -> dict[int, float]:
     schema = found.design.schema
     before = Estimates.of(schema.names, schema.basis, found.plain, found.coef, estimates.covariance)
     newly_aliased = ~np.isin(estimates.aliased, before.aliased)
-    diverging = np.flatnonzero(estimates.user.null[:, newly_aliased].any(axis=1))
+    diverging = np.flatnonzero(abs(estimates.user.null) @ (1.0 * newly_aliased))
     axes = schema.basis.to_user(found.divergence.axes)
     axes = axes - before.user.null @ axes[before.aliased]  # the aliased coefficients stay at 0
-    signs = found.divergence.cone.signs(axes[diverging])
+    signs = found.divergence.signs(axes, diverging)
     return dict(zip(diverging.tolist(), (signs * np.inf).tolist(), strict=True))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,17 +14,26 @@ from betahat.design.design import Design
 from betahat.errors import ConvergenceError, DataError
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
+from betahat.linalg.bordered import Bordered
 from betahat.linalg.factor import Factor
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.subspace import Subspace
-from betahat.solvers.likelihood import Likelihood, Maximum, Outcome, State
+from betahat.solvers.likelihood import Likelihood, Maximum, Outcome, Separation, State
 from betahat.solvers.responses import Tally, Totals, theta_step
-from betahat.solvers.separation import Divergence, factor_under, find_separation
+from betahat.solvers.separation import (
+    Divergence,
+    PureLevels,
+    factor_under,
+    factor_without,
+    find_separation,
+    suspects_at,
+)
 from betahat.solvers.warm_start import WarmStart
 
 _LARGE_FIT_PRECISION = 1e-17
 """The last step is still taken, so this bounds only the error of the standard errors: about 1e-8."""
 _MOST_THETA_TURNS = 200
+_FAR = 30.0
 
 
 @dataclass(frozen=True)
@@ -83,12 +93,23 @@ def estimate_glm(
     """Fit on `rows`, whose factor under their prior weights is `plain`."""
     label, likelihood = design.plan.response_label, Likelihood(rows, outcome, Subspace.of(plain), math.nan, firth)
     warm = WarmStart.of(likelihood, plain, design.source.is_remote)
-    totals, gathered = rows.reduce(
-        lambda block: (Totals.of(outcome, block, label), warm.gather(block)), least=warm.block_rows
-    )
+    by_level = isinstance(plain.root, Bordered) and outcome.family.can_separate and not firth
+
+    def of_block(block: Block) -> tuple[Totals, Any, Array | None]:
+        counts = PureLevels.count(outcome, block) if by_level else None
+        return Totals.of(outcome, block, label), warm.gather(block), counts
+
+    totals, gathered, counts = rows.reduce(of_block, least=warm.block_rows)
     if not totals.weight:
         raise DataError("There are no usable rows: none has any trials. Check the counts.")
-    likelihood, near = replace(likelihood, weight=totals.weight), warm.start(*gathered)
+    likelihood, factor = replace(likelihood, weight=totals.weight), plain
+    if len(design.plan.responses) == 2 and totals.nobs < design.counts.nobs:
+        tried = factor_of_trials(design, rows, outcome)
+        if tried.rank < plain.rank:
+            return estimate_glm(design, rows, tried, outcome, firth, find_theta)
+    if pure := None if counts is None else PureLevels.of(design, plain, counts):
+        likelihood, factor = _without(design, likelihood, pure.separation)
+    near = None if pure else warm.start(*gathered)
 
     def starts() -> Iterator[Array | State]:
         # A sample's fit can be far off at an outlier that the sample missed.
@@ -96,16 +117,25 @@ def estimate_glm(
             yield state
         yield likelihood.first_step()
         if (constant := constant_coefficients(design)) is not None:
-            yield likelihood.subspace.locate(plain, constant * totals.null_level(outcome.family))
+            yield likelihood.subspace.locate(factor, constant * totals.null_level(outcome.family))
 
     maximum = likelihood.maximise(starts(), precision=None if near is None else _LARGE_FIT_PRECISION)
     found = Estimated(design, likelihood, maximum, totals, maximum.iterations, plain)
     if maximum.crawling:
-        found = _in_the_limit(found)
+        found = _in_the_limit(found, pure)
+    elif pure:
+        known = pure.separation
+        separated = find_separation(design, likelihood, plain, factor, known.sides, pure.sides, known.direction)
+        found = replace(found, divergence=separated and separated[1])
     if find_theta:
         assert totals.tally is not None
         found = _with_theta(found, totals.tally)
     return found
+
+
+def factor_of_trials(design: Design, rows: Rows, outcome: Outcome) -> Factor:
+    """For counts of successes and failures. Its rank is lower where only rows of no trials tell columns apart."""
+    return factor_under(design, rows, lambda block: outcome.observed(block)[1])
 
 
 def constant_coefficients(design: Design) -> Array | None:
@@ -116,20 +146,23 @@ def constant_coefficients(design: Design) -> Array | None:
     return coef if coef @ design.moments.totals > (1 - 1e-11) * design.moments.weight else None
 
 
-def _in_the_limit(found: Estimated) -> Estimated:
+def _without(design: Design, likelihood: Likelihood, separation: Separation) -> tuple[Likelihood, Factor]:
+    """The likelihood and the factor of the rows that are not separated."""
+    rest = factor_without(design, likelihood, separation.sides, weighted=True)
+    outcome = replace(likelihood.outcome, separation=separation)
+    return replace(likelihood, outcome=outcome, subspace=Subspace.of(rest)), rest
+
+
+def _in_the_limit(found: Estimated, pure: PureLevels | None) -> Estimated:
     """Newton's steps crawl. If that is from separation, fit the other rows; else keep going."""
-    likelihood, start, divergence = found.likelihood, found.maximum.state.point, None
-    if separated := find_separation(found.design, found.plain, likelihood, start):
-        separation, divergence = separated
-        outcome = replace(likelihood.outcome, separation=separation)
-
-        def unseparated(block: Block) -> Array:
-            weights = outcome.observed(block)[1]
-            return np.asarray((separation.sides(block) == 0) * (1.0 if weights is None else weights))
-
-        rest = factor_under(found.design, likelihood.rows, unseparated)
-        start = Subspace.of(rest).locate(rest, likelihood.subspace.lift(start))
-        likelihood = replace(likelihood, outcome=outcome, subspace=Subspace.of(rest))
+    design, likelihood, start, divergence = found.design, found.likelihood, found.maximum.state.point, None
+    coef = likelihood.subspace.lift(start)
+    suspects = suspects_at(likelihood, coef)
+    rest = factor_without(design, likelihood, suspects, weighted=False)
+    sides, guess = (0 * coef, coef) if pure is None else (pure.sides, coef + _FAR * pure.separation.direction)
+    if separated := find_separation(design, likelihood, found.plain, rest, suspects, sides, guess):
+        (likelihood, rest), divergence = _without(design, likelihood, separated[0]), separated[1]
+        start = likelihood.subspace.locate(rest, coef)
     maximum = likelihood.maximise([start], patient=True)
     iterations = found.iterations + maximum.iterations
     return replace(found, likelihood=likelihood, maximum=maximum, iterations=iterations, divergence=divergence)

@@ -74,7 +74,7 @@ class GlmFit(InformationCriteria, CheckedFit):
 
     @property
     def aliased(self) -> list[str]:
-        return [name for name in super().aliased if name not in self.separated]
+        return [self._estimates.names[j] for j in self._estimates.aliased.tolist() if j not in self._limits]
 
     def _coefficients(self) -> Array:
         coef = super()._coefficients().copy()

@@ -19,7 +19,7 @@ from betahat.inference.terms import term_tests
 from betahat.linalg.search import root_beyond
 from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import orthonormal_basis, solve_definite
-from betahat.models.glm_estimation import constant_coefficients
+from betahat.models.glm_estimation import constant_coefficients, factor_of_trials
 from betahat.solvers.likelihood import Likelihood, Maximum, Outcome
 
 _OUT_OF_RANGE = 1e3
@@ -30,7 +30,8 @@ class Profiler:
     def __init__(
         self, design: Design, outcome: Outcome, weight: float, firth: bool, coef: Array, deviance: float
     ) -> None:
-        schema, self.plain = design.schema, design.factorise()
+        schema, is_grouped = design.schema, len(design.plan.responses) == 2
+        self.plain = factor_of_trials(design, design, outcome) if is_grouped else design.factorise()
         self.layout, self.constant, subspace = schema.layout, constant_coefficients(design), Subspace.of(self.plain)
         self.geometry = Estimates.of(schema.names, schema.basis, self.plain, coef, Covariance(1, 1))
         self.likelihood = Likelihood(design.for_iteration(), replace(outcome, separation=None), subspace, weight, firth)

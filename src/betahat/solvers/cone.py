@@ -8,6 +8,7 @@ import numpy as np
 
 from betahat.arrays import Array, row_norms
 from betahat.inference.covariance import unit_rows
+from betahat.linalg.nonnegative import nonnegative_least_squares
 from betahat.linalg.triangular import orthonormal_basis, qr
 
 ZERO = 1e-10
@@ -47,6 +48,12 @@ class Cone:
             unit, walls, inside = unit @ span, walls[cleared] @ span, inside @ span
             walls = unit_rows(walls, row_norms(walls))
         signs = np.sign(unit @ inside) * (row_norms(unit) > _CLEARLY)
+        span, lines = orthonormal_basis(walls.T)
+        if lines.size:
+            signs *= row_norms(unit @ lines) <= _CLEARLY
+            unit, walls, inside = unit @ span, walls @ span, inside @ span
+        if not signs.any():
+            return np.full(len(signs), np.nan)
         unit *= signs[:, None]
         # A function keeps its sign if it is a positive sum of walls. As many of the outermost walls as there are
         # dimensions usually make up all the others, and then these decide.
@@ -60,6 +67,10 @@ class Cone:
                     wrong |= doubtful & (unit @ ray < -_CLEARLY * size)
         return np.where(wrong | (signs == 0), np.nan, signs)
 
+    def can_clear(self, further: Array) -> bool:
+        """Whether some direction in the cone lies strictly inside all these `further` walls."""
+        return bool(Cone.of(np.vstack([further, self.walls]), self.inside).cleared[: len(further)].all())
+
 
 def _has_negative(rows: Array) -> Array:
     return np.asarray(rows.min(axis=1) < -_CLEARLY * np.abs(rows).max(axis=1))
@@ -67,10 +78,8 @@ def _has_negative(rows: Array) -> Array:
 
 def _project(walls: Array, vector: Array) -> Array:
     """The nearest point of the cone. Most walls never matter, so they are added only when they are crossed."""
-    from scipy.optimize import nnls
-
     working, point = np.zeros(len(walls), bool), vector
     while (crossed := np.flatnonzero(~working & ((heights := walls @ point) < -1e-14))).size:
         working[crossed[np.argsort(heights[crossed])[:_WORKING_ROWS]]] = True
-        point = vector + walls[working].T @ nnls(walls[working].T, -vector, maxiter=30 * int(working.sum()) + 100)[0]
+        point = vector + walls[working].T @ nonnegative_least_squares(walls[working].T, -vector)
     return point
