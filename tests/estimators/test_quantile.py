@@ -46,6 +46,13 @@ def test_large_problems_equal_the_lp(rng, terms, tau, kind, weighted):
     check_against_lp(rng, 42_000, terms, tau, kind, weighted)
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_many_levels_with_and_without_ties_equal_the_lp(seed):
+    rng = np.random.default_rng(seed)
+    terms, tau = ["g + h", "h", "h * z", "x + h"][seed // 4], rng.choice([0.5, 0.1, 0.95])
+    check_against_lp(rng, 2500, terms, tau, seed % 4, seed % 3 == 0)
+
+
 # coef(summary(rq(y ~ x + size, tau, d, weights = w), se = "nid"))[, 1:2]
 FROM_R = {
     0.1: [-1.2479914, -1.3413927, 2.4040405, 0.30316055, 0.45927189, 0.23194345],

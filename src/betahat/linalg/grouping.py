@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import combinations_with_replacement
+from itertools import accumulate, combinations_with_replacement
 from typing import Any
 
 import numpy as np
@@ -116,7 +116,7 @@ def group_pairs(groups: Sequence[Group]) -> Iterator[tuple[int, int, tuple[int, 
 
 def group_starts(groups: Sequence[Group], sizes: Sequence[int]) -> list[int]:
     """Where each group's indicator columns begin; the last entry is their total number."""
-    return [0, *np.cumsum([len(group.rows) * group.cells(sizes) for group in groups]).tolist()]
+    return [0, *accumulate(len(group.rows) * group.cells(sizes) for group in groups)]
 
 
 @dataclass(frozen=True)

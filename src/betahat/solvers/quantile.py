@@ -14,15 +14,19 @@ import numpy as np
 from scipy.linalg.blas import daxpy, dger
 from scipy.linalg.lapack import dgesv
 
-from betahat.arrays import Array
+from betahat.arrays import Array, row_norms
 from betahat.errors import ConvergenceError
 from betahat.linalg.matrices import DenseMatrix, Matrix, QuadraticForm
 from betahat.linalg.subspace import Subspace
-from betahat.linalg.triangular import factor_and_inverse, solve_definite
+from betahat.linalg.triangular import factor_and_inverse, invert_upper, qr, solve_definite
 
 _SIMPLEX_WORK = 60_000  # rows times columns up to which simplex steps alone are faster
 _SIMPLEX_COLUMNS = 30
 _NEAREST = 256
+_GLANCE = 5000
+_CANDIDATES = 2
+_PREFERENCE = 1e-4
+_GAP = 1e-12  # well below the first jitter, so that ties are already sorted out
 _OPTIMAL = 1e-10
 _NO_MOVE = 1e-11
 _TINY = 1e-300
@@ -63,7 +67,7 @@ class Program:
             return self.extra[:, place - self.x.size]
         return self.subspace.cross(self.x.row(place))
 
-    def take(self, rows: Array) -> Program:
+    def take(self, rows: Array | slice) -> Program:
         return Program(self.x.take(rows), self.subspace, self.y[rows], self.weights[rows])
 
     def with_response(self, y: Array) -> Program:
@@ -120,10 +124,25 @@ def interior_point(program: Program, tau: float, start: Array, tolerance: float)
     return point
 
 
-def simplex(program: Program, tau: float, start: Array) -> tuple[Array, Array]:
+def _through_nearest(program: Program, residuals: Array) -> tuple[Array, Array]:
+    """Independent rows that are nearly fitted, and edges: each of the first moves one of these alone, the rest none."""
+    edges, sizes = program.root.T, np.abs(residuals[: program.x.size])
+    near = sizes.argsort()[: _CANDIDATES * len(edges)]
+    rows = program.x.take(near).times(program.subspace.spread(edges.T))
+    # Pivoting prefers long columns, and so the rows that lie nearest.
+    scales = np.geomspace(1, _PREFERENCE, len(near)) / np.maximum(row_norms(rows.T), _TINY)
+    frame, triangle, order = qr(rows * scales, "full", pivoting=True)
+    count = int(np.append(np.abs(triangle.diagonal()) > _PREFERENCE / 100, False).argmin())
+    edges = frame.T @ edges
+    edges[:count] = scales[order[:count], None] * invert_upper(triangle[:count, :count]).dot(edges[:count])
+    return near[order[:count]], edges
+
+
+def simplex(program: Program, tau: float, start: Array, is_close: bool) -> tuple[Array, Array]:
     """The optimal vertex and the rows it passes through. Each step goes down an edge for as long as the loss falls.
 
-    The first steps bring one row each into the basis. Call with floating-point warnings off.
+    The first steps bring one row each into the basis; where the start `is_close`, most enter at once.
+    Call with floating-point warnings off.
     """
     weights, metric, edges, point = program.weights, program.metric, program.root.T.copy(), start.copy()
     rank, residuals = len(edges), program.y - program.times(point)
@@ -131,7 +150,14 @@ def simplex(program: Program, tau: float, start: Array) -> tuple[Array, Array]:
     basis, middles, leeways = np.zeros(rank, np.intp), np.zeros(rank), np.zeros(rank)
     # A row in the basis has no slope, and an infinite residual keeps it out of the line search.
     slopes_above, free_weights = weights * tau, weights.copy()
-    for step in range(100 * rank + 1000 if rank else 0):
+    entered = 0
+    if is_close:
+        rows, edges = _through_nearest(program, residuals)
+        point += residuals[rows] @ edges[: (entered := len(rows))]
+        basis[:entered], residuals = rows, program.y - program.times(point)
+        middles[:entered], leeways[:entered] = (0.5 - tau) * weights[rows], (0.5 + _OPTIMAL) * weights[rows]
+        residuals[rows], free_weights[rows], slopes_above[rows] = np.inf, 0, 0
+    for step in range(entered, 100 * rank + 1000 if rank else 0):
         descents = edges.dot(program.cross(slopes_above - free_weights * np.signbit(residuals)))
         if step < rank:
             leaving, gain = step, abs(descents.item(step))
@@ -189,22 +215,42 @@ def _crossing(moves: Array, sign: int, residuals: Array, weights: Array, gain: f
 def _vertex(program: Program, tau: float, start: Array | None) -> tuple[Array, Array]:
     if start is None:
         start = program.root.dot(program.cross(program.weights * program.y).dot(program.root))
-    if len(program.y) * len(start) > _SIMPLEX_WORK or len(start) > _SIMPLEX_COLUMNS:
-        start = interior_point(program, tau, start, 1e-9)
-    return simplex(program, tau, start)
+    if is_close := len(program.y) * len(start) > _SIMPLEX_WORK or len(start) > _SIMPLEX_COLUMNS:
+        start = interior_point(program, tau, start, _GAP)
+    return simplex(program, tau, start, is_close)
+
+
+def _without_repeats(program: Program) -> tuple[Program, Array | slice]:
+    """Counts by factors repeat a few rows, and such ties are slow to sort out. Also gives each row's new place."""
+    y, some = program.y, slice(None, None, 1 + len(program.y) // _GLANCE)
+    if len(y) * program.subspace.size <= _SIMPLEX_WORK or 2 * len(np.unique(y[some])) > len(y[some]):
+        return program, slice(None)
+    probe, check = program.root.dot(_draws(2 * program.root.shape[1]).reshape(-1, 2)).T
+    if 2 * len(np.unique(program.take(some).times(probe))) > len(y[some]):
+        return program, slice(None)
+    marks, checks = program.times(probe), program.times(check)
+    keys, places = np.unique(marks + y * (np.abs(marks).max() / (np.abs(y).max() or 1) / math.pi), return_inverse=True)
+    rows = np.empty(len(keys), np.intp)
+    rows[places] = np.arange(len(y))
+    if (y[rows][places] != y).any() or np.abs(checks[rows][places] - checks).max() > 1e-14 * np.abs(checks).max():
+        return program, slice(None)
+    return replace(program.take(rows), weights=np.bincount(places, program.weights)), places
 
 
 class QuantileSolver:
     """Solves one design for any τ."""
 
     def __init__(self, x: Matrix, subspace: Subspace, y: Array, weights: Array | None) -> None:
-        self.exact = Program(subspace.matrix(x), subspace, y, np.ones(len(y)) if weights is None else weights)
-        self._sample_size = int(3 * math.sqrt(subspace.size) * len(y) ** (2 / 3) / 4) + 30 * subspace.size
+        self.x = subspace.matrix(x)
+        given = Program(self.x, subspace, y, np.ones(len(y)) if weights is None else weights)
+        self._exact, self._places = _without_repeats(given)
+        count = len(self._exact.y)
+        self._sample_size = int(3 * math.sqrt(subspace.size) * count ** (2 / 3) / 4) + 30 * subspace.size
 
     @cached_property
     def _jitter(self) -> tuple[Array, Array]:
         """A random change of each response by up to its own size, and the residual that is only rounding."""
-        sizes = np.abs(self.exact.y)
+        sizes = np.abs(self._exact.y)
         some = np.sort(sizes[:: max(1, len(sizes) // 1000)])
         sizes += some[(3 * len(some)) // 4] or sizes.max() or 1.0
         draws = _FIRST_DRAWS[: len(sizes)] if len(sizes) <= len(_FIRST_DRAWS) else _draws(len(sizes))
@@ -212,7 +258,7 @@ class QuantileSolver:
 
     def solve(self, tau: float, start: Array | None = None) -> tuple[Array, Array]:
         """The minimiser and its residuals. Call with floating-point warnings off."""
-        exact, (jitter, rounding) = self.exact, self._jitter
+        exact, (jitter, rounding) = self._exact, self._jitter
         find_vertex = self._with_few_rows if 0 < 3 * self._sample_size < len(exact.y) else _vertex
         for size in _JITTERS:
             program = exact.with_response(exact.y + size * jitter)
@@ -225,12 +271,12 @@ class QuantileSolver:
             # The jittered problem's proof of optimality carries over unless the jitter moved a row across the fit.
             if not np.count_nonzero(residuals * (program.y - fitted) < 0):
                 break
-        return point, residuals
+        return point, residuals[self._places]
 
     @cached_property
     def _reach(self) -> Array:
         """How far each row's fitted value moves when the coefficients move by one standard error."""
-        exact = self.exact
+        exact = self._exact
         return np.sqrt(np.maximum(exact.x.quadratic(QuadraticForm(exact.subspace.spread(exact.root))), 1e-300))
 
     def _with_few_rows(self, program: Program, tau: float, start: Array | None) -> tuple[Array, Array]:
