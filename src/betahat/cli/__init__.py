@@ -13,17 +13,21 @@ from contextlib import ExitStack
 from betahat.cli.arguments import build_parser
 from betahat.errors import BetahatError, BetahatWarning
 
+_OBJECTS_PER_COLLECTION = 200_000  # imports make many objects and no garbage
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     atexit.register(gc.freeze)  # collecting the libraries' objects would be a tenth of a short run
-    from betahat.cli import commands
-
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(record=True) as caught, ExitStack() as options.cleanup:
             warnings.simplefilter("always", BetahatWarning)
+            options.cleanup.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
+            from betahat.cli import commands
+
             getattr(commands, options.command)(options)
         sys.stdout.flush()
     except BrokenPipeError:

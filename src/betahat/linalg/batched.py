@@ -1,7 +1,4 @@
-"""Many small factorisations at once. The batch is the last axis, so every step is one long vector operation.
-
-The factorisations use only the arrays' own namespace, so they are not tied to NumPy.
-"""
+"""Many small factorisations at once. The batch is the last axis, so every step is one long vector operation."""
 
 from __future__ import annotations
 
@@ -12,32 +9,27 @@ import numpy as np
 from betahat.arrays import Array
 
 
-def cholesky_batch(grams: Any, floors: Any) -> tuple[Any, Any]:
-    """Upper factors of k x k x batch matrices, and which pivots exceeded their floors. A skipped column's row is 0."""
-    xp = grams.__array_namespace__()
-    triangle, kept, least = xp.zeros(grams.shape), xp.empty(grams.shape[1:], bool), floors * floors
-    for j in range(len(grams)):
-        row = grams[j, j:] - xp.einsum("ib,ijb->jb", triangle[:j, j], triangle[:j, j:]) if j else grams[0]
-        usable = xp.greater(row[0], least[j], out=kept[j])
-        xp.divide(row, xp.sqrt(xp.where(usable, row[0], xp.inf)), out=triangle[j, j:])
-    return triangle, kept
+def cholesky_batch(grams: Array, floors: Array) -> tuple[Array, Array, Array]:
+    """Upper factors of k x k x batch matrices, their inverses, and which pivots exceeded their floors.
+
+    A skipped column's row is 0 in both. The steps that make the factor turn I into the inverse's transpose.
+    """
+    size, kept, least = len(grams), np.empty(grams.shape[1:], bool), floors * floors
+    both = np.zeros((size, 2 * size, grams.shape[2]))
+    diagonals(both[:, size:])[:] = 1
+    for j in range(size):
+        row = both[j, j : size + j + 1]
+        row[: size - j] = grams[j, j:]
+        if j:
+            row -= np.einsum("ib,ijb->jb", both[:j, j], both[:j, j : size + j + 1])
+        row /= np.sqrt(np.where(np.greater(row[0], least[j], out=kept[j]), row[0], np.inf))
+    return both[:, :size], both[:, size:].transpose(1, 0, 2), kept
 
 
-def invert_upper_batch(triangle: Any) -> Any:
-    """The inverses on the kept columns; rows and columns of skipped ones are 0."""
-    xp = triangle.__array_namespace__()
-    inverse, pivots = xp.zeros(triangle.shape), triangle.diagonal().T
-    pivots = xp.where(pivots > 0, pivots, xp.inf)
-    diagonals(inverse)[:], negated = 1 / pivots, -pivots
-    for i in reversed(range(len(triangle) - 1)):
-        later = slice(i + 1, None)
-        xp.divide(xp.einsum("jb,jkb->kb", triangle[i, later], inverse[later, later]), negated[i], out=inverse[i, later])
-    return inverse
-
-
-def diagonals(matrices: Any) -> Any:
+def diagonals(matrices: Array) -> Array:
     """A view, k x batch, that can be written to."""
-    return matrices.__array_namespace__().einsum("iib->ib", matrices)
+    view: Array = np.einsum("iib->ib", matrices)
+    return view
 
 
 def apply(matrix: Any, vectors: Any) -> Any:

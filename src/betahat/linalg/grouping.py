@@ -18,6 +18,7 @@ from betahat.linalg.products import cross_product, mixed_product
 
 _SPARSE_ROWS = 12_000
 _FEW_ROWS = 7
+_TINY_WORK = 2**17
 _BATCH_VALUES = 2**18
 
 
@@ -74,6 +75,9 @@ def sort_by_code(codes: Array, count: int) -> Array:
 def grouped_grams(codes: Array, count: int, rows: Array, weights: Array | None = None) -> Array:
     """The Gram matrix of `rows` within each code: k x k x count."""
     height = len(rows)
+    if height * height * len(codes) * (count + 8) <= _TINY_WORK:
+        products = (rows[:, None] * (rows if weights is None else rows * weights)).reshape(height * height, len(codes))
+        return np.asarray(products.dot(np.eye(count).take(codes, axis=0)).reshape(height, height, count))
     if height <= _FEW_ROWS:
         grams = np.empty((height, height, count))
         for i, row in enumerate(rows):

@@ -11,7 +11,7 @@ from betahat.inference.covariance import unit_rows
 from betahat.inference.estimates import Estimates
 from betahat.inference.hypothesis import Hypothesis
 from betahat.inference.linear import LeastSquares
-from betahat.linalg.batched import cholesky_batch, invert_upper_batch, row_products, symmetric
+from betahat.linalg.batched import cholesky_batch, row_products, symmetric
 from betahat.linalg.factor import MILD_GROWTH
 from betahat.linalg.grouping import grouped_sums
 from betahat.linalg.matrices import DenseMatrix, Matrix, resolved
@@ -57,8 +57,8 @@ class LinearResampler(Resampler):
         rank = len(self._root.T)
         if self._few_columns:
             grams = symmetric(np.dot(self._products, counts.T), rank + 1)
-            triangle, kept = cholesky_batch(grams, np.append(np.full(rank, _DOUBTFUL_PIVOT), 0)[:, None])
-            steps = np.einsum("ijb,jb->bi", invert_upper_batch(triangle[:rank, :rank]), triangle[:rank, rank])
+            triangle, root, kept = cholesky_batch(grams, np.append(np.full(rank, _DOUBTFUL_PIVOT), 0)[:, None])
+            steps = np.einsum("ijb,jb->bi", root[:rank, :rank], triangle[:rank, rank])
             found = self._space.coef + self._unit * steps @ self._space.root.T
             for place in np.flatnonzero(~kept[:rank].all(axis=0)).tolist():
                 found[place] = self._deficient(grams[:rank, :rank, place], self._unit * grams[:rank, rank, place])

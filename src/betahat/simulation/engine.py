@@ -18,7 +18,7 @@ from betahat.inference.distributions import t_critical
 from betahat.inference.linear import chi_square_limits
 from betahat.inference.robust import default_lags, leverage_divisor
 from betahat.inference.scores import LEVERAGE_ONE
-from betahat.linalg.batched import apply, cholesky_batch, invert_upper_batch, row_products, symmetric
+from betahat.linalg.batched import apply, cholesky_batch, row_products, symmetric
 from betahat.simulation.tally import Draws
 from betahat.solvers.families import Family
 
@@ -134,8 +134,8 @@ def _maximise(basis: Array, family: Family, y: Array, offset: Array, point: Arra
             grams = np.moveaxis((own * information.T[:, None]) @ own.mT, 0, -1)
         else:
             grams = symmetric(products @ information, rank)
-        triangle, kept = cholesky_batch(grams, 1e-7 * np.sqrt(np.abs(grams[range(rank), range(rank)])))
-        return np.asarray(np.where(kept.all(axis=0), invert_upper_batch(triangle), np.nan))
+        _, root, kept = cholesky_batch(grams, 1e-7 * np.sqrt(np.abs(grams[range(rank), range(rank)])))
+        return np.asarray(np.where(kept.all(axis=0), root, np.nan))
 
     def solved(root: Array, cross: Array) -> Array:
         return np.asarray(np.einsum("ijb,jb->ib", root, np.einsum("ijb,ib->jb", root, cross)))

@@ -12,7 +12,7 @@ import numpy as np
 
 from betahat.arrays import EPS, Array, all_between
 from betahat.design.schema import Schema
-from betahat.linalg.batched import cholesky_batch, diagonals, invert_upper_batch
+from betahat.linalg.batched import cholesky_batch, diagonals
 from betahat.linalg.factor import UNRESOLVED, rank_tolerance
 
 FEW_PROBLEMS = 100
@@ -116,8 +116,7 @@ class _Factored:
     @staticmethod
     def of(grams: Array, mix: Array | None, floors: Array) -> _Factored:
         norms = np.sqrt(squares := grams.diagonal().T)
-        triangle, kept = cholesky_batch(grams, np.maximum(floors, norms / UNRESOLVED))
-        root = invert_upper_batch(triangle)
+        triangle, root, kept = cholesky_batch(grams, np.maximum(floors, norms / UNRESOLVED))
         diagonals(triangle)[:] = 0
         residuals = -_times(root, triangle)
         diagonals(residuals)[:] = 1

@@ -195,7 +195,7 @@ class RootFinder:
         return crossed and bool(settled or close) and self._tangent(True).jumps
 
     def _root_at_jump(self) -> Root:
-        if (row_norms(self._here.T) <= 1e-10 * row_norms(self._first.T)).all():  # the jumps are ψ's last bits
+        if (row_norms(self._here) <= 1e-10 * row_norms(self._first)).all():  # the jumps are ψ's last bits
             raise _root_at_infinity()
         inverse = None
         if self._jacobian is not None and np.linalg.det(given := self._jacobian(self._point)):

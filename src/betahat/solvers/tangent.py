@@ -29,7 +29,7 @@ class Tangent:
     steps: Array
     """One in each row."""
     changes: Array
-    """Of the sketch, in `units`: steps x rows x equations."""
+    """Of the sketch, in `units`: steps x equations x rows."""
     slopes: Array
     """The mean Jacobian along the steps."""
     units: Array
@@ -56,9 +56,10 @@ class Tangent:
 
     def whitening(self, here: Array) -> Array:
         """Weights that make the equations uncorrelated and of unit spread, so that none drowns another."""
-        spread, slopes = here / self.units, self.slopes / self.units[:, None]
+        units = self.units[:, None]
+        spread, slopes = here / units, self.slopes / units
         slopes /= np.maximum.reduce(np.abs(slopes), initial=STEP) * 1e3
-        moments = spread.T.dot(spread) + slopes.dot(slopes.T)
+        moments = spread.dot(spread.T) + slopes.dot(slopes.T)
         diagonal = _diagonal(moments)
         diagonal += 1e-14 * diagonal + (diagonal < 1e-4)
         triangle = _cholesky(moments)
@@ -75,7 +76,10 @@ def _cholesky(matrix: Array) -> Array | None:
 
 
 class Equations:
-    """ψ as a sketch: its few rows, or else sums of them with random signs. Each column's length is about its RMS."""
+    """ψ as a sketch: its few rows, or else sums of them with random signs.
+
+    A sketch is transposed, with a row for each equation whose length is about that equation's RMS.
+    """
 
     def __init__(self, psi: Callable[[Array], Array], count: int, equations: int) -> None:
         self._psi, self.count, self._scale = psi, count, count**-0.5
@@ -85,12 +89,12 @@ class Equations:
         else:
             signs = np.where(np.random.default_rng(0).random((buckets, count // buckets)) < 0.5, -1.0, 1.0)
             self._weights = np.stack([np.ones_like(signs), signs], axis=1)
-            self._of_ones = self.sketch(np.ones((count, 1)))[:, 0]
+            self._of_ones = self.sketch(np.ones((count, 1)))[0]
             self._averaging = np.append(np.zeros(len(self._of_ones) - 1), 1)
         self._length_of_ones = length(self._of_ones)
 
     def sketch(self, values: Array) -> Array:
-        return np.asarray(self._summed(values) * self._scale)
+        return np.asarray(np.multiply(self._summed(values).T, self._scale, order="C"))
 
     def _summed(self, values: Array) -> Array:
         """Where rows are summed, the last holds the mean."""
@@ -106,14 +110,14 @@ class Equations:
 
     def _changes(self, points: Array, here: Array) -> Array:
         changes = np.empty((len(points), *here.shape))
-        for j, point in enumerate(points):
-            changes[j] = self._summed(self._psi(point))
+        for j in range(len(points)):
+            changes[j] = self._summed(self._psi(points[j])).T
         changes *= self._scale
         changes -= here
         return changes
 
     def mean(self, sketch: Array) -> Array:
-        mean: Array = self._averaging.dot(sketch)
+        mean: Array = sketch.dot(self._averaging)
         return mean
 
     def total(self, point: Array, equation: int) -> float:
@@ -123,22 +127,21 @@ class Equations:
 
     def _units(self, point: Array, here: Array) -> Array:
         """The size of each equation; infinite for one that is the same in every row."""
-        mean, units = self.mean(here), row_norms(here.T)
+        mean, units = self.mean(here), row_norms(here)
         suspect = not all_between(mean / units, -0.999 / self._length_of_ones, 0.999 / self._length_of_ones)
         if any(point.tolist()):  # where the fit is exact ψ is mere rounding, and the size of its terms has to serve
-            units = np.fmax(units, row_norms((self.at(nudged(point, 1e-6)) - here).T))
+            units = np.fmax(units, row_norms(self.at(nudged(point, 1e-6)) - here))
         if suspect:
-            units[row_norms(here.T - mean[:, None] * self._of_ones) <= 1e-12 * np.abs(mean)] = np.inf
+            units[row_norms(here - mean[:, None] * self._of_ones) <= 1e-12 * np.abs(mean)] = np.inf
         return units
 
     def tangent(self, point: Array, here: Array, steps: Array, central: bool) -> Tangent:
         """Differences along `steps`, which are tuned on the way."""
         units, steps, one_sided = self._units(point, here), representable(point, steps), False
         jumps: list[int] = []
-        spread_units = units[None].repeat(len(here), axis=0)  # broadcasting over so short an axis is slow
 
         def squares(changes: Array) -> Array:
-            relative = (changes / spread_units).mT
+            relative = changes / units[:, None]
             return np.asarray(np.maximum.reduce(np.vecdot(relative, relative), 1))
 
         changes = self._changes(point + steps, here)
@@ -151,14 +154,15 @@ class Equations:
             ahead, behind = changes[chosen], self._changes(point - steps[chosen], here)
             if not all_between(ratios := squares(behind) / forward[chosen], 1e-4, 1e4):
                 defined = np.isfinite(behind).all(axis=(1, 2)) & (forward[chosen] > 0)
-                one_sided = not all_between(ratios[defined & ahead[..., units < np.inf].any(axis=(1, 2))], 1e-4, 1e4)
+                one_sided = not all_between(ratios[defined & ahead[:, units < np.inf].any(axis=(1, 2))], 1e-4, 1e4)
                 behind[~defined] = -ahead[~defined]
             changes[chosen] = (ahead - behind) * 0.5
-        slopes = (self._averaging @ changes).T
+        slopes = changes.reshape(-1, here.shape[1]).dot(self._averaging).reshape(len(steps), -1).T
         if not all_between(units, 0, math.inf):
             units = np.where(units < np.inf, units, np.abs(slopes).max(axis=1) / STEP)
-            spread_units = units = np.where(units > 0, units, 1)
-        return Tangent(steps, changes / spread_units, slopes, units, bool(jumps), one_sided)
+            units = np.where(units > 0, units, 1)
+        changes /= units[:, None]
+        return Tangent(steps, changes, slopes, units, bool(jumps), one_sided)
 
     def _retuned(
         self, point: Array, here: Array, step: Array, first: Array, units: Array
@@ -167,14 +171,14 @@ class Equations:
         given, with_data = step, units < np.inf
         probes = (self.at(point + far * step) - here for far in (1e8, -1e8))
         # A function of the other parameters, such as a ratio, has no effect on the rows to measure its step by.
-        is_derived = first.any() and not any(moved[:, with_data].any() for moved in chain([first], probes))
+        is_derived = first.any() and not any(moved[with_data].any() for moved in chain([first], probes))
 
         def change(multiple: float) -> tuple[float, tuple[Array, Array]]:
             taken = representable(point, multiple * step)
             moved = first if multiple == 1 and step is given else self.at(point + taken) - here
             if (is_derived or not with_data.any()) and moved.any():
                 return float(np.abs(taken / np.where(point != 0, point, 1)).max()), (taken, moved)
-            return float((row_norms(moved.T) / units).max(initial=0, where=with_data)), (taken, moved)
+            return float((row_norms(moved) / units).max(initial=0, where=with_data)), (taken, moved)
 
         size, found = tuned(change, STEP)
         if not size:
