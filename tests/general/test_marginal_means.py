@@ -5,6 +5,7 @@ from general.general_data import close, trial
 from scipy import stats
 
 import betahat as bh
+from betahat.inference.maxima import largest_t
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +141,16 @@ def test_dunnett_under_any_correlation_is_right_and_repeatable():
     joint = stats.multivariate_t(shape=covariance / np.outer(table.se, table.se), df=11, seed=1)
     inside = [joint.cdf([t] * 4, lower_limit=[-t] * 4, maxpts=50_000) for t in table.statistic.abs()]
     close(table.p_value, 1 - np.array(inside), 0, 1e-3)
+
+
+@pytest.mark.parametrize("sides", [1, 2])
+def test_largest_t_under_several_common_factors_matches_plain_simulation(rng, sides):
+    loadings = rng.normal(0.5, 0.6, (12, 15)) * np.geomspace(1, 0.2, 15)
+    loadings /= np.linalg.norm(loadings, axis=1)[:, None]
+    statistics = loadings @ rng.standard_normal((15, 1_000_000))
+    largest, points = (np.abs(statistics) if sides == 2 else statistics).max(axis=0), np.linspace(0.1, 3.7, 10)
+    found = largest_t(loadings @ loadings.T, sides).tail(points, np.inf)
+    close(found, [np.mean(largest > point) for point in points], 0, 2e-3)
 
 
 def test_named_contrasts(fit):

@@ -142,7 +142,9 @@ def _fourth_moments(columns: Array, precision: type) -> Array:
 def _gram_of_products(moments: Array, size: int) -> Array:
     """Spread `_fourth_moments` over all pairs of products, which are in the order of `np.triu_indices`."""
     first, second = np.triu_indices(size)
-    i, j, k, m = np.sort(np.broadcast_arrays(first[:, None], second[:, None], first, second), axis=0)
+    i, m = np.minimum.outer(first, first), np.maximum.outer(second, second)
+    between = np.maximum.outer(first, first), np.minimum.outer(second, second)
+    j, k = np.minimum(*between), np.maximum(*between)
     place = np.zeros((size, size), np.intp)
     place[first, second] = np.arange(len(first))
     gram: Array = moments[j * (j + 1) // 2 + i, place[k, m]]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,13 @@ from scipy import special
 
 from betahat.arrays import Array
 from betahat.inference.distributions import t_critical
+from betahat.inference.sampled_maxima import sampled_ratios
 
 _DEGREE = 13
 _LOWEST, _HIGHEST = -8, 36  # beyond these the tail is 1, or underflows
 _VARIANCE_NODES = 400
 _NEGLIGIBLE = 1e-17
+_REACH = 8.5  # standard deviations, beyond which a chance is negligible
 
 
 class Maximum:
@@ -33,7 +35,7 @@ class Maximum:
         self._polynomials = np.linalg.solve(np.vander(nodes), logs)
         self.correction: tuple[Array, Array] | None = None
 
-    def _log_tail(self, w: Array) -> Array:
+    def log_tail(self, w: Array) -> Array:
         position = (np.clip(w, self._start, _HIGHEST - 1e-9) - self._start) / self._panel
         panels = position.astype(np.intp)
         x = 2 * (position - panels) - 1
@@ -50,7 +52,7 @@ class Maximum:
         result = np.where(np.isnan(t) | np.isnan(df), np.nan, 1.0 * (t < 0))
         for rows in np.array_split(np.flatnonzero(np.isfinite(t) & ~np.isnan(df)), 1 + len(t) // 64):
             if np.all(np.isinf(df)):
-                result[rows] = np.exp(self._log_tail(t[rows]))
+                result[rows] = np.exp(self.log_tail(t[rows]))
             else:
                 result[rows] = self._mixed(t[rows, None], df if np.ndim(df) == 0 else df[rows, None])
         return np.minimum(result, 1)
@@ -68,7 +70,7 @@ class Maximum:
             np.log(half / (2 * np.pi)) / 2 - 1 / (12 * half),
         )
         density = stirling + math.log(2) + half * (2 * u - np.expm1(2 * u))
-        return np.asarray((np.exp(density + self._log_tail(t * np.exp(u))) * step).sum(axis=1))
+        return np.asarray((np.exp(density + self.log_tail(t * np.exp(u))) * step).sum(axis=1))
 
     def critical(self, alpha: float, df: Any, count: int) -> Any:
         """Solved between the unadjusted and Bonferroni's values, by false position on the logarithm."""
@@ -110,34 +112,40 @@ def _density(z: Array) -> Array:
 def largest_t(correlation: Array, sides: int) -> Maximum:
     """Exact where the statistics share one common factor, as comparisons with a control do.
 
-    Otherwise the nearest such structure is corrected by importance sampling with a fixed seed.
+    Otherwise the nearest such structure is corrected by sampling with a fixed seed.
     """
     loadings = _common_factor(correlation)
-    distinct, counts = np.unique(loadings.round(12), return_counts=True)
-    rest = np.sqrt(1 - distinct**2)
-    step = min(0.3, float(rest.min()) / 3)
-    common = np.arange(-_HIGHEST - 8, _HIGHEST + 8, step)
-
-    def normal_tail(w: Array) -> Array:
-        none_beyond = np.zeros((len(w), len(common)))
-        for loading, own, count in zip(distinct, rest, counts, strict=True):
-            beyond = special.ndtr((loading * common - w[:, None]) / own)
-            if sides == 2:
-                beyond += special.ndtr((-loading * common - w[:, None]) / own)
-            with np.errstate(divide="ignore"):
-                none_beyond += count * np.log1p(-np.minimum(beyond, 1))
-        return np.asarray(-np.expm1(none_beyond) @ _density(common) * step)
-
-    maximum = Maximum(normal_tail, sides, 2.0)
+    maximum = Maximum(partial(_one_factor_tail, loadings, sides), sides, 2.0)
     nearest = np.outer(loadings, loadings)
     np.fill_diagonal(nearest, 1)
     if np.abs(nearest - correlation).max() > 1e-9:
-        points = np.concatenate([np.arange(-3.0 * (sides == 1), 5, 0.25), [5, 6, 8, 12, 20, 30]])
-        maximum.correction = (
-            points,
-            np.log(_sampled_tail(correlation, points, sides) / _sampled_tail(nearest, points, sides)),
-        )
+        points = np.concatenate([np.arange(-3.0 * (sides == 1), 5, 0.2), [5, 6, 8, 12, 20, 30]])
+        ratios = sampled_ratios(correlation, nearest, sides, points, np.exp(maximum.log_tail(points)))
+        maximum.correction = points, np.log(ratios)
     return maximum
+
+
+def _one_factor_tail(loadings: Array, sides: int, points: Array) -> Array:
+    """The trapezoid rule over the common factor, which lies near a loading times w once a statistic is past w."""
+    distinct, counts = np.unique((np.abs(loadings) if sides == 2 else loadings).round(12), return_counts=True)
+    rest = np.sqrt(1 - distinct**2)
+    tail = sides * len(loadings) * special.ndtr(-points)
+    # Further out no two statistics pass w together, and Bonferroni's bound is the tail.
+    strongest = float(np.square(distinct).max())
+    near = points * math.sqrt((1 - strongest) / (1 + strongest)) < _REACH
+    w, step = points[near, None], min(0.3, float(rest.min()) / 3)
+    start = np.floor((distinct[0] * np.maximum(w, 0) - _REACH) / step)
+    nodes = np.arange((np.ptp(distinct) * w.max() + 2 * _REACH) / step + 1)
+    common = ((np.maximum(start, 0) if sides == 2 else start) + nodes + 0.5) * step  # two sides make it even
+    none_beyond = np.zeros(common.shape)
+    for loading, own, count in zip(distinct, rest, counts, strict=True):
+        beyond = special.ndtr((loading * common - w) / own)
+        if sides == 2:
+            beyond += special.ndtr((-loading * common - w) / own)
+        with np.errstate(divide="ignore"):
+            none_beyond += count * np.log1p(-np.minimum(beyond, 1))
+    tail[near] = -sides * step * (np.expm1(none_beyond) * _density(common)).sum(axis=1)
+    return np.asarray(tail)
 
 
 def _common_factor(correlation: Array) -> Array:
@@ -152,22 +160,3 @@ def _common_factor(correlation: Array) -> Array:
         if np.abs(loadings - before).max() < 1e-13:
             break
     return np.asarray(loadings)
-
-
-def _sampled_tail(correlation: Array, points: Array, sides: int) -> Array:
-    """The tail over Bonferroni's bound: force one statistic past w and count those past it (Owen et al., 2019)."""
-    size = len(correlation)
-    draws = size * max(8, min(2**16, 2**21 // size) // size)
-    rng = np.random.default_rng(0)
-    values, axes = np.linalg.eigh(correlation)
-    free = ((axes * np.sqrt(np.maximum(values, 0))) @ axes.T) @ rng.standard_normal((size, draws))
-    forced = np.arange(draws) % size
-    along = correlation[:, forced]
-    free -= along * free[forced, np.arange(draws)]
-    depth = (np.arange(draws) + 0.5) / draws
-    shares = []
-    for w in points:
-        statistics = free - along * special.ndtri(depth * special.ndtr(-w))
-        beyond = (np.abs(statistics) if sides == 2 else statistics) >= w
-        shares.append(np.mean(1 / np.maximum(beyond.sum(axis=0), 1)))
-    return np.array(shares)
