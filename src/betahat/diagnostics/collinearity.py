@@ -43,13 +43,18 @@ def inflation(schema: Schema, factor: Factor) -> pd.DataFrame:
                 factors.append(ratios[span.start])
                 dfs.append(1)
                 continue
-            own = orthonormal_basis(columns[:, span], complement=False)[0]
-            apart = vanishing(estimates, np.array(span)).directions
+            # The correlations are the same from the other side, which is cheaper where it has fewer columns.
+            turn = (
+                layout.plan.intercept and factor.rank == layout.width and len(span) + 1 < layout.width < 2 * len(span)
+            )
+            side = np.r_[1 : span.start, span.stop : layout.width] if turn else np.array(span)
+            own = orthonormal_basis(columns[:, side], complement=False)[0]
+            apart = vanishing(estimates, side).directions
             if np.abs(overlap := apart.T @ constant).max(initial=0) > 1e-8:
                 apart = apart @ orthonormal_basis(overlap)[1]
             sines = np.linalg.svd(apart.T @ own, compute_uv=False)
             factors.append(np.exp(-2 * np.log(sines).sum()) if len(sines) == own.shape[1] > 0 else np.inf)
-            dfs.append(own.shape[1])
+            dfs.append(len(span) if turn else own.shape[1])
     gvif, df = np.array(factors), np.array(dfs, np.int64)
     return table(
         {"gvif": gvif, "df": df, "se_factor": gvif ** (0.5 / np.maximum(df, 1))},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy.linalg import lapack
 
 from betahat.arrays import Array
 from betahat.design.design import Design
@@ -11,11 +12,12 @@ from betahat.linalg.factor import Factor
 from betahat.linalg.matrices import resolved
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
-from betahat.linalg.triangular import orthonormal_basis
+from betahat.linalg.triangular import orthonormal_basis, solve_upper_transposed
 
 WHITE_COLUMNS = 60
 _SINGLE_PRECISION_ROWS = 100_000  # from here on float32 finds the coefficients, and float64 what they explain
 _WELL_CONDITIONED = 1e-2
+_LEAST_PIVOT = 1e-11
 _PANEL_ROWS = 400
 _PANELS_AT_ONCE = 10
 
@@ -66,14 +68,17 @@ class VarianceTests:
         to_unit_columns = np.column_stack([np.zeros(len(varying)), varying * self.nobs**0.5])
         # Squares of dummies, and products of exclusive ones, are exact dependencies that only float64 can see.
         if self.design.count >= _SINGLE_PRECISION_ROWS and not self.design.plan.factors:
-            values, axes, effects = self._regress_on_products(to_unit_columns, np.float32)
+            gram, cross, norms = self._products(to_unit_columns, np.float32)
+            values, axes = np.linalg.eigh(gram)
             if values[0] >= _WELL_CONDITIONED:
                 # 2b'c - b'Gb is stationary at the solution, so the error of b enters squared.
-                fitted_squares = self._squared_length(to_unit_columns, axes @ (effects / values))
-                return self._test(2 * float(np.sum(effects**2 / values)) - fitted_squares, len(values) - 1)
-        values, _, effects = self._regress_on_products(to_unit_columns, np.float64)
-        real = values > 1e-12 * values[-1]
-        return self._test(float(np.sum(effects[real] ** 2 / values[real])), int(real.sum()) - 1)
+                coef = axes @ (cross @ axes / values)
+                explained = 2 * float(coef @ cross) - self._squared_length(to_unit_columns, coef / norms)
+                return self._test(explained, len(gram) - 1)
+        gram, cross, _ = self._products(to_unit_columns, np.float64)
+        triangle, order, rank, _ = lapack.dpstrf(gram, _LEAST_PIVOT)
+        effects = solve_upper_transposed(triangle[:rank, :rank], cross[order[:rank] - 1])
+        return self._test(float(effects @ effects), rank - 1)
 
     def _squared_length(self, to_unit_columns: Array, coef: Array) -> float:
         """The sum of squares of a combination of the products, taken as a quadratic form in its principal axes."""
@@ -90,8 +95,8 @@ class VarianceTests:
 
         return float(self.design.reduce(squares))
 
-    def _regress_on_products(self, to_unit_columns: Array, precision: type) -> tuple[Array, Array, Array]:
-        """The eigenvalues and axes of the scaled Gram matrix of all products, and the target along those axes."""
+    def _products(self, to_unit_columns: Array, precision: type) -> tuple[Array, Array, Array]:
+        """The Gram matrix of all products scaled to unit length, their products with the target, and the scales."""
         span, target = self.design.aligned(), self.target
 
         def products(block: Block) -> tuple[Array, Array]:
@@ -103,9 +108,7 @@ class VarianceTests:
         moments, cross = self.design.reduce(products)
         gram = _gram_of_products(moments, len(cross))
         norms = np.sqrt(np.maximum(gram.diagonal(), 1e-6 * self.nobs))
-        values, axes = np.linalg.eigh(gram / np.outer(norms, norms))
-        axes /= norms[:, None]
-        return values, axes, axes.T @ cross[np.triu_indices(len(cross))]
+        return gram / np.outer(norms, norms), cross[np.triu_indices(len(cross))] / norms, norms
 
 
 def _frequencies(block: Block) -> Array:

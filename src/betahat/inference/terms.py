@@ -96,8 +96,10 @@ def _outside_the_rest(
 ) -> Hypothesis:
     """As `vanishing`, from the other columns themselves. Near collinearity blurs null vectors, not them."""
     assert estimates.basis is not None
-    rest, coef = np.delete(np.arange(len(factor.norms)), columns), estimates.working.coef.copy()
-    if np.isin(shifts.rows[np.isin(shifts.columns, rest)], columns).any():  # their centring involves the dropped ones
+    stays = np.ones(len(factor.norms), bool)
+    stays[columns] = False
+    rest, coef = stays.nonzero()[0], estimates.working.coef.copy()
+    if np.count_nonzero(stays[shifts.columns] > stays[shifts.rows]):  # their centring involves the dropped ones
         selection = np.zeros((len(coef), len(rest)))
         selection[rest, np.arange(len(rest))] = 1
         others = factor.triangle @ estimates.basis.uncentred_coef(selection)

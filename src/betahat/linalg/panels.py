@@ -68,6 +68,8 @@ def take_columns(matrix: Array, places: Array) -> Array:
     within = np.full(matrix.shape[1], -1)
     within[matrix.rest] = np.arange(len(matrix.rest))
     inside = within[places] >= 0
+    if inside.all():
+        return np.asarray(matrix.panel[:, within[places]])
     taken, selection = np.empty((len(matrix), len(places))), np.zeros((matrix.shape[1], np.count_nonzero(~inside)))
     selection[places[~inside], np.arange(selection.shape[1])] = 1
     taken[:, inside], taken[:, ~inside] = matrix.panel[:, within[places[inside]]], matrix @ selection

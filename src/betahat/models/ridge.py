@@ -68,12 +68,19 @@ class Shrinkage:
     def best_penalty(self, spent: int) -> float:
         """That of least GCV, with `spent` further degrees of freedom counted."""
 
-        def score(log_penalty: float) -> float:
-            penalty = math.exp(log_penalty)
-            return self.norm(penalty) / (self.nobs - spent - self.df(penalty))
+        size = math.hypot(self.residual_norm, length(self.effects)) or 1.0
+        squares, effects = self.singular**2, np.square(self.effects / size)
+
+        def score(log_penalty: Any) -> Any:
+            penalty = np.exp(log_penalty)
+            lost = penalty / (squares + penalty)
+            left = self.nobs - spent - len(squares) + lost.sum(axis=-1)
+            return ((self.residual_norm / size) ** 2 + (lost * lost).dot(effects)) / (left * left)
 
         low, high = self.log_range(12)
-        return math.exp(minimise_scalar(score, np.linspace(low, high, 60).tolist(), low, high))
+        grid = np.linspace(low, high, 60)
+        best = int(score(grid[:, None]).argmin())
+        return math.exp(minimise_scalar(score, grid[max(best - 1, 0) : best + 2].tolist(), low, high))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
