@@ -102,16 +102,21 @@ def glm(name, family, r_family, errors, change=lambda d, rng: d, text=BASE, link
     )
 
 
-def absorbing(name, fit, function, options, tolerance=1e-5):
-    """A factor with a level for every 50 rows, and a second one of 4."""
+def with_levels(d, rng):
+    """A factor with a level for every 50 rows."""
+    codes = rng.permutation(np.arange(len(d)) % max(10, len(d) // 50))
+    return d.assign(g=pd.Categorical(codes), h=codes // 2)
 
-    def with_levels(d, rng):
-        codes = rng.permutation(np.arange(len(d)) % max(10, len(d) // 50))
-        return d.assign(g=pd.Categorical(codes), h=codes // 2)
 
+def with_failing_levels(d, rng):
+    d = with_levels(d, rng)
+    return d.assign(y=1.0 * (rng.random(len(d)) < 0.5) * (d.g.cat.codes % 10 != 3))
+
+
+def absorbing(name, fit, function, options, tolerance=1e-5, change=with_levels):
     return job(
         name,
-        frames(with_levels, errors="poisson"),
+        frames(change, errors="poisson"),
         Python(lambda d: with_se(fit(d)), lambda found: [part[names(4)] for part in found]),
         {"R fixest": peers.fixest(function, f"{formula(4)} | g + a, d, {options}")},
         tolerance,
@@ -214,6 +219,14 @@ SWEEP = [
     *absorbing("lm: many levels, clustered", lambda d: bh.lm(FIXED, d).robust(cluster="h"), "feols", CLUSTERED),
     *absorbing("lm: many levels, HC1", lambda d: bh.lm(FIXED, d).robust("HC1"), "feols", "vcov = 'hetero'"),
     *absorbing("glm: many levels", lambda d: bh.glm(FIXED, d, family="poisson"), "fepois", UNADJUSTED, 1e-3),
+    *absorbing(
+        "glm: many levels, some separated",
+        lambda d: bh.glm(FIXED, d, family="binomial"),
+        "feglm",
+        f"binomial(), notes = FALSE, {UNADJUSTED}",
+        1e-3,
+        with_failing_levels,
+    ),
     *job(
         "lm: by",
         frames(lambda d, rng: d.assign(g=np.arange(len(d)) // 20, x1=d.x1 + np.arange(len(d)) // 20)),
@@ -395,6 +408,14 @@ SWEEP = [
             )
         },
         1e-2,
+    ),
+    *job(
+        "rq: many levels",
+        frames(with_levels, errors="t"),
+        lambda d: bh.rq(FIXED, d, tau=0.43).coef[names(4)],
+        {"R quantreg": R(f"coef(rq({FIXED}, 0.43, d, method = if (nrow(d) > 1e3) 'sfn' else 'br'))[2:5]", "quantreg")},
+        1e-2,
+        SIZES[:2],
     ),
     *job(
         "rq: standard errors",
