@@ -412,7 +412,7 @@ SWEEP = [
     *job(
         "rq: many levels",
         frames(with_levels, errors="t"),
-        lambda d: bh.rq(FIXED, d, tau=0.43).coef[names(4)],
+        Python(lambda d: bh.rq(FIXED, d, tau=0.43).coef, lambda coef: coef[names(4)]),
         {"R quantreg": R(f"coef(rq({FIXED}, 0.43, d, method = if (nrow(d) > 1e3) 'sfn' else 'br'))[2:5]", "quantreg")},
         1e-2,
         SIZES[:2],
