@@ -113,6 +113,11 @@ def with_failing_levels(d, rng):
     return d.assign(y=1.0 * (rng.random(len(d)) < 0.5) * (d.g.cat.codes % 10 != 3))
 
 
+def with_two_large_factors(d, rng):
+    count = round(len(d) ** 0.5)
+    return d.assign(**{name: pd.Categorical(rng.integers(k * count, size=len(d))) for name, k in (("g", 5), ("a", 1))})
+
+
 def absorbing(name, fit, function, options, tolerance=1e-5, change=with_levels):
     return job(
         name,
@@ -181,6 +186,11 @@ def gls(name, cov, r_cov):
     )
 
 
+def exhaustive(p):
+    theirs = {"R leaps": R(f"summary(regsubsets({formula(p)}, d, nvmax = {p}))$rss", "leaps")}
+    return job(f"select: {p} columns", frames(p=p), lambda d: bh.select(formula(p), d).table().rss[1:], theirs)
+
+
 NUMERIC = {"polars-ds": peers.polars_ds(4), "R lm": r_lm(formula(4))}
 SWEEP = [
     *job("lm: pandas", frames(), lambda d: with_se(bh.lm(formula(4), d)), NUMERIC),
@@ -215,9 +225,18 @@ SWEEP = [
     *shape("ill conditioning", BASE, lambda d, rng: d.assign(x2=d.x1 + 1e-3 * d.x2), tolerance=1e-4),
     *shape("a close fit", BASE, lambda d, rng: d.assign(y=d.x1 + d.x2 + 1e-4 * d.y), tolerance=1e-4),
     *shape("rank deficiency", BASE, lambda d, rng: d.assign(x4=d.x1 + d.x2 / 4)),
+    *job(
+        "lm: 96 cells",
+        frames(lambda d, rng: d.assign(k=pd.Categorical(rng.integers(8, size=len(d))))),
+        Python(lambda d: (fit := bh.lm("y ~ k * a * b", d), with_se(fit)), lambda found: found[0].sigma),
+        {"R lm": R("summary(lm(y ~ k * a * b, d))$sigma")},
+    ),
     *absorbing("lm: many levels", lambda d: bh.lm(FIXED, d), "feols", "vcov = 'iid'"),
     *absorbing("lm: many levels, clustered", lambda d: bh.lm(FIXED, d).robust(cluster="h"), "feols", CLUSTERED),
     *absorbing("lm: many levels, HC1", lambda d: bh.lm(FIXED, d).robust("HC1"), "feols", "vcov = 'hetero'"),
+    *absorbing(
+        "lm: two large factors", lambda d: bh.lm(FIXED, d), "feols", "vcov = 'iid'", 1e-4, with_two_large_factors
+    ),
     *absorbing("glm: many levels", lambda d: bh.glm(FIXED, d, family="poisson"), "fepois", UNADJUSTED, 1e-3),
     *absorbing(
         "glm: many levels, some separated",
@@ -332,12 +351,8 @@ SWEEP = [
     *gls("exchangeable", bh.Exchangeable("g"), "corCompSymm(form = ~1 | g)"),
     *gls("group variances", bh.GroupVariances("h"), "weights = varIdent(form = ~1 | h)"),
     *gls("power variance", bh.PowerVariance("v"), "weights = varPower(form = ~v)"),
-    *job(
-        "select: exhaustive",
-        frames(p=15),
-        lambda d: bh.select(formula(15), d).table().rss[1:],
-        {"R leaps": R(f"summary(regsubsets({formula(15)}, d, nvmax = 15))$rss", "leaps")},
-    ),
+    *exhaustive(15),
+    *exhaustive(20),
     *job(
         "select: stepwise",
         frames(),
@@ -365,6 +380,13 @@ SWEEP = [
         "binomial",
         lambda d, rng: d.assign(y=d.y * (rng.random(len(d)) < 2 / len(d) ** 0.4)),
         formula(4),
+    ),
+    *job(
+        "glm: a separated level",
+        frames(lambda d, rng: d.assign(y=d.y * (d.a.cat.codes != 2)), errors="binomial"),
+        Python(lambda d: with_se(bh.glm(BASE, d, family="binomial")), lambda found: [v[names(4)] for v in found]),
+        {"R glm": R(f"coef(summary(glm({BASE}, binomial, d)))[2:5, 1:2]")},
+        1e-3,
     ),
     *glm("probit", "binomial", "binomial('probit')", "binomial", link="probit"),
     *glm("Poisson", "poisson", "poisson()", "poisson", text=CROSSED),
@@ -408,6 +430,14 @@ SWEEP = [
             )
         },
         1e-2,
+    ),
+    *job(
+        "rq: nine quantiles",
+        frames(errors="t"),
+        lambda d: bh.rq(formula(4), d, tau=np.arange(1, 10) / 10.1).coef,
+        {"R quantreg": R(f"coef(rq({formula(4)}, 1:9 / 10.1, d, method = {RQ_METHOD}))", "quantreg")},
+        1e-2,
+        SIZES[:2],
     ),
     *job(
         "rq: many levels",
