@@ -8,6 +8,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose
+from scipy import sparse
 
 import betahat as bh
 
@@ -131,6 +132,23 @@ def test_thousands_of_levels_whose_response_never_varies(rng, tmp_path, referenc
     assert f"{(~varies).sum():,} of 60,000 rows are fitted perfectly" in str(fit)
     fit.save(tmp_path / "fit.json")
     assert_allclose(bh.load(tmp_path / "fit.json").predict(d), fit.predict(d))
+
+
+@pytest.mark.parametrize("formula", ["y ~ x + copy + firm + town", "y ~ 0 + town + x + copy + firm"])
+def test_two_large_factors_equal_the_normal_equations(rng, formula):
+    rows = 20_000
+    firm, town, x = rng.permutation(rows) % 2200, rng.integers(450, size=rows), rng.normal(size=rows)
+    y = x + np.sin(firm) + np.cos(town) + rng.normal(size=rows)
+    data = pd.DataFrame({"y": y, "x": x, "copy": 2 * x, "firm": pd.Categorical(firm), "town": pd.Categorical(town)})
+    fit = bh.lm(formula, data)
+    firms, towns = (sparse.csc_array((np.ones(rows), (np.arange(rows), codes))) for codes in (firm, town))
+    design = sparse.hstack([firms[:, 1:], towns, x[:, None]])
+    inverse = np.linalg.inv((design.T @ design).toarray())
+    coef = inverse @ (design.T @ y)
+    se = np.sqrt(inverse.diagonal() * np.sum((y - design @ coef) ** 2) / (rows - len(coef)))
+    names = [f"firm[T.{level}]" for level in range(1, 2200)]
+    assert_allclose(fit.coef[names], coef[:2199], atol=1e-9)
+    assert_allclose(fit.se[names], se[:2199], rtol=1e-9)
 
 
 def test_thousands_of_empty_cells(rng):

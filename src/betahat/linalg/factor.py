@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import EPS, MAX_COLUMNS, Array, all_between, row_norms, unrelated_weights
+from betahat.data.threads import fold
 from betahat.errors import DataError
 from betahat.linalg.bordered import Bordered
 from betahat.linalg.extended import DoubleDouble
@@ -32,6 +33,7 @@ _MILD_AMONG_LEVELS = 2.0**13  # the intercept alone has the growth √(2n / rows
 _SMALL_PROBLEM = 2**15
 UNRESOLVED = 2.0**15  # cancellation beyond which a pivot from the Gram matrix may be mere rounding
 _MOST_PASSES = 12
+_RUN_VALUES = 2**16
 _NONE = np.empty(0, np.intp)
 
 
@@ -172,6 +174,23 @@ def _combination_products(rows: Rows, weigh: Weigh, mix: Array, exact: bool = Fa
     return rows.reduce(products, exact=exact)
 
 
+def _scaled_lengths(matrix: Array, scales: Array) -> Array:
+    return row_norms(matrix.T * scales)
+
+
+def _scaled_sizes(matrix: Array, scales: Array) -> Array:
+    sizes: Array = scales.dot(np.abs(matrix))
+    return sizes
+
+
+def _down_columns(matrix: Array, scales: Array, measure: Callable[[Array, Array], Array], merge: np.ufunc) -> Array:
+    """`measure` of a large matrix by runs of rows, whose temporary arrays stay in cache."""
+    if matrix.size <= 16 * _RUN_VALUES:
+        return measure(matrix, scales)
+    step = 1 + _RUN_VALUES // matrix.shape[1]
+    return fold(lambda at: measure(matrix[at : at + step], scales[at : at + step]), range(0, len(matrix), step), merge)
+
+
 class _Attempt:
     """What the Gram matrix of one basis tells."""
 
@@ -187,8 +206,8 @@ class _Attempt:
         while True:
             self.triangle, self.kept, inverse = factor_and_inverse(basis.gram, floors)
             self.root = map_panel(basis.to_design, inverse) if len(basis.replaced) else inverse
-            self.growth = row_norms(panel_of(inverse).T * lengths)
-            noise = tolerance.dot(np.abs(panel_of(self.root)))
+            self.growth = _down_columns(panel_of(inverse), lengths, _scaled_lengths, np.hypot)
+            noise = _down_columns(panel_of(self.root), tolerance, _scaled_sizes, np.add)
             self.most_growth = max(self.growth.tolist(), default=1.0)
             if all_between(noise, -1, 1) and self.most_growth <= 8 * UNRESOLVED:
                 break

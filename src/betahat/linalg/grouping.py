@@ -123,6 +123,17 @@ def group_starts(groups: Sequence[Group], sizes: Sequence[int]) -> list[int]:
     return [0, *accumulate(len(group.rows) * group.cells(sizes) for group in groups)]
 
 
+def _place(matrix: Array, rows: Array, columns: Array, table: Array) -> None:
+    """`matrix[rows, columns] = table`, by whole runs of columns where the table crosses two large factors."""
+    if table.size > _TINY_WORK and rows.size * columns.size == table.size == math.prod(table.shape[-2:]):
+        used = columns.ravel()[(spare := int(columns.item(0) < 0)) :]
+        if rows.size > 1 and len(used) > 1 and used[0] >= 0 and (np.diff(used) == 1).all():
+            square = table.reshape(table.shape[-2:])
+            matrix[rows.ravel(), used[0] : used[-1] + 1] = (square.T if rows.shape[-1] > 1 else square)[:, spare:]
+            return
+    matrix[rows, columns] = table
+
+
 @dataclass(frozen=True)
 class CellTables:
     """The Gram matrix of indicator columns, as a table for each pair of groups. Mergeable.
@@ -224,7 +235,7 @@ class CellTables:
             left, right = (places[columns] for columns in self._indicators(a, b, factors, where))
             for rows, columns in ((left, slots[right]), (right, slots[left])):
                 if columns.max(initial=-1) >= 0:
-                    panel[rows, columns] = table
+                    _place(panel, rows, columns, table)
             if a == b:
                 diagonal[np.where(left == right, left, -1)] = table
         panel = np.ascontiguousarray(panel[:-1, :-1])

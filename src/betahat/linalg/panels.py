@@ -94,7 +94,10 @@ def principal(gram: Array, places: Array) -> Array:
     moved = np.full(len(gram), -1)
     moved[places] = np.arange(len(places))
     absorbed, rest = moved[gram.absorbed], moved[gram.rest]
-    panel = gram.panel.take(places, axis=0).compress(rest >= 0, axis=1)
+    if len(places) and places[-1] == len(places) - 1:
+        panel = gram.panel[: len(places), : np.count_nonzero(rest >= 0)].copy()
+    else:
+        panel = gram.panel.take(places, axis=0).compress(rest >= 0, axis=1)
     return Arrowhead(absorbed[absorbed >= 0], gram.weights[absorbed >= 0], rest[rest >= 0], panel).as_array()
 
 

@@ -12,6 +12,7 @@ from betahat.linalg.bordered import Arrowhead, Bordered, check_dense
 _BLOCK = 64  # columns of workspace that let LAPACK use its blocked algorithms
 _FEW_COLUMNS = 24
 _RUN_WORK = 2**27
+_STRIP = 192
 _BELOW = np.tri(_BLOCK, k=-1, dtype=bool)
 
 
@@ -82,30 +83,46 @@ def _runs(panel: Array) -> list[slice]:
     return [slice(start, start + step) for start in range(0, max(len(panel), 1), step)]
 
 
-def _eliminated(gram: Arrowhead, floors: Array) -> tuple[Array, Array, Array, Array]:
-    """The absorbed columns that have a pivot, these pivots, the factor's rows for them, and the rest's Gram matrix."""
+def _eliminated(gram: Arrowhead, floors: Array) -> tuple[Array, Array, Array]:
+    """The absorbed columns with a pivot, these pivots, and the factor's rows for them above the rest's Gram matrix."""
     filled = gram.weights > floors[gram.absorbed] ** 2
     absorbed, pivots = gram.absorbed[filled], np.sqrt(gram.weights[filled])
-    across = gram.panel.take(absorbed, axis=0)
-    across /= pivots[:, None]
+    rows = np.empty((len(absorbed) + len(gram.rest), len(gram.rest)))
+    across = rows[: len(absorbed)]
+
+    def products(run: slice) -> Array:
+        part = gram.panel.take(absorbed[run], axis=0, out=across[run], mode="clip")
+        part /= pivots[run, None]
+        return np.asarray(np.dot(part.T, part))
+
     with blas_threads_for(len(gram.rest)):
-        explained = fold(lambda run: np.dot(across[run].T, across[run]), _runs(across))
-    return absorbed, pivots, across, gram.panel[gram.rest] - explained
+        np.subtract(gram.panel[gram.rest], fold(products, _runs(across)), out=rows[len(absorbed) :])
+    return absorbed, pivots, rows
 
 
 def _bordered_factors(gram: Arrowhead, floors: Array) -> tuple[Array, Array, Array]:
-    (absorbed, pivots, across, reduced), kept = _eliminated(gram, floors), np.zeros(len(gram), bool)
+    (absorbed, pivots, rows), kept = _eliminated(gram, floors), np.zeros(len(gram), bool)
+    across, reduced = rows[: len(absorbed)], rows[len(absorbed) :]
     triangle, kept[gram.rest], inverse = factor_and_inverse(reduced, floors[gram.rest])
     panel = np.zeros((len(gram), len(triangle)))
     panel[gram.rest] = inverse
+    heights = kept[gram.rest].nonzero()[0] + 1
 
     def fill(run: slice) -> None:
-        panel[absorbed[run]] = np.dot(across[run], inverse) / -pivots[run, None]
+        part = np.empty((len(pivots[run]), len(triangle)))
+        # Strips of columns leave out most of the zeros below the diagonal.
+        for start in range(0, len(triangle), _STRIP):
+            strip = slice(start, start + _STRIP)
+            height = heights[strip][-1]
+            np.matmul(across[run, :height], inverse[:height, strip], out=part[:, strip])
+        part *= -1 / pivots[run, None]
+        panel[absorbed[run]] = part
 
     with blas_threads_for(len(gram.rest)):
         in_threads(fill, _runs(across))
     first, rank, kept[absorbed] = np.arange(len(absorbed)), len(absorbed) + len(triangle), True
-    factor = Bordered((rank, len(gram)), first, absorbed, pivots, gram.rest, np.concatenate([across, triangle]))
+    reduced[: len(triangle)] = triangle
+    factor = Bordered((rank, len(gram)), first, absorbed, pivots, gram.rest, rows[:rank])
     root = Bordered((len(gram), rank), absorbed, first, 1 / pivots, np.arange(len(absorbed), rank), panel)
     return factor.as_array(), kept, root.as_array()
 
@@ -114,7 +131,8 @@ def solve_definite(matrix: Array, right: Array, tolerance: float = 1e-7) -> tupl
     """Solve a symmetric system, and tell whether it was positive definite. Unknowns without a pivot get 0."""
     floors = tolerance * np.sqrt(np.abs(matrix.diagonal()))
     if isinstance(matrix, Arrowhead):
-        absorbed, pivots, across, reduced = _eliminated(matrix, floors)
+        absorbed, pivots, rows = _eliminated(matrix, floors)
+        across, reduced = rows[: len(absorbed)], rows[len(absorbed) :]
         solution, along = np.zeros_like(right), right[absorbed] / pivots
         rest, definite = _solve_dense(reduced, right[matrix.rest] - along.dot(across), floors[matrix.rest])
         solution[matrix.rest], solution[absorbed] = rest, (along - across.dot(rest)) / pivots
