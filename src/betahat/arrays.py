@@ -41,6 +41,20 @@ def row_norms(matrix: Array) -> Array:
     return norms
 
 
+def places_in(codes: Any, size: int) -> Array:
+    """For each of `range(size)`: a place where it stands in `codes`, or -1."""
+    places = np.full(size, -1)
+    places[codes] = np.arange(len(codes))
+    return places
+
+
+def unit_vectors(places: Array, size: int) -> Array:
+    """These rows of the identity matrix."""
+    rows = np.zeros((len(places), size))
+    rows[np.arange(len(places)), places] = 1
+    return rows
+
+
 def unrelated_weights(count: int) -> Array:
     """Fixed numbers in (1, 2) that no data are likely to cancel, for testing many vectors through one combination."""
     return np.asarray(1 + np.sqrt(np.arange(2, count + 2) * np.pi) % 1)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.arrays import Array, places_in
 from betahat.data.columns import Categories, Column, Level, booleans, concatenate
 from betahat.data.threads import in_threads
 from betahat.errors import DataError
@@ -145,9 +145,7 @@ def _from_shared_words(objects: Array) -> Categories | None:
 
     def coded(span: slice) -> Categories | None:
         codes, addresses = pd.factorize(np.frombuffer(objects[span].tobytes(), np.intp))
-        examples = np.empty(len(addresses), np.intp)
-        examples[codes] = np.arange(len(codes))
-        distinct = objects[span][examples]
+        distinct = objects[span][places_in(codes, len(addresses))]
         if pd.api.types.infer_dtype(distinct, skipna=True) != "string":
             return None
         return from_words(distinct.tolist())[codes]
@@ -221,8 +219,7 @@ def _polars_factor(values: Any) -> Column:
     levels = values.unique(maintain_order=True).drop_nulls()
     # A Categorical shares its codes with other columns, so they have gaps.
     used = codes(levels)
-    places = np.full(used.max(initial=-1) + 2, -1, np.int32)
-    places[used] = np.arange(len(used))
+    places = places_in(used, used.max(initial=-1) + 2).astype(np.int32)
     return Categories(places.take(codes(values)), levels.to_list())
 
 

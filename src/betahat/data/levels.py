@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.arrays import Array, places_in
 from betahat.data.columns import Categories, Level
 
 
@@ -25,8 +25,7 @@ class Levels:
             return self, None, None
         places = dict(zip(self.values, range(len(self.values)), strict=True))
         moved = [places.setdefault(level, len(places)) for level in other.values]
-        theirs = np.full(len(places), -1)
-        theirs[moved] = np.arange(len(moved))
+        theirs = places_in(moved, len(places))
         if len(places) == len(self.values):
             return Levels(self.values, self.declared and other.declared), None, theirs
         mine = np.arange(len(places))
@@ -45,8 +44,7 @@ def in_model_order(factor: Categories) -> Categories:
     codes = Levels(factor.levels, factor.declared).in_order(factor.seen())
     if codes == list(range(len(factor.levels))):
         return Categories(factor.codes, factor.levels, declared=True)
-    recoding = np.full(len(factor.levels) + 1, -1)
-    recoding[codes] = np.arange(len(codes))
+    recoding = places_in(codes, len(factor.levels) + 1)
     return Categories(recoding[factor.codes], [factor.levels[code] for code in codes], declared=True)
 
 

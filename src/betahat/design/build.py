@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from betahat.arrays import MAX_COLUMNS, Array
+from betahat.arrays import MAX_COLUMNS, Array, places_in
 from betahat.data.columns import Categories, Chunk, Level, reads_as_number
 from betahat.data.matrix import response_and_matrix
 from betahat.data.opening import open_source
@@ -203,11 +203,7 @@ def survey_design(reader: Reader, source: Source, frozen: Sequence[tuple[Level, 
 
 
 def _recoded(factor: Categories, origin: Array | None) -> Array:
-    if origin is None:
-        return factor.codes
-    recoding = np.empty(len(factor.levels) + 1, np.intp)
-    recoding[origin] = np.arange(len(origin))
-    return recoding.take(factor.codes)
+    return factor.codes if origin is None else places_in(origin, len(factor.levels) + 1).take(factor.codes)
 
 
 def _dense_products(schema: Schema, chunk: Chunk) -> Array:

@@ -9,8 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from betahat.arrays import Array, row_norms
-from betahat.data.threads import blas_threads_for
-from betahat.linalg.panels import form_sizes, panel_of, unit_forms
+from betahat.linalg.panels import blas_threads_on, form_sizes, unit_forms
 
 _NO_INFORMATION = 1e-13
 _DEPENDENCE = 1e-14
@@ -40,7 +39,7 @@ class Covariance:
         norms = row_norms(loadings) if norms is None else norms
         if self.meat is None:
             return self.scale * norms
-        with blas_threads_for(panel_of(loadings).shape[1], len(loadings)):
+        with blas_threads_on(loadings):
             share = unit_forms(loadings, norms, self.meat)
             share[self._undefined(loadings, norms, share) & (norms > 0)] = np.nan
         se: Array = self.scale * norms * np.sqrt(share)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from betahat.arrays import EPS, Array, row_norms, unrelated_weights
+from betahat.arrays import EPS, Array, row_norms, unit_vectors, unrelated_weights
 from betahat.design.basis import Basis
 from betahat.inference.covariance import Covariance
 from betahat.linalg.bordered import check_dense
@@ -173,8 +173,7 @@ class Estimates:
         """The reduced row echelon basis of the estimable functions, and the column each row starts in."""
         check_dense(len(self.names))
         kept = np.delete(np.arange(len(self.names)), self.aliased)
-        functions = np.zeros((len(kept), len(self.names)))
-        functions[np.arange(len(kept)), kept] = 1
+        functions = unit_vectors(kept, len(self.names))
         functions[:, self.aliased] = 0.0 - self.user.null[kept]
         return functions, kept
 

@@ -1,4 +1,4 @@
-"""Linear functions of the coefficients: the one object behind every estimate, contrast, mean and prediction."""
+"""Linear functions of the coefficients: the one object behind every estimate, contrast and mean."""
 
 from __future__ import annotations
 

@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.threads import blas_threads_for
 from betahat.errors import BetahatError, check_choice
 from betahat.inference.clusters import CLUSTER_KINDS, cluster_covariance
 from betahat.inference.covariance import Covariance
 from betahat.inference.scores import LEVERAGE_ONE, Scores
 from betahat.linalg.matrices import DenseMatrix, QuadraticForm, resolved
-from betahat.linalg.panels import panel_of
+from betahat.linalg.panels import blas_threads_on
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
 
@@ -45,7 +44,7 @@ def robust_covariance(scores: Callable[[], Scores], kind: str | None, cluster: A
         raise BetahatError(
             f'{kind} corrects for leverage, which {model.no_leverage}. Use "HC0", "HC1", "CR1" or bootstrap().'
         )
-    with blas_threads_for(panel_of(model.root).shape[1], len(model.root)):
+    with blas_threads_on(model.root):
         if kind in CLUSTER_KINDS:
             covariance = cluster_covariance(model, kind, cluster)
         else:

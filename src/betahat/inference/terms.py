@@ -9,7 +9,7 @@ from itertools import combinations
 
 import numpy as np
 
-from betahat.arrays import EPS, Array
+from betahat.arrays import EPS, Array, unit_vectors
 from betahat.design.layout import Layout, ShiftTerms
 from betahat.errors import check_choice
 from betahat.formula.plan import Term
@@ -50,7 +50,7 @@ def term_tests(
     terms, absorbed = layout.plan.terms, None
     factor = factor if estimates.working.fixed_below is None else None
     if factor is not None and isinstance(factor.root, Bordered) and brief:
-        absorbed = layout.plan.absorbed_term(layout.sizes)
+        absorbed = layout.absorbed_term
 
     @cache
     def dropping(dropped: tuple[int, ...]) -> Hypothesis:
@@ -100,9 +100,7 @@ def _outside_the_rest(
     stays[columns] = False
     rest, coef = stays.nonzero()[0], estimates.working.coef.copy()
     if np.count_nonzero(stays[shifts.columns] > stays[shifts.rows]):  # their centring involves the dropped ones
-        selection = np.zeros((len(coef), len(rest)))
-        selection[rest, np.arange(len(rest))] = 1
-        others = factor.triangle @ estimates.basis.uncentred_coef(selection)
+        others = factor.triangle @ estimates.basis.uncentred_coef(unit_vectors(rest, len(coef)).T)
     else:
         others, coef[rest] = take_columns(factor.triangle, rest), 0  # so that a large mean costs no digits
     noise = (_NOISE * factor.norms + 100 * EPS * estimates.basis.rounding(factor.norms))[rest]
@@ -118,8 +116,7 @@ def _outside_the_rest(
 def vanishing(estimates: Estimates, columns: Array) -> Hypothesis:
     """That the fitted values lie in the span of the other columns."""
     check_dense(len(columns))
-    selection = np.zeros((len(columns), len(estimates.names)))
-    selection[np.arange(len(columns)), columns] = 1
+    selection = unit_vectors(columns, len(estimates.names))
     if estimates.estimable[columns].all() and not np.delete(estimates.to_working(selection), columns, axis=1).any():
         return Hypothesis.of_functions(estimates.working, selection, np.zeros(len(columns)))
     return _estimable_part(estimates, selection)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.arrays import Array, places_in
 from betahat.data.columns import Categories, as_categories, concatenate
-from betahat.linalg.grouping import cell_codes
+from betahat.linalg.grouping import cell_codes, membership
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,7 @@ class Cells:
         """`grouped(codes, count)` gives the sums, once the rows' cells are numbered."""
         codes, sizes = [factor.codes for factor in factors], [len(factor.levels) for factor in factors]
         cells = as_categories(cell_codes(range(len(factors)), codes, sizes))
-        example = np.empty(len(cells.levels), np.intp)
-        example[cells.codes] = np.arange(len(cells))
+        example = places_in(cells.codes, len(cells.levels))
         sums = grouped(cells.codes.astype(np.intp, copy=False), len(example))
         return Cells([[factor[example]] for factor in factors], [sums])
 
@@ -41,16 +40,14 @@ class Cells:
         return Cells, (settled.ways, settled.parts)
 
     def _settled(self) -> Cells:
-        from scipy.sparse import csc_array, vstack
+        from scipy.sparse import vstack
 
         if len(self.parts) == 1:
             return self
 
         def grouped(codes: Array, count: int) -> Any:
             rows = np.concatenate(self.parts) if isinstance(self.parts[0], np.ndarray) else vstack(self.parts, "csr")
-            return (
-                csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (count, len(codes))).tocsr() @ rows
-            )
+            return membership(codes, count).tocsr() @ rows
 
         return Cells.of(list(map(concatenate, self.ways)), grouped)
 

@@ -274,7 +274,7 @@ class _Attempt:
             own = invert_upper(basis.mix[columns][:, order])
             undone = (take_columns(triangle, columns) - triangle.dot(others[:, order])).dot(own)
             triangle = with_columns(triangle, columns, undone)
-            growth = max([1.0, *row_norms(panel_of(self.root).T * norms).tolist()])
+            growth = max([1.0, *_scaled_lengths(panel_of(self.root), norms).tolist()])
         error = self.solve_error
         if len(error):
             error = error + np.minimum(self.residual_bounds, self.null_tolerance) + 4 * EPS * norms.dot(np.abs(null))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.arrays import Array, places_in
 from betahat.linalg.bordered import Arrowhead
 from betahat.linalg.panels import symmetric_form
 from betahat.linalg.products import cross_product, mixed_product
@@ -35,14 +35,19 @@ def grouped_sums(codes: Array, size: int, rows: Sequence[Array] | Array, weights
         for i, row in enumerate(rows):
             sums[i] = np.bincount(codes, row if weights is None else row * weights, size)
         return sums
+    # Unlike `bincount`, a sparse product lets other threads run, and applies the weights on the way.
+    members = membership(codes, size, weights)
+    for i, row in enumerate(rows):
+        sums[i] = members @ row
+    return sums
+
+
+def membership(codes: Array, size: int, weights: Array | None = None) -> Any:
+    """Sparse, size x len(codes): each column has its weight in the row of its code."""
     from scipy.sparse import csc_array
 
-    # Unlike `bincount`, a sparse product lets other threads run, and applies the weights on the way.
-    entries = np.ones(count) if weights is None else np.asarray(weights, np.float64)
-    membership = csc_array((entries, np.ascontiguousarray(codes, np.intp), _counting(count + 1)), (size, count))
-    for i, row in enumerate(rows):
-        sums[i] = membership @ row
-    return sums
+    entries = np.ones(len(codes)) if weights is None else np.asarray(weights, np.float64)
+    return csc_array((entries, np.ascontiguousarray(codes, np.intp), _counting(len(codes) + 1)), (size, len(codes)))
 
 
 @lru_cache(maxsize=4)
@@ -228,8 +233,7 @@ class CellTables:
     def _selected(self, places: Array, width: int, absorbed: Array | None) -> Array:
         """Where each column is one indicator, the tables need only be laid side by side. The place -1 is a spare."""
         rest = np.arange(width) if absorbed is None else np.delete(np.arange(width), absorbed)
-        panel, diagonal, slots = np.zeros((width + 1, len(rest) + 1)), np.zeros(width + 1), np.full(width + 1, -1)
-        slots[rest] = np.arange(len(rest))
+        panel, diagonal, slots = np.zeros((width + 1, len(rest) + 1)), np.zeros(width + 1), places_in(rest, width + 1)
         for (a, b, factors), table in zip(group_pairs(self.groups), self.tables, strict=True):
             where = np.indices(table.shape, sparse=True)
             left, right = (places[columns] for columns in self._indicators(a, b, factors, where))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.arrays import Array, places_in, unit_vectors
+from betahat.data.threads import blas_threads_for
 from betahat.linalg.bordered import Arrowhead, Bordered
 
 _PANELLED = (Bordered, Arrowhead)
@@ -28,6 +30,11 @@ def symmetric_form(matrix: Any, absorbed: Array | None) -> Array:
 def panel_of(matrix: Array) -> Array:
     """The columns that are dense: all those of an array."""
     return matrix.panel if isinstance(matrix, _PANELLED) else matrix
+
+
+def blas_threads_on(matrix: Array) -> AbstractContextManager[None]:
+    """For algebra on this matrix, of which only the panel is dense."""
+    return blas_threads_for(panel_of(matrix).shape[1], len(matrix))
 
 
 def panel_places(matrix: Array) -> Array:
@@ -65,22 +72,20 @@ def map_panel(change: Callable[[Array], Array], matrix: Array) -> Array:
 def take_columns(matrix: Array, places: Array) -> Array:
     if not isinstance(matrix, _PANELLED):
         return matrix.take(places, axis=1)
-    within = np.full(matrix.shape[1], -1)
-    within[matrix.rest] = np.arange(len(matrix.rest))
-    inside = within[places] >= 0
+    within = places_in(matrix.rest, matrix.shape[1])[places]
+    inside = within >= 0
     if inside.all():
-        return np.asarray(matrix.panel[:, within[places]])
-    taken, selection = np.empty((len(matrix), len(places))), np.zeros((matrix.shape[1], np.count_nonzero(~inside)))
-    selection[places[~inside], np.arange(selection.shape[1])] = 1
-    taken[:, inside], taken[:, ~inside] = matrix.panel[:, within[places[inside]]], matrix @ selection
+        return np.asarray(matrix.panel[:, within])
+    taken = np.empty((len(matrix), len(places)))
+    taken[:, inside] = matrix.panel[:, within[inside]]
+    taken[:, ~inside] = matrix @ unit_vectors(places[~inside], matrix.shape[1]).T
     return taken
 
 
 def take_rows(matrix: Array, places: Array) -> Array:
     if not isinstance(matrix, Bordered):
         return matrix.take(places, axis=0)
-    taken, order = np.zeros((len(places), matrix.shape[1])), np.full(len(matrix), -1)
-    order[places] = np.arange(len(places))
+    taken, order = np.zeros((len(places), matrix.shape[1])), places_in(places, len(matrix))
     single = order[matrix.rows] >= 0
     taken[:, matrix.rest] = matrix.panel[places]
     taken[order[matrix.rows[single]], matrix.columns[single]] = matrix.values[single]
@@ -91,8 +96,7 @@ def principal(gram: Array, places: Array) -> Array:
     """The rows and columns at the rising `places`."""
     if not isinstance(gram, Arrowhead):
         return np.asarray(gram[np.ix_(places, places)])
-    moved = np.full(len(gram), -1)
-    moved[places] = np.arange(len(places))
+    moved = places_in(places, len(gram))
     absorbed, rest = moved[gram.absorbed], moved[gram.rest]
     if len(places) and places[-1] == len(places) - 1:
         panel = gram.panel[: len(places), : np.count_nonzero(rest >= 0)].copy()

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.arrays import Array, places_in
 from betahat.data.columns import Categories, as_categories
 from betahat.data.levels import in_model_order
 from betahat.data.table import Table
@@ -84,8 +84,7 @@ class _Passes:
         return grams, totals, np.array([totals[-1], totals[-1], np.zeros(count)]) if counts is None else counts
 
     def again(self, chosen: Array, mix: Array) -> Array:
-        places = np.full(self.count, -1)
-        places[chosen] = np.arange(len(chosen))
+        places = places_in(chosen, self.count)
 
         def of_block(block: Block) -> Array:
             codes, values = self._columns(block)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.threads import blas_threads_for
 from betahat.design.build import build_design
 from betahat.design.design import Design
 from betahat.formula.terms import parse_formula
@@ -17,7 +16,7 @@ from betahat.inference.linear import LeastSquares, hidden_constant
 from betahat.inference.restrictions import restrict as restricted
 from betahat.linalg.factor import is_small
 from betahat.linalg.least_squares import Moments, solve
-from betahat.linalg.panels import panel_of
+from betahat.linalg.panels import blas_threads_on
 from betahat.linalg.rows import Rows
 from betahat.models.linear_fit import LinearFit
 
@@ -78,7 +77,7 @@ def has_several_responses(formula: Any) -> bool:
 
 
 def fit_design(design: Design, restrict: Any = None) -> LinearFit:
-    with blas_threads_for(panel_of(gram := design.moments.gram).shape[1], len(gram)):
+    with blas_threads_on(design.moments.gram):
         solved, estimates = least_squares(design, design, design.moments, restrict)
     return LinearFit(_estimates=estimates, nobs=solved.nobs, df_resid=solved.df, _design=design, _solved=solved)
 

@@ -53,13 +53,12 @@ class Projector:
     def df(self) -> int:
         return int(self.basis.shape[-1] - self.basis.shape[-2])
 
-    def least_squares(self, y: Any) -> tuple[Any, Any, Any]:
-        """Coefficients, residuals and their sums of squares, through the arrays' own namespace."""
-        xp = y.__array_namespace__()
+    def least_squares(self, y: Array) -> tuple[Array, Array, Array]:
+        """Coefficients, residuals and their sums of squares."""
         effects = apply(self.basis, y)
         residuals = apply(self.basis.mT, -effects)
         residuals += y
-        return apply(self.root, effects), residuals, xp.einsum("ij,ij->j", residuals, residuals)
+        return apply(self.root, effects), residuals, np.einsum("ij,ij->j", residuals, residuals)
 
     @cached_property
     def _weights(self) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.linalg.blas import daxpy, dger
 from scipy.linalg.lapack import dgesv
 
-from betahat.arrays import Array, row_norms
+from betahat.arrays import Array, places_in, row_norms
 from betahat.errors import ConvergenceError
 from betahat.linalg.matrices import DenseMatrix, Matrix, QuadraticForm
 from betahat.linalg.subspace import Subspace
@@ -148,6 +148,8 @@ def simplex(program: Program, tau: float, start: Array, is_close: bool) -> tuple
     rank, residuals = len(edges), program.y - program.times(point)
     # A row that leaves the basis starts to cost: its slope may lie within `leeways` of `middles`.
     basis, middles, leeways = np.zeros(rank, np.intp), np.zeros(rank), np.zeros(rank)
+    if not rank:
+        return point, basis
     # A row in the basis has no slope, and an infinite residual keeps it out of the line search.
     slopes_above, free_weights = weights * tau, weights.copy()
     entered = 0
@@ -157,7 +159,7 @@ def simplex(program: Program, tau: float, start: Array, is_close: bool) -> tuple
         basis[:entered], residuals = rows, program.y - program.times(point)
         middles[:entered], leeways[:entered] = (0.5 - tau) * weights[rows], (0.5 + _OPTIMAL) * weights[rows]
         residuals[rows], free_weights[rows], slopes_above[rows] = np.inf, 0, 0
-    for step in range(entered, 100 * rank + 1000 if rank else 0):
+    for step in range(entered, 100 * rank + 1000):
         descents = edges.dot(program.cross(slopes_above - free_weights * np.signbit(residuals)))
         if step < rank:
             leaving, gain = step, abs(descents.item(step))
@@ -183,8 +185,6 @@ def simplex(program: Program, tau: float, start: Array, is_close: bool) -> tuple
         edges = dger(-1.0, edge, edges.dot(program.row(entering)), 1, 1, edges.T, 1, 1, 1).T
         edges[leaving], basis[leaving] = edge, entering
         middles[leaving], leeways[leaving] = (0.5 - tau) * weight, (0.5 + _OPTIMAL) * weight
-    if not rank:
-        return point, basis
     raise ConvergenceError(
         "The quantile fit did not reach its minimum. Remove nearly collinear terms, or extreme weights."
     )
@@ -230,8 +230,7 @@ def _without_repeats(program: Program) -> tuple[Program, Array | slice]:
         return program, slice(None)
     marks, checks = program.times(probe), program.times(check)
     keys, places = np.unique(marks + y * (np.abs(marks).max() / (np.abs(y).max() or 1) / math.pi), return_inverse=True)
-    rows = np.empty(len(keys), np.intp)
-    rows[places] = np.arange(len(y))
+    rows = places_in(places, len(keys))
     if (y[rows][places] != y).any() or np.abs(checks[rows][places] - checks).max() > 1e-14 * np.abs(checks).max():
         return program, slice(None)
     return replace(program.take(rows), weights=np.bincount(places, program.weights)), places

@@ -64,11 +64,11 @@ class TextFile:
             stream: Any = self.decompress(raw) if self.decompress else raw
             if not self._is_ready:
                 stream = io.TextIOWrapper(stream, self.encoding)
-            start = b"" if skip else None
-            while start is not None and len(start) < skip and (line := _encoded(stream.readline())):
+            start = b""
+            while len(start) < skip and (line := _encoded(stream.readline())):
                 start = (start + line).removeprefix(codecs.BOM_UTF8)
             text, last = _whole_lines(stream, size, total)
-            text = text.removeprefix(codecs.BOM_UTF8) if start is None else start[skip:] + text
+            text = start[skip:] + text if skip else text.removeprefix(codecs.BOM_UTF8)
             while not last:
                 yield Block(text, raw.tell() / total, False)
                 text, last = _whole_lines(stream, size, total)
