@@ -16,23 +16,23 @@ if TYPE_CHECKING:
         NotEstimableError,
     )
     from betahat.inference.distributions import Test
-    from betahat.inference.means import Means
-    from betahat.models.collection import Fits
+    from betahat.inference.means.means import Means
+    from betahat.models.base.fit import Fit
     from betahat.models.compare import compare
-    from betahat.models.covariances import AR1, Exchangeable, GroupVariances, PowerVariance
-    from betahat.models.equations import m_estimate, z_estimate
-    from betahat.models.fit import Fit
-    from betahat.models.glm import glm
-    from betahat.models.gls import gls, ols_is_blue
-    from betahat.models.linear_fit import LinearFit
-    from betahat.models.lm import lm
-    from betahat.models.nls import nls
-    from betahat.models.power import power
-    from betahat.models.quantile import rq
-    from betahat.models.ridge import ridge
-    from betahat.models.rlm import rlm
-    from betahat.models.saving import load
+    from betahat.models.equations.estimate import m_estimate, z_estimate
+    from betahat.models.glm.glm import glm
+    from betahat.models.gls.gls import gls, ols_is_blue
+    from betahat.models.gls.structures import AR1, Exchangeable, GroupVariances, PowerVariance
+    from betahat.models.grouped.fits import Fits
+    from betahat.models.linear.fit import LinearFit
+    from betahat.models.linear.lm import lm
+    from betahat.models.linear.power import power
+    from betahat.models.nonlinear.nls import nls
+    from betahat.models.quantile.rq import rq
+    from betahat.models.ridge.ridge import ridge
+    from betahat.models.robust.rlm import rlm
     from betahat.present.report import report
+    from betahat.saving.files import load
     from betahat.selection.boxcox import boxcox
     from betahat.selection.select import select
     from betahat.simulation.regression import simulate
@@ -54,27 +54,27 @@ _HOMES = {
     "FormulaError": "errors",
     "NotEstimableError": "errors",
     "Test": "inference.distributions",
-    "Means": "inference.means",
-    "Fits": "models.collection",
+    "Means": "inference.means.means",
+    "Fits": "models.grouped.fits",
     "compare": "models.compare",
-    "AR1": "models.covariances",
-    "Exchangeable": "models.covariances",
-    "GroupVariances": "models.covariances",
-    "PowerVariance": "models.covariances",
-    "m_estimate": "models.equations",
-    "z_estimate": "models.equations",
-    "Fit": "models.fit",
-    "glm": "models.glm",
-    "gls": "models.gls",
-    "ols_is_blue": "models.gls",
-    "LinearFit": "models.linear_fit",
-    "lm": "models.lm",
-    "nls": "models.nls",
-    "power": "models.power",
-    "rq": "models.quantile",
-    "ridge": "models.ridge",
-    "rlm": "models.rlm",
-    "load": "models.saving",
+    "AR1": "models.gls.structures",
+    "Exchangeable": "models.gls.structures",
+    "GroupVariances": "models.gls.structures",
+    "PowerVariance": "models.gls.structures",
+    "m_estimate": "models.equations.estimate",
+    "z_estimate": "models.equations.estimate",
+    "Fit": "models.base.fit",
+    "glm": "models.glm.glm",
+    "gls": "models.gls.gls",
+    "ols_is_blue": "models.gls.gls",
+    "LinearFit": "models.linear.fit",
+    "lm": "models.linear.lm",
+    "nls": "models.nonlinear.nls",
+    "power": "models.linear.power",
+    "rq": "models.quantile.rq",
+    "ridge": "models.ridge.ridge",
+    "rlm": "models.robust.rlm",
+    "load": "saving.files",
     "report": "present.report",
     "boxcox": "selection.boxcox",
     "select": "selection.select",

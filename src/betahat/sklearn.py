@@ -9,7 +9,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.errors import DataError, import_extra
 from betahat.formula.syntax import quote
-from betahat.models.lm import lm
+from betahat.models.linear.lm import lm
 
 if not TYPE_CHECKING:
     import_extra("sklearn", "sklearn")

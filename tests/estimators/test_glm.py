@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import betahat as bh
-from betahat.solvers.families import FAMILY_LINKS
+from betahat.models.glm.families import FAMILY_LINKS
 
 DATA = trial()
 

@@ -10,7 +10,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import betahat as bh
-from betahat.data import cluster
+from betahat.data import dask as cluster
 
 FORMULA = "y ~ x + g"
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import betahat as bh
-from betahat.models import saving
+from betahat.saving import files as saving
 
 pytestmark = pytest.mark.filterwarnings("ignore::betahat.BetahatWarning")
 

@@ -5,7 +5,7 @@ from general.general_data import close, trial
 from scipy import stats
 
 import betahat as bh
-from betahat.inference.maxima import largest_t
+from betahat.inference.multiplicity.maxima import largest_t
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ import numpy as np
 
 from betahat.arrays import Array, places_in
 from betahat.data.columns import Categories, Column, Level, booleans, concatenate
-from betahat.data.threads import in_threads
 from betahat.errors import DataError
+from betahat.runtime.threads import in_threads
 
 _DAY = np.timedelta64(1, "D")
 _FEW_ROWS = 300

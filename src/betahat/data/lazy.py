@@ -11,7 +11,7 @@ import polars as pl
 from betahat.data.columns import Chunk
 from betahat.data.convert import from_polars
 from betahat.data.files.file import SAMPLE_ROWS, Batch, Work, batch_rows
-from betahat.data.streamed import Streamed
+from betahat.data.streaming import Streamed
 from betahat.errors import DataError
 
 

@@ -33,7 +33,7 @@ def open_source(data: Any, wanted: Sequence[str] = ()) -> Source:
 
         return LazySource(data)
     if is_instance(data, "dask.dataframe", "DataFrame"):
-        from betahat.data.cluster import DaskSource
+        from betahat.data.dask import DaskSource
 
         return DaskSource(data)
     from betahat.data.files.source import Files, read

@@ -10,8 +10,8 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.data.columns import Chunk
-from betahat.data.threads import add
 from betahat.errors import DataError, suggestion
+from betahat.runtime.threads import add
 
 if TYPE_CHECKING:
     from betahat.data.table import Table

@@ -9,8 +9,8 @@ from betahat.arrays import Array
 from betahat.data.columns import Chunk, Column
 from betahat.data.convert import from_pandas, from_polars, is_instance, of_index, to_column
 from betahat.data.source import CHUNK_ROWS, Result, Source
-from betahat.data.threads import add, fold
 from betahat.errors import DataError, suggestion
+from betahat.runtime.threads import add, fold
 
 SAMPLE_ROWS = 256
 

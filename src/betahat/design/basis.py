@@ -12,7 +12,7 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.design.layout import Layout
-from betahat.linalg.extended import DoubleDouble
+from betahat.linalg.double_double import DoubleDouble
 from betahat.linalg.panels import map_panel
 
 _DENSE_WIDTH = 150

@@ -16,10 +16,10 @@ from betahat.data.source import Source
 from betahat.data.table import Table
 from betahat.design.centring import choose_centring
 from betahat.design.design import Design
+from betahat.design.first_pass import Survey
 from betahat.design.reader import Reader, overflow_error
 from betahat.design.schema import Schema, block_rows, fits_densely
 from betahat.design.structure import structure_of
-from betahat.design.survey import Survey
 from betahat.design.variables import evaluate_factor, factor_column
 from betahat.errors import DataError, FormulaError, listing, suggestion, warn
 from betahat.formula.evaluate import CONSTANTS, FACTOR_CALLS, Evaluator, State, learn

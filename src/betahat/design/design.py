@@ -14,16 +14,16 @@ from betahat.arrays import Array
 from betahat.data.columns import Chunk, Column
 from betahat.data.source import Source
 from betahat.data.table import Table
-from betahat.data.threads import add, blas_threads_for
 from betahat.design.centring import Centring
 from betahat.design.checksum import Checksum
+from betahat.design.first_pass import RowCounts
 from betahat.design.schema import Schema
-from betahat.design.survey import RowCounts
 from betahat.errors import ChangedDataError, DataError
 from betahat.linalg.bordered import check_dense
-from betahat.linalg.factor import Factor, Weigh, factorise, prior_weights
+from betahat.linalg.cholesky import Cholesky, Weigh, factorise, prior_weights
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.rows import Block, HeldRows, Result, Rows, as_array
+from betahat.runtime.threads import add, blas_threads_for
 
 
 class Design(Rows):
@@ -192,7 +192,7 @@ class Design(Rows):
         self.verify()
         return np.hstack(self.uncentred(unscaled=True).reduce(lambda block: [block.x.dense() + 0.0], dense=True))
 
-    def factorise(self, gram: Array | None = None, weigh: Weigh = prior_weights, rows: Rows | None = None) -> Factor:
+    def factorise(self, gram: Array | None = None, weigh: Weigh = prior_weights, rows: Rows | None = None) -> Cholesky:
         """The factor of the design, by default under its own weights."""
         gram = self.moments.gram if gram is None else gram
         counted = weigh is prior_weights and rows in (None, self) and self.schema.reader.weights is None

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.design.coding import Coding, Entries
+from betahat.design.contrasts import Coding, Entries
 from betahat.design.structure import Structure
 from betahat.errors import DataError
 from betahat.formula.plan import Monomial

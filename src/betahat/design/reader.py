@@ -19,7 +19,7 @@ from betahat.design.variables import evaluate_bases, evaluate_factor, evaluate_n
 from betahat.errors import DataError
 from betahat.formula.evaluate import CONSTANTS, Evaluator, State, not_finite
 from betahat.formula.plan import FactorSpec, Monomial
-from betahat.linalg.extended import DoubleDouble, exact_sum
+from betahat.linalg.double_double import DoubleDouble, exact_sum
 
 
 @dataclass(slots=True)

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from betahat.arrays import Array
-from betahat.data.threads import single_blas_thread
 from betahat.design.design import Design
 from betahat.diagnostics import durbin_watson
 from betahat.diagnostics.variance_tests import VarianceTests
@@ -20,6 +19,7 @@ from betahat.linalg.least_squares import length
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
 from betahat.present.summary import Summary, number_grid
+from betahat.runtime.threads import single_blas_thread
 
 Result = Test | tuple[float, float, float] | str
 """A test, its row of the table, or why it does not apply."""

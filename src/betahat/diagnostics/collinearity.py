@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from betahat.arrays import Array, label_index, row_norms, table
-from betahat.data.threads import blas_threads_for
 from betahat.design.schema import Schema
 from betahat.inference.covariance import Covariance, unit_rows
 from betahat.inference.estimates import Estimates
 from betahat.inference.terms import vanishing
-from betahat.linalg.factor import Factor
+from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.triangular import orthonormal_basis
+from betahat.runtime.threads import blas_threads_for
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def _geometry(schema: Schema, factor: Factor) -> Estimates:
+def _geometry(schema: Schema, factor: Cholesky) -> Estimates:
     return Estimates.of(schema.names, schema.basis, factor, np.zeros(len(schema.names)), Covariance(1, 1))
 
 
-def inflation(schema: Schema, factor: Factor) -> pd.DataFrame:
+def inflation(schema: Schema, factor: Cholesky) -> pd.DataFrame:
     """GVIF is 1 / ∏(1 - ρ²) over the canonical correlations ρ of a term with the rest."""
     layout, estimates, triangle = schema.layout, _geometry(schema, factor), np.asarray(factor.triangle)
     constant = np.zeros((factor.rank, 0))
@@ -62,7 +62,7 @@ def inflation(schema: Schema, factor: Factor) -> pd.DataFrame:
     )
 
 
-def condition_indices(schema: Schema, factor: Factor) -> pd.DataFrame:
+def condition_indices(schema: Schema, factor: Cholesky) -> pd.DataFrame:
     """A row for each singular value of the design with columns of unit length, not centred."""
     import pandas as pd
 

@@ -13,7 +13,7 @@ from betahat.arrays import Array, row_norms
 from betahat.design.design import Design
 from betahat.inference.covariance import unit_rows
 from betahat.inference.linear import LeastSquares
-from betahat.inference.scores import LEVERAGE_ONE
+from betahat.inference.sandwich.scores import LEVERAGE_ONE
 from betahat.linalg.matrices import QuadraticForm
 from betahat.linalg.rows import Block, HeldRows, Rows
 

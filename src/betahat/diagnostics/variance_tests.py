@@ -8,7 +8,7 @@ from scipy.linalg import lapack
 from betahat.arrays import Array
 from betahat.design.design import Design
 from betahat.inference.distributions import Test
-from betahat.linalg.factor import Factor
+from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.matrices import resolved
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
@@ -25,7 +25,7 @@ _PANELS_AT_ONCE = 10
 class VarianceTests:
     """`squares` are the squared standardised residuals; the auxiliary regressions weigh rows only by frequency."""
 
-    def __init__(self, design: Design, factor: Factor | None, squares: Array, freq: Array | None) -> None:
+    def __init__(self, design: Design, factor: Cholesky | None, squares: Array, freq: Array | None) -> None:
         """`factor` is that of the design under those weights, if at hand."""
         self.design, self.nobs = design, design.counts.nobs
         centred = squares - np.average(squares, weights=freq)

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from betahat.arrays import Array, label_index, table
-from betahat.data.threads import blas_threads_for
 from betahat.design.layout import Layout
 from betahat.inference.estimates import Estimates
-from betahat.inference.grid import Margins
 from betahat.inference.hypothesis import Hypothesis
+from betahat.inference.means.averaging import Margins
 from betahat.inference.terms import is_sequential, term_tests
-from betahat.linalg.factor import Factor
+from betahat.linalg.cholesky import Cholesky
+from betahat.runtime.threads import blas_threads_for
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 def _hypotheses(
-    layout: Layout, estimates: Estimates, type: int, margins: Callable[[], Margins], factor: Factor | None = None
+    layout: Layout, estimates: Estimates, type: int, margins: Callable[[], Margins], factor: Cholesky | None = None
 ) -> list[tuple[Hypothesis, Hypothesis]]:
     """Each term's hypothesis for its sum of squares, and for its test. Under a robust type 2 they differ, as in car."""
     meat = estimates.covariance.meat if type == 2 else None
@@ -40,7 +40,7 @@ def sums_of_squares(
     type: int,
     margins: Callable[[], Margins],
     effects: Array,
-    factor: Factor,
+    factor: Cholesky,
     residual: tuple[float, int],
 ) -> pd.DataFrame:
     """`residual` is the root of the residual sum of squares and its df; `effects` go with `factor`."""

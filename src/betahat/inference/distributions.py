@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from betahat.data.threads import in_threads, spans
 from betahat.errors import check_choice, check_probability
+from betahat.runtime.threads import in_threads, spans
 
 ALTERNATIVES = ("two-sided", "less", "greater")
 

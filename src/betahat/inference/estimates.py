@@ -12,8 +12,8 @@ from betahat.arrays import EPS, Array, row_norms, unit_vectors, unrelated_weight
 from betahat.design.basis import Basis
 from betahat.inference.covariance import Covariance
 from betahat.linalg.bordered import check_dense
+from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.echelon import echelon
-from betahat.linalg.factor import Factor
 from betahat.linalg.matrices import Matrix
 from betahat.linalg.panels import (
     last_entries,
@@ -120,7 +120,7 @@ class Estimates:
     def of(
         names: tuple[str, ...],
         basis: Basis,
-        factor: Factor,
+        factor: Cholesky,
         coef: Array,
         covariance: Covariance | Callable[[], Covariance],
         user_coef: Array | None = None,

@@ -12,10 +12,10 @@ import numpy as np
 
 from betahat.arrays import Array, all_between, row_norms
 from betahat.errors import check_choice, check_probability, warn
-from betahat.inference.adjust import Family, adjusted
 from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import ALTERNATIVES, t_critical, t_tail
 from betahat.inference.estimates import Space
+from betahat.inference.multiplicity.adjust import Family, adjusted
 from betahat.linalg.matrices import DenseMatrix
 
 Columns = dict[str, Array]

@@ -15,8 +15,8 @@ from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import Test
 from betahat.inference.hypothesis import Hypothesis
 from betahat.inference.restrictions import Restriction
-from betahat.inference.scores import Scores
-from betahat.linalg.factor import Factor
+from betahat.inference.sandwich.scores import Scores
+from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.least_squares import Moments, length
 from betahat.linalg.rows import Block, Rows, as_array
 from betahat.linalg.triangular import orthonormal_basis
@@ -28,7 +28,7 @@ class LeastSquares:
 
     rows: Rows
     """Under generalised least squares, the whitened rows."""
-    factor: Factor
+    factor: Cholesky
     coef: Array
     """The working coefficients for the blocks' `target`."""
     effects: Array
@@ -156,7 +156,7 @@ def chi_square_limits(df: float, level: float) -> tuple[float, float]:
     return float(2 * special.gammaincinv(df / 2, tail)), float(special.chdtri(df, tail))
 
 
-def hidden_constant(rows: Rows, factor: Factor, moments: Moments, ones: Array | None = None) -> Array | None:
+def hidden_constant(rows: Rows, factor: Cholesky, moments: Moments, ones: Array | None = None) -> Array | None:
     """The constant's coordinates, where columns add up to it, as shares do, without the formula showing it.
 
     `ones` stands for the constant on rows that have been transformed.

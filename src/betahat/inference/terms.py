@@ -14,10 +14,10 @@ from betahat.design.layout import Layout, ShiftTerms
 from betahat.errors import check_choice
 from betahat.formula.plan import Term
 from betahat.inference.estimates import Estimates
-from betahat.inference.grid import Averaging, Margins
 from betahat.inference.hypothesis import Hypothesis, Remainder, estimable_hypothesis, sort_equations
+from betahat.inference.means.averaging import Averaging, Margins
 from betahat.linalg.bordered import Bordered, check_dense
-from betahat.linalg.factor import Factor
+from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.panels import take_columns
 from betahat.linalg.triangular import qr
 
@@ -39,7 +39,7 @@ def term_tests(
     estimates: Estimates,
     type: int,
     margins: Callable[[], Margins],
-    factor: Factor | None = None,
+    factor: Cholesky | None = None,
     brief: bool = False,
 ) -> Iterator[TermTest]:
     """`factor` is the one behind `estimates`, where the model has it at hand.
@@ -92,7 +92,7 @@ def is_sequential(layout: Layout, estimates: Estimates) -> bool:
 
 
 def _outside_the_rest(
-    estimates: Estimates, factor: Factor, shifts: ShiftTerms, columns: Array, brief: bool
+    estimates: Estimates, factor: Cholesky, shifts: ShiftTerms, columns: Array, brief: bool
 ) -> Hypothesis:
     """As `vanishing`, from the other columns themselves. Near collinearity blurs null vectors, not them."""
     assert estimates.basis is not None

@@ -10,8 +10,8 @@ from scipy.linalg.blas import dnrm2
 
 from betahat.arrays import EPS, Array
 from betahat.linalg.bordered import Arrowhead
-from betahat.linalg.extended import DoubleDouble, power_of_two_above
-from betahat.linalg.factor import Factor, growth_limit, is_small
+from betahat.linalg.cholesky import Cholesky, growth_limit, is_small
+from betahat.linalg.double_double import DoubleDouble, power_of_two_above
 from betahat.linalg.matrices import ExtendedMatrix
 from betahat.linalg.panels import principal
 from betahat.linalg.rows import Block, Rows
@@ -67,7 +67,7 @@ def length(vector: Array) -> float:
 
 
 def solve(
-    rows: Rows, factor: Factor, cross: Array, square: float, raw_norm: float = 0.0, extended: bool = False
+    rows: Rows, factor: Cholesky, cross: Array, square: float, raw_norm: float = 0.0, extended: bool = False
 ) -> Solution:
     """Minimise ‖y - Zb‖, given Z'Wy and y'Wy. `raw_norm` is the length of the constant shifted out of y.
 
@@ -109,7 +109,7 @@ def solve(
 
 
 def _solution(
-    coef: Array, low: Array | None, effects: Array, residual: float, size: float, raw_norm: float, factor: Factor
+    coef: Array, low: Array | None, effects: Array, residual: float, size: float, raw_norm: float, factor: Cholesky
 ) -> Solution:
     noise = EPS * (raw_norm + 2 * min(size, 16 * math.hypot(length(effects), residual)))
     return Solution(

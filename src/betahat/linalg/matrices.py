@@ -15,7 +15,7 @@ import numpy as np
 
 from betahat.arrays import MAX_COLUMNS, Array
 from betahat.linalg.bordered import Bordered, check_dense
-from betahat.linalg.extended import DoubleDouble, exact_sum, leading_part
+from betahat.linalg.double_double import DoubleDouble, exact_sum, leading_part
 from betahat.linalg.grouping import CellTables, Group, cell_codes, group_starts, grouped_sums
 from betahat.linalg.products import combine, cross_product, mixed_product
 

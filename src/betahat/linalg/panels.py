@@ -10,8 +10,8 @@ from typing import Any, cast
 import numpy as np
 
 from betahat.arrays import Array, places_in, unit_vectors
-from betahat.data.threads import blas_threads_for
 from betahat.linalg.bordered import Arrowhead, Bordered
+from betahat.runtime.threads import blas_threads_for
 
 _PANELLED = (Bordered, Arrowhead)
 _SQUARED_ROUNDING = 1e-9

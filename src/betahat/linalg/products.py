@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.threads import has_small_matrix_kernels
+from betahat.runtime.threads import has_small_matrix_kernels
 
 _PANEL = 256
 _NARROW = 32

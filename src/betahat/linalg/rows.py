@@ -13,9 +13,9 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.data.columns import Chunk, Column
 from betahat.data.table import Table
-from betahat.data.threads import add, fold
 from betahat.errors import DataError
 from betahat.linalg.matrices import DenseMatrix, Matrix
+from betahat.runtime.threads import add, fold
 
 Result = TypeVar("Result")
 _BLOCK_VALUES = 400_000

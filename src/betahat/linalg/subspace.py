@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.linalg.factor import Factor
+from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.matrices import DenseMatrix, Matrix, resolved
 from betahat.linalg.panels import panel_of, principal
 
@@ -22,7 +22,7 @@ class Subspace:
     rotation: Array | None = None
 
     @staticmethod
-    def of(factor: Factor) -> Subspace:
+    def of(factor: Cholesky) -> Subspace:
         width = len(factor.kept)
         if not factor.is_mild:
             return Subspace(width, rotation=np.asarray(factor.root))
@@ -49,7 +49,7 @@ class Subspace:
         """The coefficients for the design."""
         return self.spread(point) if self.rotation is None else self.rotation @ point
 
-    def locate(self, factor: Factor, coef: Array) -> Array:
+    def locate(self, factor: Cholesky, coef: Array) -> Array:
         """The point with the same fitted values as the design's coefficients `coef`."""
         if self.rotation is None and self.kept is None:
             return coef

@@ -6,8 +6,8 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from betahat.arrays import Array
-from betahat.data.threads import blas_threads_for, fold, in_threads
 from betahat.linalg.bordered import Arrowhead, Bordered, check_dense
+from betahat.runtime.threads import blas_threads_for, fold, in_threads
 
 _BLOCK = 64  # columns of workspace that let LAPACK use its blocked algorithms
 _FEW_COLUMNS = 24

@@ -11,10 +11,10 @@ from betahat.inference.distributions import Test
 from betahat.inference.hypothesis import Hypothesis
 from betahat.linalg.least_squares import length
 from betahat.linalg.triangular import orthonormal_basis
-from betahat.models.fit import Fit
-from betahat.models.glm_fit import GlmFit
-from betahat.models.gls import GlsFit
-from betahat.models.linear_fit import LinearFit
+from betahat.models.base.fit import Fit
+from betahat.models.glm.fit import GlmFit
+from betahat.models.gls.gls import GlsFit
+from betahat.models.linear.fit import LinearFit
 
 Comparable = LinearFit | GlmFit
 _OUTSIDE = 1e-6  # the share of a vector's length beyond a model's span that rounding cannot explain

@@ -13,17 +13,17 @@ from scipy import special
 
 from betahat.arrays import Array, label_index, row_norms, series, table
 from betahat.errors import BetahatError, check_choice, check_count, check_probability, warn
-from betahat.inference.clusters import Clustering
 from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import Columns
 from betahat.inference.hypothesis import read_hypothesis
+from betahat.inference.sandwich.clusters import Clustering
 from betahat.inference.statements import read_statements
 from betahat.present.summary import Summarised, Summary, estimate_grid
 from betahat.resampling.draws import Resampler
 from betahat.resampling.linear import LinearResampler, NullImposed
 from betahat.resampling.scheme import Scheme
-from betahat.streams import root_seed
+from betahat.runtime.random_streams import root_seed
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,7 +11,7 @@ from betahat.arrays import Array
 from betahat.design.design import Design
 from betahat.errors import BetahatError, DataError, quietly
 from betahat.inference.estimates import Estimates
-from betahat.linalg.factor import Factor
+from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.matrices import resolved
 from betahat.linalg.rows import Block, HeldRows, Rows
 
@@ -90,7 +90,7 @@ class RefitResampler(Resampler):
         self,
         design: Design,
         rank: int,
-        refit: Callable[[Rows, Factor], Estimates],
+        refit: Callable[[Rows, Cholesky], Estimates],
         residuals_of: Callable[[Block], Array] | None,
     ) -> None:
         design = design.loaded()

@@ -12,7 +12,7 @@ from betahat.inference.estimates import Estimates
 from betahat.inference.hypothesis import Hypothesis
 from betahat.inference.linear import LeastSquares
 from betahat.linalg.batched import cholesky_batch, row_products, symmetric
-from betahat.linalg.factor import MILD_GROWTH
+from betahat.linalg.cholesky import MILD_GROWTH
 from betahat.linalg.grouping import grouped_sums
 from betahat.linalg.matrices import DenseMatrix, Matrix, resolved
 from betahat.linalg.triangular import solve_definite

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.threads import in_waves, single_blas_thread
 from betahat.resampling.draws import Resampler
-from betahat.streams import stream
+from betahat.runtime.random_streams import stream
+from betahat.runtime.threads import in_waves, single_blas_thread
 
 _BATCH_VALUES = 2**20
 _CACHED_COUNTS = 2**15

@@ -16,12 +16,12 @@ from betahat.design.design import Design
 from betahat.errors import BetahatError, ConvergenceError, DataError, check_probability
 from betahat.inference.distributions import Test
 from betahat.inference.linear import hidden_constant
-from betahat.linalg.factor import MILD_GROWTH
+from betahat.linalg.cholesky import MILD_GROWTH
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
 from betahat.linalg.search import minimise_scalar, root_beyond
-from betahat.models.linear_fit import LinearFit
-from betahat.models.lm import fit_design
+from betahat.models.linear.fit import LinearFit
+from betahat.models.linear.lm import fit_design
 from betahat.present.numbers import number
 from betahat.present.summary import Summarised, Summary
 

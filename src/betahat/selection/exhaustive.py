@@ -13,7 +13,7 @@ import numpy as np
 from betahat.arrays import row_norms
 from betahat.errors import BetahatError
 from betahat.linalg.triangular import invert_upper, residual_square, triangle_of
-from betahat.progress import progress
+from betahat.runtime.progress import progress
 from betahat.selection.candidates import Candidates, Model
 from betahat.selection.column_search import search_columns
 from betahat.selection.criterion import Criterion

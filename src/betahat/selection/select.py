@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from betahat.arrays import table
-from betahat.data.threads import blas_threads_for
 from betahat.design.build import build_design, rebuild_design
 from betahat.errors import BetahatError, FormulaError, check_choice, check_probability, listing, suggestion
 from betahat.formula.terms import expand, parse_formula
-from betahat.models.linear_fit import LinearFit
-from betahat.models.lm import fit_design
+from betahat.models.linear.fit import LinearFit
+from betahat.models.linear.lm import fit_design
 from betahat.present.summary import Summarised, Summary, number_grid
+from betahat.runtime.threads import blas_threads_for
 from betahat.selection.candidates import Candidates, Model
 from betahat.selection.criterion import CRITERIA, TIE, Criterion
 from betahat.selection.exhaustive import best_of_each_size

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from betahat.inference.distributions import f_tail
-from betahat.progress import progress
+from betahat.runtime.progress import progress
 from betahat.selection.candidates import Candidates, Model
 from betahat.selection.criterion import TIE, Criterion
 

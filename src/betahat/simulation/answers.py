@@ -12,8 +12,8 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.errors import quietly
 from betahat.inference.distributions import t_critical
-from betahat.models.fit import Fit
-from betahat.models.linear_fit import LinearFit
+from betahat.models.base.fit import Fit
+from betahat.models.linear.fit import LinearFit
 from betahat.simulation.tally import Draws
 
 Answer = dict[str, list[float]] | str

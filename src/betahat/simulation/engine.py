@@ -16,11 +16,11 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.inference.distributions import t_critical
 from betahat.inference.linear import chi_square_limits
-from betahat.inference.robust import default_lags, leverage_divisor
-from betahat.inference.scores import LEVERAGE_ONE
+from betahat.inference.sandwich.robust import default_lags, leverage_divisor
+from betahat.inference.sandwich.scores import LEVERAGE_ONE
 from betahat.linalg.batched import apply, cholesky_batch, row_products, symmetric
+from betahat.models.glm.families import Family
 from betahat.simulation.tally import Draws
-from betahat.solvers.families import Family
 
 _NOT_ESTIMABLE = "the design does not determine every coefficient"
 _NO_MAXIMUM = "no finite estimate: separation, a mean at the end of its range, or a coefficient that is not estimable"

@@ -13,8 +13,8 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.design.design import Design
 from betahat.errors import BetahatError, check_choice
-from betahat.models.covariances import AR1, Structure
-from betahat.models.whitening import KnownMatrix, Scaling, Whitening, square_matrix
+from betahat.models.gls.structures import AR1, Structure
+from betahat.models.gls.whitening import KnownMatrix, Scaling, Whitening, square_matrix
 
 DEFAULTS = {"normal": 0.0, "t": 5.0, "skewed": 2.0, "heteroskedastic": 0.5, "ar1": 0.5}
 _RANGES = {

@@ -11,8 +11,8 @@ import numpy as np
 from betahat.data.columns import Categories, Column
 from betahat.data.table import Table
 from betahat.errors import BetahatError, listing
-from betahat.inference.robust import HC_KINDS
-from betahat.solvers.families import Family
+from betahat.inference.sandwich.robust import HC_KINDS
+from betahat.models.glm.families import Family
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,9 +43,9 @@ def read_estimators(given: Any, family: Family | None) -> dict[str, Any]:
 
 def named_estimator(name: str, formula: str, family: Family | None) -> Callable[[Any], Any]:
     """One that is fitted a replication at a time."""
-    from betahat.models.glm import glm
-    from betahat.models.quantile import rq
-    from betahat.models.rlm import rlm
+    from betahat.models.glm.glm import glm
+    from betahat.models.quantile.rq import rq
+    from betahat.models.robust.rlm import rlm
 
     if name == "firth" and family is not None:
         return partial(glm, formula, family=family.name, link=family.link_name, firth=True)

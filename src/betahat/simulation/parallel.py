@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from betahat.progress import progress
+from betahat.runtime.progress import progress
 
 Item = TypeVar("Item")
 _TASK_SECONDS = 0.25

@@ -12,20 +12,20 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.data.opening import open_source
-from betahat.data.threads import in_waves, single_blas_thread
 from betahat.design.build import build_design
 from betahat.design.design import Design
 from betahat.errors import BetahatError, DataError, check_choice, check_count
 from betahat.formula.terms import parse_formula
 from betahat.inference.statements import by_name
+from betahat.models.glm.families import Family
+from betahat.runtime.random_streams import root_seed, stream
+from betahat.runtime.threads import in_waves, single_blas_thread
 from betahat.simulation.errors import Errors
 from betahat.simulation.estimators import BATCHED, read_estimators
 from betahat.simulation.results import Arm, Study
 from betahat.simulation.sampling import Batch, Simulation
 from betahat.simulation.stage import as_table, end_to_end
 from betahat.simulation.tally import Tally
-from betahat.solvers.families import Family
-from betahat.streams import root_seed, stream
 
 _BATCH_VALUES = 2**17
 _KEPT_VALUES = 2**24

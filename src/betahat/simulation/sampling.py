@@ -12,14 +12,14 @@ from betahat.arrays import Array, row_norms
 from betahat.data.table import Table
 from betahat.design.design import Design
 from betahat.errors import BetahatError
+from betahat.models.glm.families import Family
+from betahat.runtime.random_streams import stream
 from betahat.simulation.answers import answer, as_draws
 from betahat.simulation.engine import Projector, glm_draws, linear_draws
 from betahat.simulation.errors import Errors
 from betahat.simulation.estimators import LINEAR, as_frame, named_estimator
 from betahat.simulation.stage import Stage, as_table, drawn_stages
 from betahat.simulation.tally import Draws
-from betahat.solvers.families import Family
-from betahat.streams import stream
 
 Batch = dict[str, list[Draws]]
 """For each estimator: the draws of the coefficients and, apart from them, those of the variances."""

@@ -10,14 +10,14 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.data.opening import open_source
-from betahat.data.streamed import join_columns
+from betahat.data.streaming import join_columns
 from betahat.data.table import Table
 from betahat.design.build import make_plan, make_reader, survey_design
 from betahat.design.design import Design
 from betahat.errors import DataError
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
-from betahat.models.whitening import Whitening
+from betahat.models.gls.whitening import Whitening
 from betahat.simulation.engine import Projector, by_replication
 from betahat.simulation.errors import Errors
 

@@ -17,12 +17,12 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.errors import BetahatError, check_count, listing, quietly
+from betahat.runtime.random_streams import root_seed, stream
 from betahat.simulation.answers import Answer, answer, as_draws, by_parameter
 from betahat.simulation.checkpoint import Checkpoint
 from betahat.simulation.parallel import in_parallel
 from betahat.simulation.results import Arm, Study
 from betahat.simulation.tally import Draws, Tally
-from betahat.streams import root_seed, stream
 
 Place = tuple[int, int]
 """A cell of the grid and a replication."""

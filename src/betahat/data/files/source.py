@@ -17,7 +17,7 @@ from betahat.data.files.delimited import DelimitedFile
 from betahat.data.files.file import Batch, Expectations, File, Work
 from betahat.data.files.options import FileOptions, option
 from betahat.data.source import Source
-from betahat.data.streamed import LoadedTable, Streamed, join_columns
+from betahat.data.streaming import LoadedTable, Streamed, join_columns
 from betahat.errors import BetahatError, DataError, check_choice, check_count, suggestion
 
 SMALL_BYTES = 2**25

@@ -1,0 +1,1 @@
+"""Estimated marginal means and slopes, and their contrasts."""

@@ -1,0 +1,81 @@
+"""Adjust p-values and intervals for a family of comparisons."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array, row_norms
+from betahat.errors import BetahatError, check_choice
+from betahat.inference.covariance import Covariance, unit_rows
+from betahat.inference.distributions import f_critical, f_tail, t_critical, t_tail
+from betahat.inference.multiplicity.maxima import largest_t, studentised_range
+
+GENERAL_METHODS = ("bonferroni", "holm", "scheffe", "fdr", "sidak", "dunnett")
+
+
+@dataclass(frozen=True)
+class Family:
+    """Comparisons that are judged together. Those that are not estimable do not count."""
+
+    method: str
+
+    @staticmethod
+    def of(method: str | None, pairwise: bool = False) -> Family | None:
+        if method is None or method == "none":
+            return None
+        if method == "tukey" and not pairwise:
+            raise BetahatError('Tukey\'s adjustment is for all pairs of means. Use .pairs(), or adjust="scheffe".')
+        check_choice("adjust", method, (*GENERAL_METHODS, *(["tukey"] if pairwise else []), None))
+        return Family(method)
+
+
+def adjusted(
+    family: Family, extremity: Array, df: Any, sides: int, alpha: float, loadings: Array, covariance: Covariance
+) -> tuple[Array, Any]:
+    """Adjusted p-values, and the multiple of the standard error that gives simultaneous intervals.
+
+    Holm's and the false discovery rate's methods have no intervals of their own, and get Bonferroni's.
+    """
+    method, counted = family.method, ~np.isnan(extremity)
+    if sides == 1 and method in ("tukey", "scheffe"):
+        raise BetahatError(f'adjust="{method}" is two-sided. For one side use "dunnett", "holm" or "bonferroni".')
+    count = int(counted.sum())
+    plain = sides * t_tail(extremity, df)
+    if count <= 1:
+        return plain, t_critical(alpha / sides, df)
+    if method == "sidak":
+        with np.errstate(divide="ignore"):
+            return -np.expm1(count * np.log1p(-plain)), t_critical(-math.expm1(math.log1p(-alpha) / count) / sides, df)
+    if method == "scheffe":
+        rank = int(np.linalg.matrix_rank(unit_rows(loadings[counted], row_norms(loadings[counted])), 1e-9))
+        return f_tail(extremity**2 / rank, rank, df), np.sqrt(rank * f_critical(alpha, rank, df))
+    if method == "tukey":
+        # The number of means that has this many pairs, so that those that are not estimable do not count.
+        maximum = studentised_range((1 + math.sqrt(1 + 8 * count)) / 2)
+    elif method == "dunnett":
+        maximum = largest_t(_correlation(loadings[counted], covariance), sides)
+    else:
+        return _from_bonferroni(method, plain, count), t_critical(alpha / (sides * count), df)
+    p_value = np.clip(maximum.tail(extremity, df), plain, np.minimum(count * plain, 1))
+    return p_value, maximum.critical(alpha, df, count)
+
+
+def _correlation(loadings: Array, covariance: Covariance) -> Array:
+    if not covariance.scale:
+        return np.eye(len(loadings))
+    return covariance.matrix(loadings / covariance.se(loadings)[:, None])
+
+
+def _from_bonferroni(method: str, plain: Array, count: int) -> Array:
+    """Bonferroni's p-values, or Holm's step down or Benjamini and Hochberg's step up from them."""
+    p_value = count * plain
+    order = np.argsort(plain)[:count]
+    if method == "holm":
+        p_value[order] = np.maximum.accumulate(plain[order] * np.arange(count, 0, -1))
+    elif method == "fdr":
+        p_value[order] = np.minimum.accumulate((p_value[order] / np.arange(1, count + 1))[::-1])[::-1]
+    return np.asarray(np.minimum(p_value, 1))

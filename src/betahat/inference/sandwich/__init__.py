@@ -1,0 +1,1 @@
+"""Robust covariances, each written once over a model's scores."""

@@ -1,0 +1,247 @@
+"""Estimators defined by the user's own loss or estimating equations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from betahat.arrays import Array, row_norms
+from betahat.data.opening import open_source
+from betahat.data.table import Table
+from betahat.errors import BetahatError, DataError, listing, suggestion
+from betahat.inference.covariance import Covariance, unit_rows
+from betahat.inference.estimates import Estimates
+from betahat.inference.sandwich.scores import Scores
+from betahat.linalg.products import cross_product
+from betahat.linalg.rows import HeldRows
+from betahat.models.base.fit import Fit
+from betahat.models.equations.minimum import minimise
+from betahat.models.equations.objective import Objective
+from betahat.models.equations.root import RootFinder
+
+if TYPE_CHECKING:
+    from betahat.resampling.draws import Resampler
+
+_FLOAT = np.dtype(np.float64)
+_NO_DERIVATIVE = "The {} no usable derivative at the estimate, so there is no sandwich covariance. Use bootstrap()."
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    """Calls the user's function, checks the shape of its answer, and can pick its `rows` for the bootstrap."""
+
+    function: Callable[[Array, Any], Any]
+    data: Any
+    name: str
+    columns: int | None
+    shape: tuple[int, ...] | None = None
+    rows: Array | None = None
+
+    def __call__(self, theta: Array) -> Array:
+        values: Array = self.function(theta.copy(), self.data)
+        if type(values) is not np.ndarray or values.shape != self.shape or values.dtype is not _FLOAT:
+            values = self._conformed(values)
+        return values if self.rows is None else values[self.rows]
+
+    def _conformed(self, answer: Any) -> Array:
+        try:
+            values = np.asarray(answer, np.float64)
+        except (TypeError, ValueError) as error:
+            raise DataError(
+                f"{self.name} returned a {type(answer).__name__} that is not an array of numbers."
+            ) from error
+        if values.ndim == 1 and self.columns == 1:
+            values = values[:, None]
+        elif values.ndim == 2 and self.columns is None and values.shape[1] == 1:
+            values = values[:, 0]
+        if values.ndim == 0 or len(values) < 2 or values.shape[1:] != ((self.columns,) if self.columns else ()):
+            raise self._wrong_shape(values.shape)
+        if self.shape is not None and self.shape != values.shape:
+            raise DataError(
+                f"{self.name} returned {self.shape[0]:,} rows at first and {len(values):,} later. "
+                "Return a row for every observation, with 0 for those that should not count."
+            )
+        return values
+
+    def _wrong_shape(self, shape: tuple[int, ...]) -> DataError:
+        wanted = "n: one loss for each observation"
+        if self.columns:
+            wanted = f"n x {self.columns}: a row for each observation and a column for each parameter"
+        remedy = "Do not sum or average over the observations."
+        if len(shape) == 2 and shape[0] > 1:
+            remedy = "Transpose it." if shape[0] == self.columns else "Check its columns, and the length of start."
+        return DataError(f"{self.name} returned shape {shape}, and it must be {wanted}. {remedy}")
+
+    def checked(self, start: Array) -> tuple[UserFunction, Array]:
+        """The function held to the number of rows that it gives at `start`, and its values there."""
+        if not callable(self.function):
+            raise BetahatError(f"{self.name} must be a function of (theta, data), as in lambda theta, data: ...")
+        values = self(start)
+        if not (finite := np.isfinite(values)).all():
+            row = int(np.argwhere(~finite)[0, 0])
+            raise DataError(
+                f"{self.name} is NaN or infinite in row {row} at the starting values. "
+                "Remove rows with missing values, or start where the function is defined."
+            )
+        return UserFunction(self.function, self.data, self.name, self.columns, values.shape), values
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class EquationFit(Fit):
+    iterations: int
+    objective: float | None
+    """The mean loss of an M-estimate."""
+    _function: UserFunction
+    _bounds: tuple[Array, Array] | None
+    _influence: Array | None = None
+    """Each row's part in the estimate's error, in units of its standard error: k x n."""
+    _at_bounds: bool = False
+
+    def _rows(self, values: Array) -> HeldRows:
+        data, table = self._function.data, Table.of({}, self.nobs)
+        if isinstance(data, Mapping) or hasattr(data, "columns"):
+            try:
+                source = open_source(data)
+            except DataError:  # the data are the user's own affair; only named clusters need them to be a table
+                source = table
+            table = source if isinstance(source, Table) and source.size == self.nobs else table
+        return HeldRows.of(values, np.ones(self.nobs), table=table)
+
+    def _scores(self) -> Scores:
+        if self._influence is None:
+            raise BetahatError(self._notes[0])
+        rows, identity = self._rows(self._influence), np.eye(len(self._influence))
+        return Scores(
+            rows,
+            lambda block: (block.target, None),
+            identity,
+            Covariance(1, math.inf),
+            self.nobs,
+            1,
+            "estimating equations do not define",
+        )
+
+    def _resampler(self) -> Resampler:
+        from betahat.resampling.draws import Resampler
+
+        if self._at_bounds:
+            raise BetahatError(self._notes[0])
+        function, start, names = self._function, self._estimates.user.coef, self._estimates.names
+
+        def refit(rows: Array) -> Array:
+            resampled = replace(function, rows=rows)
+            if self._bounds is None:
+                return RootFinder(resampled, None, start, names, resampled(start)).solve().point
+            return minimise(Objective(resampled, start, *self._bounds), names).point
+
+        return Resampler(self._rows(np.empty((0, self.nobs))), len(names), refit)
+
+    def _title(self) -> str:
+        return "Z-estimate" if self.objective is None else "M-estimate"
+
+    def _statistics(self) -> dict[str, float]:
+        return {} if self.objective is None else {"mean_loss": self.objective}
+
+
+def named_start(start: Any) -> tuple[tuple[str, ...], Array]:
+    """The parameters' names and first values. A dict or a Series gives the names."""
+    named = dict(start) if hasattr(start, "keys") else None
+    try:
+        values = np.array(start if named is None else list(named.values()), np.float64, ndmin=1)
+    except (TypeError, ValueError):
+        values = np.empty(0)
+    if values.ndim != 1 or not len(values) or not np.isfinite(values).all():
+        raise BetahatError(f'start={start!r} must hold a finite number for each parameter, as in {{"a": 1, "b": 0.5}}.')
+    return tuple(map(str, named or (f"theta{j + 1}" for j in range(len(values))))), values
+
+
+def _fit(
+    names: tuple[str, ...], point: Array, influence: Array | None, note: str, count: int, **fields: Any
+) -> EquationFit:
+    """`influence` is k x n: each row's part in the estimate's error. The `note` tells why there is none."""
+    if influence is None:
+        root, covariance = np.eye(len(names)), Covariance(math.nan, math.inf, "none")
+    else:
+        spreads = row_norms(influence)
+        influence = unit_rows(influence, spreads)
+        root, covariance = np.diag(spreads), Covariance(1, math.inf, "sandwich", cross_product(influence))
+    return EquationFit(
+        _estimates=Estimates.plain(names, point, root, covariance),
+        nobs=count,
+        df_resid=count - len(names),
+        _influence=influence,
+        _notes=(note,) if influence is None else (),
+        **fields,
+    )
+
+
+def z_estimate(
+    psi: Callable[[Array, Any], Any],
+    start: Any,
+    data: Any = None,
+    *,
+    jacobian: Callable[[Array, Any], Any] | None = None,
+) -> EquationFit:
+    """Solve mean `psi(theta, data)` = 0, where `psi` gives an n x k array. A dict `start` names the parameters.
+
+    `jacobian(theta, data)` gives the mean derivative, k x k with a row for each equation, or each row's, n x k x k.
+    """
+    names, values = named_start(start)
+    mean_jacobian = None if jacobian is None else partial(_mean_jacobian, jacobian, data)
+    with np.errstate(all="ignore"):
+        function, first = UserFunction(psi, data, "psi", len(names)).checked(values)
+        root, count = RootFinder(function, mean_jacobian, values, names, first).solve(), len(first)
+        influence = None if root.inverse is None else (root.inverse / -count).dot(function(root.point).T)
+    note = _NO_DERIVATIVE.format("equations jump, and have")
+    fields = {"iterations": root.iterations, "objective": None, "_function": function, "_bounds": None}
+    return _fit(names, root.point, influence, note, count, **fields)
+
+
+def _mean_jacobian(jacobian: Callable[[Array, Any], Any], data: Any, theta: Array) -> Array:
+    matrix, k = np.array(jacobian(theta.copy(), data), np.float64, ndmin=2), len(theta)
+    if matrix.ndim > 3 or matrix.shape[-2:] != (k, k):
+        raise DataError(f"jacobian returned shape {matrix.shape}, and it must be {k} x {k}, or n x {k} x {k}.")
+    if not np.isfinite(matrix).all():
+        raise DataError(f"jacobian is NaN or infinite at theta = {theta}. Correct it, or leave it out.")
+    return matrix.mean(axis=0) if matrix.ndim == 3 else matrix
+
+
+def m_estimate(loss: Callable[[Array, Any], Any], start: Any, data: Any = None, *, bounds: Any = None) -> EquationFit:
+    """Minimise the mean of `loss(theta, data)`, a vector of n losses. A dict `start` names the parameters.
+
+    `bounds` has a `(low, high)` pair for each parameter, or for some by name; None is no limit.
+    """
+    names, values = named_start(start)
+    low, high = _read_bounds(bounds, names)
+    values = np.clip(values, low, high)
+    with np.errstate(all="ignore"):
+        function, first = UserFunction(loss, data, "loss", None).checked(values)
+        found = minimise(Objective(function, values, low, high), names)
+    note = _NO_DERIVATIVE.format("loss has kinks, and")
+    if held := [names[j] for j in np.flatnonzero((found.point == low) | (found.point == high))]:
+        note = (
+            f"The estimate lies on the bound of {listing(held)}. "
+            "Neither sandwich nor bootstrap standard errors are valid there."
+        )
+    fields = {"iterations": found.iterations, "objective": found.value, "_function": function, "_bounds": (low, high)}
+    return _fit(names, found.point, found.influence, note, len(first), _at_bounds=bool(held), **fields)
+
+
+def _read_bounds(bounds: Any, names: tuple[str, ...]) -> tuple[Array, Array]:
+    if bounds is None or isinstance(bounds, Mapping):
+        given = bounds or {}
+        if unknown := [str(name) for name in given if name not in names]:
+            raise BetahatError(f"bounds names {unknown[0]!r}, which is not in start. {suggestion(unknown[0], names)}")
+        bounds = [given.get(name, (None, None)) for name in names]
+    try:
+        limits = np.array(bounds, np.float64, ndmin=2)
+    except (TypeError, ValueError):
+        limits = np.empty(0)
+    if limits.shape != (len(names), 2) or (limits[:, 0] >= limits[:, 1]).any():
+        raise BetahatError(f"bounds must hold a pair (low, high) with low < high for each of: {listing(names)}.")
+    return np.fmax(limits[:, 0], -np.inf), np.fmin(limits[:, 1], np.inf)

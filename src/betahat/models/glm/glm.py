@@ -1,0 +1,168 @@
+"""Generalised linear models."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from betahat.design.build import build_design
+from betahat.design.design import Design
+from betahat.errors import BetahatError, DataError, listing, warn
+from betahat.inference.confounding import separated_levels
+from betahat.inference.covariance import Covariance
+from betahat.inference.estimates import Estimates
+from betahat.linalg.cholesky import Cholesky
+from betahat.linalg.least_squares import length
+from betahat.linalg.rows import Block
+from betahat.models.glm.estimation import Estimated, estimate_glm
+from betahat.models.glm.families import Family
+from betahat.models.glm.fit import GlmFit
+from betahat.models.glm.likelihood import Outcome
+
+
+def glm(
+    formula: Any,
+    data: Any,
+    *,
+    family: str,
+    link: str | None = None,
+    weights: Any = None,
+    freq: Any = None,
+    firth: bool = False,
+    theta: float | None = None,
+    intercept: bool = True,
+) -> GlmFit:
+    """Fit a generalised linear model by maximum likelihood.
+
+    A binomial response is 0/1, a two-level factor, a proportion with its trials as `weights`, or
+    `cbind(successes, failures)`. `firth` gives Firth's bias-reduced estimates, which stay finite under separation.
+    `theta` fixes the negative binomial's shape, which is otherwise estimated.
+    """
+    chosen = _family(family, link, firth, theta)
+    response = "any" if chosen.kind == "binomial" else "numbers"
+    design = build_design(formula, data, weights=weights, freq=freq, intercept=intercept, response=response)
+    outcome, find_theta = Outcome(chosen, _level_values(design)), chosen.name == "negative_binomial" and theta is None
+    with design.blas_threads(), np.errstate(all="ignore"):
+        found = estimate_glm(
+            design, design.for_iteration(just_read=True), design.factorise(), outcome, firth, find_theta
+        )
+        fit = _fit(found, find_theta)
+    if found.totals.fractional and chosen.fixed_dispersion:
+        quasi = "quasibinomial" if chosen.name == "binomial" else "quasipoisson"
+        warn(
+            f"Some counts in {design.plan.response_label} are not whole numbers. "
+            f'Use family="{quasi}" or .robust() for valid errors.'
+        )
+    if fit.theta == math.inf:
+        warn(
+            "The counts vary no more than Poisson counts do, so theta is infinite and this is the Poisson fit. "
+            'Use family="poisson", or "quasipoisson" if they vary less.'
+        )
+    if fit._separation_note:
+        warn(fit._separation_note)
+    return fit
+
+
+def _family(name: str, link: str | None, firth: bool, theta: float | None) -> Family:
+    family = Family.of(name, link)
+    if firth and (family.name, family.link_name) not in (("binomial", "logit"), ("poisson", "log")):
+        raise BetahatError(
+            "firth=True needs the binomial family with the logit link, or the Poisson with the log link."
+        )
+    if theta is None:
+        return family
+    if family.name != "negative_binomial" or not isinstance(theta, Real) or not 0 < float(theta) < math.inf:
+        raise BetahatError('theta is a positive number, and goes with family="negative_binomial".')
+    return replace(family, theta=float(theta))
+
+
+def _level_values(design: Design) -> tuple[float, ...]:
+    if design.plan.response_factor is None:
+        return ()
+    levels = design.schema.levels[-1]
+    if all(isinstance(level, bool) for level in levels):
+        return tuple(map(float, levels))
+    if len(levels) != 2:
+        raise DataError(
+            f"A binomial response needs two levels, and {design.plan.response_label} has {len(levels)}: "
+            f'{listing(map(repr, levels))}. Say which is a success, as in I(y == "yes").'
+        )
+    return 0.0, 1.0
+
+
+def _fit(found: Estimated, theta_estimated: bool) -> GlmFit:
+    design, totals, outcome = found.design, found.totals, found.likelihood.outcome
+    estimates, factor = found.estimates(Covariance(1.0, math.inf))
+    df = totals.nobs - (found.plain if found.divergence else factor).rank
+    deviance, dispersion = max(found.maximum.state.deviance, 0.0), 1.0
+    if not outcome.family.fixed_dispersion:
+        square, noise = _pearson_statistic(found, factor)
+        deviance, dispersion = deviance if square else 0.0, square / df if df > 0 else math.nan
+        estimates = estimates.with_covariance(Covariance(math.sqrt(dispersion), df, noise=noise))
+    limits = _limits(found, estimates)
+    return GlmFit(
+        _estimates=estimates,
+        nobs=totals.nobs,
+        df_resid=df,
+        _design=design,
+        deviance=deviance,
+        null_deviance=found.null_deviance(),
+        dispersion=dispersion,
+        loglik=totals.loglik(outcome.family, deviance, design.counts.log_weights),
+        iterations=found.iterations,
+        firth=found.likelihood.firth,
+        _outcome=outcome,
+        _factor=factor,
+        _weight=totals.weight,
+        _theta_estimated=theta_estimated,
+        _limits=limits,
+        _separation_note=_describe_separation(design, outcome, limits),
+    )
+
+
+def _pearson_statistic(found: Estimated, factor: Cholesky) -> tuple[float, float]:
+    """The sum of squared Pearson residuals, or 0 where they are mere rounding; and the length of that rounding."""
+    outcome, coef = found.likelihood.outcome, found.coef
+
+    def of_block(block: Block) -> tuple[float, float]:
+        _, score, information = outcome.rows(block, block.with_offset(block.x.times(coef)))
+        return float(score @ (score / np.where(information > 0, information, 1))), float(information.sum())
+
+    square, information = found.likelihood.rows.reduce(of_block)
+    # The exponential rounds even where the linear predictor is 0.
+    of_link = math.sqrt(information) if outcome.family.link_name == "log" else 0
+    noise = 1e-15 * math.hypot(length(coef * factor.norms), of_link)
+    return square if square > noise * noise else 0.0, noise
+
+
+def _limits(found: Estimated, estimates: Estimates) -> dict[int, float]:
+    """The coefficients that diverge: those that the separated rows alone would determine."""
+    if found.divergence is None:
+        return {}
+    schema = found.design.schema
+    before = Estimates.of(schema.names, schema.basis, found.plain, found.coef, estimates.covariance)
+    newly_aliased = ~np.isin(estimates.aliased, before.aliased)
+    diverging = np.flatnonzero(abs(estimates.user.null) @ (1.0 * newly_aliased))
+    axes = schema.basis.to_user(found.divergence.axes)
+    axes = axes - before.user.null @ axes[before.aliased]  # the aliased coefficients stay at 0
+    signs = found.divergence.signs(axes, diverging)
+    return dict(zip(diverging.tolist(), (signs * np.inf).tolist(), strict=True))
+
+
+def _describe_separation(design: Design, outcome: Outcome, limits: dict[int, float]) -> str:
+    separation, family = outcome.separation, outcome.family
+    if separation is None:
+        return ""
+    words = {-1: "only failures" if family.kind == "binomial" else "only zero counts", 1: "only successes"}
+    levels = [f"{level} has {words[side]}" for level, side in separated_levels(design, separation.sides)]
+    extent = "Complete separation: all" if separation.rows == design.count else f"Separation: {separation.rows:,} of"
+    which = f" ({listing(levels, 5)})" if levels else ""
+    remedy = "Use firth=True for finite estimates, pool" if family.fixed_dispersion and family.canonical else "Pool"
+    return (
+        f"{extent} {design.count:,} rows are fitted perfectly{which}, so there is no finite estimate of "
+        f"{listing(design.schema.names[j] for j in limits)}. {remedy} levels, or drop the term."
+    )

@@ -1,0 +1,118 @@
+"""Refit a generalised linear model under constraints: the analysis of deviance, and profile intervals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.design.design import Design
+from betahat.errors import ConvergenceError
+from betahat.inference.covariance import Covariance
+from betahat.inference.estimates import Estimates
+from betahat.inference.hypothesis import Hypothesis
+from betahat.inference.means.averaging import Margins
+from betahat.inference.terms import term_tests
+from betahat.linalg.search import root_beyond
+from betahat.linalg.subspace import Subspace
+from betahat.linalg.triangular import orthonormal_basis, solve_definite
+from betahat.models.glm.estimation import constant_coefficients, factor_of_trials
+from betahat.models.glm.likelihood import Likelihood, Maximum, Outcome
+
+_OUT_OF_RANGE = 1e3
+"""The excess where no fit keeps the means in their range: far outside any interval."""
+
+
+class Profiler:
+    def __init__(
+        self, design: Design, outcome: Outcome, weight: float, firth: bool, coef: Array, deviance: float
+    ) -> None:
+        schema, is_grouped = design.schema, len(design.plan.responses) == 2
+        self.plain = factor_of_trials(design, design, outcome) if is_grouped else design.factorise()
+        self.layout, self.constant, subspace = schema.layout, constant_coefficients(design), Subspace.of(self.plain)
+        self.geometry = Estimates.of(schema.names, schema.basis, self.plain, coef, Covariance(1, 1))
+        self.likelihood = Likelihood(design.for_iteration(), replace(outcome, separation=None), subspace, weight, firth)
+        self.axes = subspace.locate(self.plain, self.plain.root)
+        """The orthonormal coordinates, in the likelihood's."""
+        self.best = None if outcome.separation else self.likelihood.evaluate(subspace.locate(self.plain, coef))
+        self.lowest = self.best.objective if self.best else deviance
+
+    def _constrained(self, anchor: Array, fixed: Array, near: Array | None = None) -> Maximum:
+        """The maximum among points that agree with `anchor` along the orthonormal directions `fixed`."""
+        free = self.axes @ orthonormal_basis(fixed)[1]
+
+        def starts() -> Iterator[Array]:
+            if self.best is not None:
+                hessian, target = self.best.hessian, self.best.point if near is None else near
+                yield anchor + free @ solve_definite(free.T @ hessian @ free, free.T @ hessian @ (target - anchor))[0]
+            yield self.likelihood.first_step(anchor, free)
+            if self.constant is not None and self.best is not None:
+                yield self.likelihood.subspace.locate(self.plain, self.constant * self._level())
+
+        return self.likelihood.maximise(starts(), free, precision=1e-14, edge=True)
+
+    def _level(self) -> float:
+        """The mean linear predictor, which lies in the link's range if the fit does."""
+        ones = self.plain.triangle @ self.constant
+        return float(ones @ (self.plain.triangle @ self.geometry.working.coef) / (ones @ ones))
+
+    def term_deviances(self, type: int, margins: Callable[[], Margins]) -> tuple[list[int], list[float]]:
+        known: dict[int, tuple[Hypothesis, float]] = {}
+
+        def objective(hypothesis: Hypothesis) -> float:
+            if hypothesis.df and id(hypothesis) not in known:
+                found = self._constrained(np.zeros(len(self.axes)), hypothesis.directions)
+                known[id(hypothesis)] = hypothesis, found.objective
+            return known[id(hypothesis)][1] if hypothesis.df else self.lowest
+
+        dfs, changes = [], []
+        for term in term_tests(self.layout, self.geometry, type, margins, self.plain):
+            dfs.append(term.without.df - term.given.df)
+            changes.append(max(objective(term.without) - objective(term.given), 0) if dfs[-1] else math.nan)
+        return dfs, changes
+
+    def intervals(self, coef: Array, se: Array, limits: dict[int, float], drop: float) -> tuple[Array, Array]:
+        """Where each coefficient's profile has risen by `drop`."""
+        ends = np.full((2, len(coef)), np.nan)
+        for column, loadings in enumerate(self.geometry.user.root):
+            if column in limits or (math.isfinite(coef[column]) and se[column] > 0):
+                ends[:, column] = [self._end(loadings, coef[column], se[column], side, drop) for side in (-1, 1)]
+        return ends[0], ends[1]
+
+    def _end(self, loadings: Array, estimate: float, se: float, side: int, drop: float) -> float:
+        if math.isnan(estimate) or estimate == side * math.inf:
+            return side * math.inf
+        norm = float(np.hypot.reduce(loadings))
+        along, near = self.axes @ (loadings / norm) / norm, None
+
+        def excess(value: float) -> float:
+            """The root of the deviance's rise is nearly linear, so few refits find where it crosses."""
+            nonlocal near
+            if value == estimate:
+                return -math.sqrt(drop)
+            try:
+                found = self._constrained(value * along, loadings[:, None], near)
+            except ConvergenceError:
+                return _OUT_OF_RANGE
+            near = found.point
+            return math.sqrt(max(found.objective - self.lowest, 0)) - math.sqrt(drop)
+
+        if math.isfinite(estimate):
+            step = 1.1 * math.sqrt(drop * self._unit_dispersion(loadings))
+            found = root_beyond(excess, estimate, side * step, estimate + side * 1e4 * step, 1e-8 * se)
+        else:
+            # The estimate is infinite: walk from 0, outwards if 0 is inside the interval, and else towards it.
+            sign = 1 if excess(0) < 0 else -1
+            step = sign * side * norm * math.sqrt(self.likelihood.weight / self.likelihood.rows.count)
+            found = root_beyond(lambda value: sign * excess(value), 0, step, 1e9 * step, 1e-9 * norm)
+        return side * math.inf if found is None else found
+
+    def _unit_dispersion(self, loadings: Array) -> float:
+        """A coefficient's variance at dispersion 1, or a guess at it where the information is singular."""
+        if self.best is None:
+            return float(loadings @ loadings)
+        function = np.linalg.solve(self.axes.T, loadings)
+        return float(function @ solve_definite(self.best.hessian, function)[0])

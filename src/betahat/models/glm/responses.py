@@ -1,0 +1,177 @@
+"""Check a response against its family, and gather what the likelihood needs of it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from betahat.arrays import Array
+from betahat.errors import DataError
+from betahat.linalg.rows import Block
+from betahat.models.glm.families import Family
+from betahat.models.glm.likelihood import Likelihood, Outcome
+
+_FEW_COUNTS = 1 << 16
+_POISSON_SHAPE = 1e7
+"""A shape so many times the largest count cannot be told from infinity."""
+_RANGES = {
+    "binomial": "between 0 and 1; give counts as cbind(successes, failures)",
+    "poisson": "at least 0",
+    "negative_binomial": "at least 0",
+    "gamma": "positive",
+    "inverse_gaussian": "positive",
+}
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The total weight of each distinct count, so that special functions are taken once for each."""
+
+    values: Array
+    weights: Array
+
+    @staticmethod
+    def of(values: Array, weights: Array | None) -> Tally:
+        if len(values) and values.max() < _FEW_COUNTS and ((codes := values.astype(np.intp)) == values).all():
+            totals = np.bincount(codes, weights)
+            return Tally(np.flatnonzero(totals) + 0.0, totals[totals > 0] + 0.0)
+        distinct, codes = np.unique(values, return_inverse=True)
+        return Tally(distinct, np.bincount(codes, weights, len(distinct)) + 0.0)
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally.of(np.append(self.values, other.values), np.append(self.weights, other.weights))
+
+
+@dataclass(frozen=True)
+class Totals:
+    weight: float
+    total: float
+    nobs: int
+    """Without rows of no trials."""
+    saturated: float
+    """Binomial and Poisson: the log-likelihood of a perfect fit. Gamma and inverse Gaussian: Σ w log y."""
+    fractional: bool
+    tally: Tally | None
+    """Of the responses: for the negative binomial, and for other counts where few are distinct."""
+
+    def __add__(self, other: Totals) -> Totals:
+        return Totals(
+            self.weight + other.weight,
+            self.total + other.total,
+            self.nobs + other.nobs,
+            self.saturated + other.saturated,
+            self.fractional or other.fractional,
+            self.tally and other.tally and self.tally + other.tally,
+        )
+
+    @staticmethod
+    def of(outcome: Outcome, block: Block, label: str) -> Totals:
+        kind, (y, weights) = outcome.family.kind, outcome.observed(block)
+        _check_range(outcome.family, block, y, label)
+        copies = np.ones(block.size) if block.freq is None else block.freq
+        weights_or_ones = copies if weights is None else weights
+        weight, total = float(weights_or_ones.sum()), float(weights_or_ones @ y)
+        saturated, fractional, tally = 0.0, False, None
+        if kind == "binomial" and (inner := np.flatnonzero((y > 0) & (y < 1))).size:
+            given, weighted = block.response, weights_or_ones[inner]
+            trials = given[:, inner].sum(axis=0) if given.ndim == 2 else weighted / copies[inner]
+            successes = trials * y[inner]
+            fractional = bool((np.abs(successes - successes.round()) > 1e-3).any())
+            each = _log_ratio(successes) + _log_ratio(trials - successes) - _log_ratio(trials)
+            saturated = float(each @ (weighted / trials))
+        elif kind == "binomial":
+            tally = Tally(np.array([0.0, 1.0]), np.array([float(weights_or_ones @ (1 - y)), total]))
+        elif kind in ("poisson", "negative_binomial"):
+            tally = Tally.of(y, weights)
+            saturated, fractional = float(tally.weights @ _log_ratio(tally.values)), bool((tally.values % 1).any())
+            if kind == "poisson" and (fractional or tally.values.max(initial=0) >= _FEW_COUNTS):
+                tally = None
+        elif kind in ("gamma", "inverse_gaussian"):
+            saturated = float(weights_or_ones @ np.log(y))
+        nobs = int(copies.sum() if block.response.ndim == 1 else copies @ (weights_or_ones > 0))
+        return Totals(weight, total, nobs, saturated, fractional, tally)
+
+    def null_level(self, family: Family) -> float:
+        """The linear predictor of the mean response."""
+        with np.errstate(all="ignore"):
+            return float(family.link.forward(np.float64(self.total / self.weight)))
+
+    def loglik(self, family: Family, deviance: float, log_weights: float) -> float:
+        """As R: a dispersion is taken at the deviance over the total weight, for the Gaussian over n."""
+        if family.fixed_dispersion and family.theta == math.inf:
+            return self.saturated - deviance / 2
+        if family.name == "negative_binomial" and self.tally is not None:
+            y, theta = self.tally.values, family.theta
+            each = (
+                -special.betaln(theta, y + 1)
+                - np.log(y + theta)
+                - theta * np.log1p(y / theta)
+                + special.xlogy(y, y / (y + theta))
+            )
+            return float(self.tally.weights @ each) - deviance / 2
+        if family.name != family.kind:
+            return math.nan
+        if deviance <= 0:
+            return math.inf
+        if family.name == "gaussian":
+            return (log_weights - self.nobs * (math.log(2 * math.pi * deviance / self.nobs) + 1)) / 2
+        if family.name == "inverse_gaussian":
+            return -(self.weight * (math.log(2 * math.pi * deviance / self.weight) + 1) + 3 * self.saturated) / 2
+        shape = self.weight / deviance
+        return self.weight * (math.log(shape) + float(_log_ratio(np.array(shape))) - 0.5) - self.saturated
+
+
+def _check_range(family: Family, block: Block, y: Array, label: str) -> None:
+    if family.kind == "gaussian":
+        return
+    given, wanted = block.response, _RANGES[family.kind]
+    if given.ndim == 2:
+        bad, wanted = (given < 0).any(axis=0), "at least 0 in both counts"
+    elif family.kind == "binomial":
+        bad = (y < 0) | (y > 1)
+    else:
+        bad = y <= 0 if wanted == "positive" else y < 0
+    if bad.any():
+        row = int(bad.argmax())
+        values = ", ".join(f"{value:g}" for value in np.atleast_1d(given[..., row]))
+        raise DataError(f"{label} is {values} in {block.row_name(row)}. The {family.name} family needs it {wanted}.")
+
+
+def _log_ratio(count: Array) -> Array:
+    """log(k^k e^-k / k!); by Stirling's series where the terms would cancel."""
+    with np.errstate(all="ignore"):
+        series = -np.log(2 * np.pi * count) / 2 - 1 / (12 * count) + 1 / (360 * count**3)
+    return np.asarray(np.where(count > 1000, series, special.xlogy(count, count) - count - special.gammaln(count + 1)))
+
+
+def theta_step(likelihood: Likelihood, point: Array, tally: Tally) -> float:
+    """The next shape of the negative binomial, by a Newton step in its logarithm; from the Poisson fit, by moments."""
+    outcome, coef, theta = likelihood.outcome, likelihood.subspace.lift(point), likelihood.outcome.family.theta
+
+    def sums(block: Block) -> Array:
+        y, weights = outcome.observed(block)
+        eta = block.with_offset(block.x.times(coef))
+        beyond = outcome.family.beyond_reach(eta)
+        mu = outcome.family.link.inverse(eta if beyond is None else eta - beyond)
+        if outcome.separation is not None:
+            mu = np.where(outcome.separation.sides(block) == 0, mu, 0)
+        if theta == math.inf:
+            terms = np.array([np.square(y - mu) - y, mu * mu])
+        else:
+            relative = (mu - y) / (theta + mu)
+            terms = np.array([relative - np.log1p(mu / theta), (mu / theta - relative) / (theta + mu)])
+            terms[0] -= 0 if beyond is None else beyond
+        return np.asarray(terms.sum(axis=1) if weights is None else terms @ weights)
+
+    first, second = likelihood.rows.reduce(sums)
+    if theta == math.inf:
+        new = second / first if first > 0 else math.inf
+    else:
+        y, weights = tally.values, tally.weights
+        slope = theta * (first + weights @ (special.digamma(y + theta) - special.digamma(theta)))
+        curvature = theta**2 * (second + weights @ (special.zeta(2, y + theta) - special.zeta(2, theta))) + slope
+        new = theta * math.exp(min(max(-slope / curvature if curvature < 0 else math.copysign(1, slope), -1), 1))
+    return float(new) if new < _POISSON_SHAPE * (1 + tally.values.max()) else math.inf

@@ -1,0 +1,1 @@
+"""Generalised least squares: `gls`."""

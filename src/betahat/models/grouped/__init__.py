@@ -1,0 +1,1 @@
+"""Many fits at once: one for each group or response."""

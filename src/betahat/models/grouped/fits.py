@@ -1,0 +1,170 @@
+"""A collection of fits: one for each group, response or quantile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from betahat.arrays import Array, label_index, table
+from betahat.errors import BetahatError, ChangedDataError, DataError, suggestion
+from betahat.inference.functions import Columns
+from betahat.models.base.fit import Fit
+from betahat.models.grouped.batch import Batch
+from betahat.present.summary import Summarised, Summary, number_grid
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+_SHOWN_FITS, _SHOWN_COLUMNS = 12, 8
+_NO_VARIANCE = "There are no more rows than parameters, so no variance can be estimated."
+
+
+def crossed_index(outer: Any, inner: Any) -> Any:
+    """Every pair of keys, in their own order. Built from codes, since `from_product` would sort and hash the keys."""
+    import pandas as pd
+
+    levels: Any = []
+    codes: Any = []
+    for index, places in zip((outer, inner), divmod(np.arange(len(outer) * len(inner)), len(inner) or 1), strict=True):
+        levels += index.levels if index.nlevels > 1 else [index]
+        codes += [own[places] for own in index.codes] if index.nlevels > 1 else [places]
+    return pd.MultiIndex(levels, codes, names=[*outer.names, *inner.names], verify_integrity=False)
+
+
+def _made(fits: list[Fit | str], place: int) -> Fit:
+    if isinstance(fit := fits[place], str):
+        raise BetahatError(fit)
+    return fit
+
+
+class Fits(Summarised, Mapping[Any, Fit]):
+    """`fits[key]` is one fit. One that could not be made has NaN rows in the tables, and its reason in `stats()`."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(self, keys: Any, fit: Callable[[int], Any], title: str, batch: Batch | None = None) -> None:
+        self._keys, self._fit, self._title, self._batch = keys, fit, title, batch
+
+    @staticmethod
+    def of(fits: Mapping[Any, Fit], name: str, title: str) -> Fits:
+        import pandas as pd
+
+        return Fits(pd.Index(list(fits), name=name), partial(_made, list(fits.values())), title)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._keys
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self._keys or not isinstance(place := self._keys.get_loc(key), (int, np.integer)):
+            known = [str(known) for known in self._keys[:1000]]
+            raise KeyError(f"There is no fit for {key!r}. {suggestion(str(key), known)}")
+        return self._single(int(place))
+
+    def _single(self, place: int) -> Any:
+        if self._batch is not None and place in self._batch.reasons:
+            raise DataError(self._batch.reasons[place])
+        fit = self._fit(place)
+        if self._batch is not None and not self._batch.agrees(place, fit):
+            raise ChangedDataError
+        return fit
+
+    def _each(self, task: Callable[[Any], Any]) -> list[Any]:
+        """`task` of each fit, or the reason why it has no result. Where none has one, the first reason is raised."""
+        found, errors = [], []
+        for place in range(len(self)):
+            try:
+                found.append(task(self._single(place)))
+            except ChangedDataError:
+                raise
+            except BetahatError as error:
+                found.append(str(error))
+                errors.append(error)
+        if len(errors) == len(self):
+            raise errors[0]
+        return found
+
+    def robust(self, kind: str | None = None, cluster: str | None = None, lags: int | None = None) -> Fits:
+        """Each fit with a sandwich covariance."""
+        return Fits(self._keys, partial(_made, self._each(lambda fit: fit.robust(kind, cluster, lags))), self._title)
+
+    def _stacked(self, columns: Callable[[Any], Columns]) -> tuple[tuple[str, ...], Columns]:
+        """The single fits' names, and their columns end to end."""
+        parts = self._each(lambda fit: (fit._estimates.names, columns(fit)))
+        names, first = next(part for part in parts if not isinstance(part, str))
+        blank = {name: np.full(len(names), False if name == "estimable" else np.nan) for name in first}
+        filled = [blank if isinstance(part, str) else part[1] for part in parts]
+        return names, {name: np.concatenate([part[name] for part in filled]) for name in first}
+
+    def table(self, level: float = 0.95, alternative: str = "two-sided") -> pd.DataFrame:
+        """The estimate tables, indexed by key and term."""
+        if self._batch is not None:
+            names, columns = self._batch.names, self._batch.columns(level, alternative)
+        else:
+            names, columns = self._stacked(lambda fit: fit._columns(level, alternative))
+        return table(columns, crossed_index(self._keys, label_index(names, "term")))
+
+    def _wide(self, names: tuple[str, ...], values: Array) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame(values.reshape(len(self), len(names)), self._keys.view(), label_index(names, "term"))
+
+    @property
+    def coef(self) -> pd.DataFrame:
+        """A row for each fit."""
+        if self._batch is not None:
+            return self._wide(self._batch.names, self._batch.solved.coef.T)
+        names, columns = self._stacked(lambda fit: {"estimate": fit._coefficients()})
+        return self._wide(names, columns["estimate"])
+
+    @property
+    def se(self) -> pd.DataFrame:
+        """A row for each fit."""
+        if (batch := self._batch) is not None:
+            return self._wide(batch.names, np.where(np.isnan(batch.solved.coef), np.nan, batch.standard_errors()).T)
+        names, columns = self._stacked(lambda fit: fit._columns())
+        return self._wide(names, columns["se"])
+
+    def stats(self) -> pd.DataFrame:
+        """A row for each fit. `reason` says why one has no results, or no standard errors."""
+        import pandas as pd
+
+        if self._batch is not None:
+            stats, reasons = table(self._batch.stats(), self._keys.view()), self._batch.reasons
+        else:
+            rows = self._each(lambda f: {"nobs": f.nobs, "rank": f.rank, "df_resid": f.df_resid, **f._statistics()})
+            reasons = {place: row for place, row in enumerate(rows) if isinstance(row, str)}
+            stats = pd.DataFrame([{"nobs": 0} if isinstance(row, str) else row for row in rows], self._keys.view())
+        reasons = dict.fromkeys(np.flatnonzero(stats["df_resid"] == 0).tolist(), _NO_VARIANCE) | reasons
+        return stats.assign(reason=pd.array([reasons.get(place) for place in range(len(self))], dtype="str"))
+
+    def plot(self, level: float = 0.95, ax: Any = None) -> Figure:
+        """Each coefficient with its interval against the keys, such as τ."""
+        from betahat.present.plots import coefficient_paths
+
+        return coefficient_paths(self.table(level), level, ax)
+
+    def save(self, path: Any) -> None:
+        raise BetahatError("A file holds one fit. Use fits[key].save(path), or write fits.table() as a table.")
+
+    def summary(self) -> Summary:
+        coef, stats = self.coef, self.stats()
+        shown, reasons = coef.iloc[:_SHOWN_FITS, :_SHOWN_COLUMNS], stats["reason"].dropna()
+        columns = {"(rows)": stats["nobs"].tolist()[:_SHOWN_FITS]} | {str(n): c.tolist() for n, c in shown.items()}
+        labels = [", ".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in shown.index]
+        notes = [f"{key}: {reason}" for key, reason in reasons.head(5).items()]
+        if len(reasons) > len(notes):
+            notes.append(f"{len(reasons):,} fits have such a reason: see stats().")
+        if shown.shape != coef.shape:
+            notes.append("See table() and stats() for the rest.")
+        grid = number_grid(", ".join(self._keys.names), labels, columns)
+        return Summary(self._title, [f"{len(self):,} fits"], grid, notes=notes)

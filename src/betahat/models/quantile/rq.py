@@ -1,0 +1,169 @@
+"""Quantile regression."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, overload
+
+import numpy as np
+from scipy import special
+
+from betahat.arrays import Array
+from betahat.design.build import build_design
+from betahat.design.design import Design
+from betahat.errors import BetahatError
+from betahat.inference.covariance import Covariance
+from betahat.inference.estimates import Estimates
+from betahat.inference.sandwich.scores import Scores
+from betahat.linalg.cholesky import Cholesky
+from betahat.linalg.matrices import resolved
+from betahat.linalg.rows import Block, Rows
+from betahat.linalg.subspace import Subspace
+from betahat.linalg.triangular import symmetric_eigen
+from betahat.models.base.formula_fit import TargetFit, target_estimates
+from betahat.models.grouped.fits import Fits
+from betahat.models.quantile.solver import QuantileSolver
+from betahat.runtime.threads import blas_threads_for
+
+_SMALL = 2000
+_ROUNDING = 1e-11
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class QuantileFit(TargetFit):
+    """The standard errors take two more fits, so they are worked out at first use."""
+
+    tau: float
+    objective: float
+    """The minimum of the check loss."""
+
+    _resamples_errors: ClassVar[bool] = False
+
+    def _scores(self) -> Scores:
+        return _density_scores(self._design, _Problem.of(self._design, self._factor), self._coef, self.tau)[0]
+
+    def _refit(self, rows: Rows, plain: Cholesky) -> Estimates:
+        problem = _Problem.of(rows, plain)
+        point, _ = problem.solve(self.tau, problem.subspace.locate(plain, self._coef))
+        return target_estimates(self._design, plain, problem.subspace.lift(point), Covariance(1, 1))
+
+    def _kind(self) -> str:
+        return f"Quantile regression (tau = {self.tau:g})"
+
+    def _statistics(self) -> dict[str, float]:
+        return {"objective": self.objective}
+
+
+@overload
+def rq(formula: Any, data: Any, *, tau: float = 0.5, weights: Any = None, intercept: bool = True) -> QuantileFit: ...
+@overload
+def rq(
+    formula: Any, data: Any, *, tau: Sequence[float] | Array, weights: Any = None, intercept: bool = True
+) -> Fits: ...
+def rq(formula: Any, data: Any, *, tau: Any = 0.5, weights: Any = None, intercept: bool = True) -> QuantileFit | Fits:
+    """Fit the `tau` quantile by minimising the check loss exactly. A list of `tau` gives a collection."""
+    taus = _read_taus(tau)
+    design = build_design(formula, data, weights=weights, intercept=intercept, load=True)
+    problem = _Problem.of(design, design.factorise())
+    factor, point, fits = problem.factor, None, {}
+    for each in taus:
+        point, residuals = problem.solve(each, point)
+        coef, weighted = problem.subspace.lift(point), problem.block.weighted(residuals)
+        # Only a small fit keeps its rows for the standard errors; a large one reads them again.
+        kept = problem if design.count <= _SMALL else None
+        covariance = partial(_local_density_covariance, design, factor, coef, each, kept)
+        fits[each] = QuantileFit(
+            _estimates=target_estimates(design, factor, coef, covariance),
+            nobs=design.count,
+            df_resid=design.count - factor.rank,
+            _design=design,
+            _factor=factor,
+            _coef=coef,
+            tau=each,
+            objective=float(each * weighted.sum() - np.minimum(weighted, 0).sum()),
+        )
+    if np.ndim(tau) == 0:
+        return fits[taus[0]]
+    return Fits.of(fits, "tau", f"Quantile regressions: {design.plan.formula.text}")
+
+
+def _read_taus(tau: Any) -> list[float]:
+    try:
+        taus = list(dict.fromkeys(np.asarray(tau, np.float64).ravel().tolist()))
+    except (TypeError, ValueError):
+        taus = []
+    if not taus or not all(0 < each < 1 for each in taus):
+        raise BetahatError(f"tau={tau!r} must lie strictly between 0 and 1: the median is 0.5.")
+    return taus
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """A design's rows in memory, ready for any τ."""
+
+    block: Block
+    factor: Cholesky
+    subspace: Subspace
+    solver: QuantileSolver
+
+    @staticmethod
+    def of(rows: Rows, factor: Cholesky) -> _Problem:
+        block, subspace = rows.joined(), Subspace.of(factor)
+        if block.weights is not None:  # the user's own array may change before the errors are asked for
+            block = replace(block, weights=block.weights.copy())
+        return _Problem(block, factor, subspace, QuantileSolver(block.x, subspace, block.target, block.weights))
+
+    def solve(self, tau: float, start: Array | None) -> tuple[Array, Array]:
+        with blas_threads_for(self.factor.rank, self.block.size), np.errstate(all="ignore"):
+            return self.solver.solve(tau, start)
+
+
+def hall_sheather(tau: float, count: int) -> float:
+    z = special.ndtri(tau)
+    density = math.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    width = float((special.ndtri(0.975) ** 2 * 1.5 * density**2 / (2 * z * z + 1) / count) ** (1 / 3))
+    while not width < tau < 1 - width:
+        width /= 2
+    return width
+
+
+def _density_scores(design: Design, problem: _Problem, coef: Array, tau: float) -> tuple[Scores, Array | None]:
+    """Each row's density is from how far its fitted quantile rises between two nearby τ (Hendricks and Koenker, 1992).
+
+    Also gives a projection onto the directions in which no row has any density.
+    """
+    block, factor, subspace, width = problem.block, problem.factor, problem.subspace, hall_sheather(tau, design.count)
+    (_, below), (_, above) = (problem.solve(tau + side * width, subspace.locate(factor, coef)) for side in (-1, 1))
+    rise, sizes = below - above, np.maximum(np.abs(block.target - below), np.abs(block.target - above))
+    rising = rise > _ROUNDING * (sizes + np.abs(rise).max())
+    # Densities are relative to the mean one, whose inverse is the scale.
+    mean_rise = float(rise.dot(rising)) / (np.count_nonzero(rising) or math.nan)
+    densities = block.weighted(np.divide(mean_rise, rise, out=np.zeros(len(rise)), where=rising))
+    axes, scale = subspace.spread(subspace.locate(factor, factor.root)), mean_rise / (2 * width)
+    values, vectors = symmetric_eigen(axes.T.dot(resolved(problem.solver.x.gram(densities))).dot(axes))
+    flat = values <= 1e-12 * values.max(initial=0)
+    inverse = (vectors / np.where(flat, np.inf, values)).dot(vectors.T)
+    unknown = vectors[:, flat] @ vectors[:, flat].T if np.count_nonzero(flat) else None
+    noise = _ROUNDING * float(sizes.sum()) / len(sizes)
+
+    def of_block(block: Block) -> tuple[Array, None]:
+        return scale * block.weighted(tau - (block.target - block.x.times(coef) < -noise)), None
+
+    classical, no_leverage = Covariance(scale, design.count - factor.rank), "a quantile fit does not have"
+    return Scores(design, of_block, factor.root, classical, design.count, factor.growth, no_leverage, inverse), unknown
+
+
+def _local_density_covariance(
+    design: Design, factor: Cholesky, coef: Array, tau: float, problem: _Problem | None
+) -> Covariance:
+    problem = problem or _Problem.of(design, factor)
+    (scores, unknown), weights = _density_scores(design, problem, coef, tau), problem.block.weights
+    assert scores.inverse_jacobian is not None
+    if weights is None:
+        meat = scores.inverse_jacobian.dot(scores.inverse_jacobian)
+    else:
+        meat = scores.meat(resolved(scores.parts(problem.block)[0].gram(weights * weights)))
+    return Covariance(scores.scale, scores.classical.df, "local density", tau * (1 - tau) * meat, unknown)

@@ -1,0 +1,1 @@
+"""Robust regression: `rlm`."""

@@ -1,0 +1,152 @@
+"""Robust regression: M-estimates, and MM-estimates that also resist bad leverage points."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.design.build import build_design
+from betahat.errors import BetahatError, DataError, check_choice
+from betahat.inference.covariance import Covariance
+from betahat.inference.estimates import Estimates
+from betahat.inference.sandwich.scores import Scores
+from betahat.linalg.cholesky import Cholesky
+from betahat.linalg.least_squares import length
+from betahat.linalg.rows import Block, Rows, join
+from betahat.linalg.subspace import Subspace
+from betahat.models.base.formula_fit import TargetFit, target_estimates
+from betahat.models.robust.m_estimation import Loss, Regression, Reweighted, median_size
+from betahat.models.robust.s_estimation import s_estimate
+from betahat.runtime.threads import blas_threads_for
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TUNING = {"huber": 1.345, "bisquare": 4.685}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RobustFit(TargetFit):
+    loss: str
+    method: str
+    scale: float
+    """The median absolute residual over 0.6745; for an MM-estimate, the S-estimate's scale."""
+    iterations: int
+    _seed: int | None
+
+    def _loss(self) -> Loss:
+        return Loss(self.loss, TUNING[self.loss])
+
+    def _standardised(self, block: Block) -> tuple[Array, Any]:
+        roots = 1.0 if block.weights is None else np.sqrt(block.weights)
+        residuals = self._block_residuals(block) * roots
+        return residuals / (self.scale or 1e-10 * float(np.abs(block.target * roots).mean()) or 1.0), roots
+
+    @property
+    def robustness_weights(self) -> pd.Series[float]:
+        """How much each row counts in the end: near 0 for an outlier."""
+        loss = self._loss()
+        return self._per_row(self._design.collect(lambda block: loss.weights(self._standardised(block)[0])), "weight")
+
+    def _scores(self) -> Scores:
+        loss, factor, subspace = self._loss(), self._factor, Subspace.of(self._factor)
+
+        def of_block(block: Block) -> tuple[Array, None]:
+            u, roots = self._standardised(block)
+            return self.scale * roots * u * loss.weights(u), None
+
+        def jacobian(block: Block) -> Any:
+            return subspace.matrix(block.x).gram(block.weighted(loss.slopes(self._standardised(block)[0])))
+
+        axes = subspace.locate(factor, factor.root)
+        inverse = np.linalg.pinv(axes.T @ subspace.gram(self._design.reduce(jacobian)) @ axes, hermitian=True)
+        classical, no_leverage = Covariance(self.scale, self.df_resid), "a robust fit does not have"
+        return Scores(self._design, of_block, factor.root, classical, self.nobs, factor.growth, no_leverage, inverse)
+
+    def _refit(self, rows: Rows, plain: Cholesky) -> Estimates:
+        found = _estimate(rows, plain, self._loss(), self.method, self._seed)
+        return target_estimates(self._design, plain, Subspace.of(plain).lift(found.point), Covariance(1, 1))
+
+    def _kind(self) -> str:
+        return f"Robust regression ({self.method.upper()}, {self.loss})"
+
+    def _statistics(self) -> dict[str, float]:
+        return {"scale": self.scale}
+
+    def _remarks(self) -> list[str]:
+        exact = ["At least half of the rows lie exactly on the fit, so the scale is 0."] if not self.scale else []
+        return [*super()._remarks(), *exact]
+
+
+def rlm(
+    formula: Any,
+    data: Any,
+    *,
+    loss: str | None = None,
+    method: str = "m",
+    seed: int | None = 0,
+    weights: Any = None,
+    intercept: bool = True,
+) -> RobustFit:
+    """Fit a regression that outliers cannot pull far, at 95% efficiency for normal errors.
+
+    `method="m"` resists outlying responses, with Huber's `loss` by default. `method="mm"` resists bad leverage points
+    too; it always uses the bisquare loss, and `seed` fixes its random starts. `weights` are inverse variances.
+    """
+    method = method.lower() if isinstance(method, str) else method
+    check_choice("method", method, ("m", "mm"))
+    check_choice("loss", loss, (*TUNING, None))
+    if method == "mm" and loss == "huber":
+        raise BetahatError('An MM-estimate needs a bounded loss. Use loss="bisquare", or method="m".')
+    name = loss or ("huber" if method == "m" else "bisquare")
+    design = build_design(formula, data, weights=weights, intercept=intercept, load=True)
+    factor, count, chosen = design.factorise(), design.count, Loss(name, TUNING[name])
+    if count <= factor.rank:
+        raise DataError(f"{count} rows cannot show outliers among {factor.rank} parameters. Use fewer terms.")
+    found, df = _estimate(design, factor, chosen, method, seed), count - factor.rank
+    coef = Subspace.of(factor).lift(found.point)
+    covariance = Covariance(_spread(found, chosen, df), df, noise=1e-11 * length(coef * factor.norms))
+    return RobustFit(
+        _estimates=target_estimates(design, factor, coef, covariance),
+        nobs=count,
+        df_resid=df,
+        _design=design,
+        _factor=factor,
+        _coef=coef,
+        loss=chosen.name,
+        method=method,
+        scale=found.scale,
+        iterations=found.iterations,
+        _seed=seed,
+    )
+
+
+def _spread(found: Reweighted, loss: Loss, df: int) -> float:
+    """What takes the place of σ in Huber's (1981) covariance, with his correction for small samples."""
+    if not found.scale:
+        return 0.0
+    u = found.residuals / found.scale
+    slopes, pulls, rank = loss.slopes(u), u * loss.weights(u), len(u) - df
+    if (mean := float(slopes.mean())) <= 0:
+        return math.nan
+    correction = 1 + rank * float(slopes.var(ddof=1)) / (len(u) * mean * mean)
+    return found.scale * math.sqrt(np.square(pulls).sum() / df) * correction / mean
+
+
+def _estimate(rows: Rows, factor: Cholesky, loss: Loss, method: str, seed: int | None) -> Reweighted:
+    blocks, subspace = rows.reduce(lambda block: [block]), Subspace.of(factor)
+    with blas_threads_for(factor.rank, rows.count), np.errstate(all="ignore"):
+        regression = Regression(blocks, subspace)
+        if method == "m" or not factor.rank:
+            cross = np.sum([block.x.cross(block.weighted(block.target)) for block in blocks], axis=0)
+            start = subspace.locate(factor, factor.solve(cross))
+            return regression.solve(loss, start, lambda residuals, _: median_size(residuals))
+        initial = s_estimate(regression, join(blocks), factor, np.random.default_rng(seed))
+        if not initial.scale:
+            return initial
+        found = regression.solve(loss, initial.point, lambda *_: initial.scale)
+        return replace(found, iterations=initial.iterations + found.iterations)

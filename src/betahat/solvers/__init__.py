@@ -1,1 +1,0 @@
-"""The iterations behind the estimators other than least squares. Blocks in, arrays out."""
