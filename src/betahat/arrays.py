@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,42 +13,38 @@ if TYPE_CHECKING:
 
 Array = NDArray[Any]
 EPS = 2.0**-52
+"""The machine epsilon of float64."""
 MAX_COLUMNS = 12_000
-"""Of a dense square matrix."""
+"""The most columns that a dense square matrix may have. Such a matrix takes 1.2 GB."""
+_SAFE_NORMS = (1e-140, 1e140)
+"""Between these lengths, the squares that matter to a sum of squares neither underflow nor overflow."""
 
 
 def all_between(vector: Array, low: float, high: float) -> bool:
-    """Strictly, and False for NaN. On a few values, Python is quicker than two calls to NumPy."""
-    if len(vector) <= 16:
-        for value in vector.tolist():  # noqa: SIM110 (a generator takes twice as long)
-            if not low < value < high:
-                return False
-        return True
-    return bool(low < vector.min() and vector.max() < high)
+    """Whether every value lies strictly between `low` and `high`. A NaN does not."""
+    return not vector.size or bool(low < vector.min() and vector.max() < high)
 
 
 def row_norms(matrix: Array) -> Array:
     """The Euclidean length of each row, safe where the squares would overflow or vanish."""
     if not isinstance(matrix, np.ndarray):
         return matrix.row_norms()
-    if matrix.size <= 128:
-        return np.asarray(np.hypot.reduce(matrix, axis=1, initial=0.0))
     norms: Array = np.sqrt(np.einsum("ij,ij->i", matrix, matrix))
-    if not all_between(norms, 1e-140, 1e140):
-        unsafe = ~((norms > 1e-140) & (norms < 1e140))
+    if not all_between(norms, *_SAFE_NORMS):
+        unsafe = ~((norms > _SAFE_NORMS[0]) & (norms < _SAFE_NORMS[1]))
         norms[unsafe] = np.hypot.reduce(matrix[unsafe], axis=1, initial=0.0)
     return norms
 
 
 def places_in(codes: Any, size: int) -> Array:
-    """For each of `range(size)`: a place where it stands in `codes`, or -1."""
+    """The inverse of an index: for each of `range(size)`, a position at which `codes` holds it, or -1."""
     places = np.full(size, -1)
     places[codes] = np.arange(len(codes))
     return places
 
 
 def unit_vectors(places: Array, size: int) -> Array:
-    """These rows of the identity matrix."""
+    """The rows of the identity matrix of order `size` that `places` selects."""
     rows = np.zeros((len(places), size))
     rows[np.arange(len(places)), places] = 1
     return rows
@@ -60,56 +55,22 @@ def unrelated_weights(count: int) -> Array:
     return np.asarray(1 + np.sqrt(np.arange(2, count + 2) * np.pi) % 1)
 
 
-def label_index(labels: tuple[str, ...], name: str | None = None) -> pd.Index[str]:
-    """An index of text labels. Building one costs as much as a small fit, so they are remembered."""
-    index: pd.Index[str] = _remembered_index(labels, name).view()
-    return index
-
-
-@lru_cache(maxsize=64)
-def _remembered_index(labels: tuple[str, ...], name: str | None) -> Any:
+def label_index(labels: Sequence[str], name: str | None = None) -> pd.Index[str]:
+    """A pandas index of text labels."""
     import pandas as pd
 
-    return pd.Index(labels, name=name, dtype="str")
+    return pd.Index(list(labels), name=name, dtype="str")
 
 
 def series(values: Array, index: Any, name: str | None = None, copy: bool = True) -> pd.Series[float]:
-    """By default with its own copy of `values`, so that editing it leaves the fit alone."""
-    kind, manager = _series_types()
-    # The constructor's checks would be a sixth of a small fit.
-    made: Any = kind._from_mgr(manager.from_array(values.copy() if copy else values, index), [index])
-    object.__setattr__(made, "_name", name)
-    return cast("pd.Series[float]", made)
-
-
-@cache
-def _series_types() -> tuple[Any, Any]:
+    """A pandas Series. By default it has its own copy of `values`, so that editing it leaves the fit alone."""
     import pandas as pd
 
-    example: Any = pd.Series([0.0])
-    return type(example), type(example._mgr)
+    return pd.Series(values, index, name=name, copy=copy)
 
 
 def table(columns: Mapping[str, Any], index: Any) -> pd.DataFrame:
-    """A DataFrame of arrays, NumPy's or pandas' own, built several times faster than by the constructor."""
-    from pandas.api.internals import create_dataframe_from_blocks
+    """A DataFrame with its own copy of `columns`, which are NumPy or pandas arrays."""
+    import pandas as pd
 
-    arrays = list(columns.values())
-    kinds = tuple([array.dtype.num if isinstance(array, np.ndarray) else name for name, array in columns.items()])
-    placements, names = _table_layout(tuple(columns), kinds)
-    blocks = [
-        (
-            np.array([arrays[j] for j in alike]) if isinstance(first := arrays[alike[0]], np.ndarray) else first.copy(),
-            at,
-        )
-        for alike, at in placements
-    ]
-    frame: pd.DataFrame = create_dataframe_from_blocks(blocks, index, names.view())
-    return frame
-
-
-@lru_cache(maxsize=64)
-def _table_layout(names: tuple[str, ...], kinds: tuple[Any, ...]) -> tuple[list[tuple[list[int], Array]], Any]:
-    """The columns of each kind, as a list and as an array, and the index of their names."""
-    alike = [[place for place, other in enumerate(kinds) if other == kind] for kind in dict.fromkeys(kinds)]
-    return [(places, np.array(places)) for places in alike], _remembered_index(names, None)
+    return pd.DataFrame(dict(columns), index)
