@@ -39,9 +39,3 @@ def test_names_stay_text(rng):
     assert "<script>" not in fit._repr_html_()
     assert "&lt;script&gt;" in fit._repr_html_()
     assert "\x1b" not in str(fit)
-
-
-def test_a_long_table_is_cut(rng):
-    text = str(bh.lm("y ~ a", mixed_frame(rng, 3000, (200, 2, 2))))
-    assert "80 more in table()" in text
-    assert len(text.splitlines()) < 135

@@ -103,7 +103,7 @@ def describe_confounding(estimates: Estimates, design: Design | None, identified
     lines += _indented(cells) + ([] if identified else _indented(causes))
     affected = np.setdiff1d(np.flatnonzero(~estimates.estimable), aliased)
     if len(affected):
-        lines.append("The coefficients marked * are not estimable on their own:")
+        lines.append("The coefficients marked † are not estimable on their own:")
         meanings = []
         shown = affected[: _MOST_LINES + 1]
         for column, moves in zip(shown, take_rows(estimates.user.null, shown), strict=True):

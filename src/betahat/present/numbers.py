@@ -27,7 +27,18 @@ def digits_for(estimate: float, se: float) -> int:
     return min(max(4, math.floor(math.log10(abs(estimate))) - math.floor(math.log10(se)) + 2), 15)
 
 
+def t_statistic(value: float) -> str:
+    """A t or z statistic, to two decimals. NaN is left blank."""
+    return "" if math.isnan(value) else f"{value:z.2f}" if abs(value) < 1e5 else number(value, 3)
+
+
+def degrees_of_freedom(value: float) -> str:
+    """A whole number as it is, and any other to one decimal."""
+    return f"{value:.0f}" if not math.isfinite(value) or abs(value - round(value)) < 1e-6 else f"{value:.1f}"
+
+
 def p_value(value: float) -> str:
+    """Three decimals, or two digits and a power of ten below 0.001."""
     if value < 1e-300:
         return "<1e-300"
     return f"{value:.1e}".replace("e-0", "e-") if value < 1e-3 else f"{value:.3f}" if value <= 1 else "NaN"

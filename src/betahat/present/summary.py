@@ -2,59 +2,27 @@
 
 from __future__ import annotations
 
-import html
 import math
-import textwrap
-import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from betahat.arrays import Array
-from betahat.present.numbers import digits_for, number, on_decimal_point, p_value
+from betahat.present.grid import Grid, Label
+from betahat.present.numbers import degrees_of_freedom, digits_for, number, p_value, t_statistic
+from betahat.present.text import escaped, printable, shortened, wrapped
+
+__all__ = ["Grid", "Summarised", "Summary", "escaped", "estimate_grid", "number_grid", "printable", "shortened"]
 
 MOST_ROWS = 120
-_LINE_WIDTH = 100
-
-
-@dataclass(frozen=True)
-class Grid:
-    """A table as text: row labels under `corner`, and columns of numbers."""
-
-    corner: str
-    labels: Sequence[str]
-    columns: Mapping[str, Sequence[str]]
-    remarks: Sequence[str] = ()
-    """Text to follow each row."""
-
-    def lines(self) -> list[str]:
-        labels = [printable(label) for label in (self.corner, *self.labels)]
-        width = max(map(_display_width, labels))
-        rows = [[label + " " * (width - _display_width(label))] for label in labels]
-        for header, texts in self.columns.items():
-            cells = [printable(header), *on_decimal_point([printable(text) for text in texts])]
-            width = max(map(len, cells))
-            for row, cell in zip(rows, cells, strict=True):
-                row.append(cell.rjust(width))
-        for row, remark in zip(rows[1:], self.remarks, strict=False):
-            row.append(printable(shortened(remark, 120)))
-        return ["  ".join(row).rstrip() for row in rows]
-
-    def html(self) -> str:
-        left, right = 'style="text-align:left"', 'style="text-align:right;font-variant-numeric:tabular-nums"'
-        head = "".join(f"<th {right}>{escaped(header)}</th>" for header in self.columns)
-        rows = (
-            f"<tr><th {left}>{escaped(label)}</th>"
-            + "".join(f"<td {right}>{escaped(column[i])}</td>" for column in self.columns.values())
-            + "".join(f"<td {left}>{escaped(remark)}</td>" for remark in self.remarks[i : i + 1])
-            + "</tr>"
-            for i, label in enumerate(self.labels)
-        )
-        corner = f"<th {left}>{escaped(self.corner)}</th>"
-        return f"<table><thead><tr>{corner}{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
+"""A summary lists this many groups, models or means. It never cuts a list of coefficients."""
+NOT_ESTIMABLE = "†"
+"""The mark of a coefficient that is not estimable on its own."""
 
 
 @dataclass(frozen=True, repr=False)
 class Summary:
+    """What a result prints: a title, `facts` above the table, then `statistics` and `notes` below it."""
+
     title: str
     facts: Sequence[str] = ()
     grid: Grid | None = None
@@ -63,10 +31,10 @@ class Summary:
 
     def __repr__(self) -> str:
         parts = [
-            _wrapped([self.title, *self.facts]),
+            wrapped([self.title, *self.facts]),
             self.grid.lines() if self.grid else [],
-            _wrapped(self.statistics),
-            _wrapped(self.notes),
+            wrapped(self.statistics),
+            wrapped(self.notes),
         ]
         return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
@@ -87,6 +55,7 @@ class Summarised:
     """Prints as its summary, in a terminal and in a notebook."""
 
     def summary(self) -> Summary:
+        """What `print` shows."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -96,86 +65,105 @@ class Summarised:
         return self.summary()._repr_html_()
 
 
-def estimate_grid(corner: str, labels: Sequence[str], columns: Mapping[str, Array], level: float = 0.95) -> Grid:
-    """An estimate table. A row that is not estimable on its own is marked with *, and one without a value says why."""
-    values = {name: column[:MOST_ROWS].tolist() for name, column in columns.items()}
-    estimates, errors, estimable = values["estimate"], values["se"], values["estimable"]
-    digits = list(map(digits_for, estimates, errors))
-    statistic = "z" if all(df == math.inf for df in values["df"]) else "t"
+def cell_texts(header: str, values: Sequence[object], digits: int | Sequence[int] = 4) -> list[str]:
+    """A column as text, in the format that its name calls for. NaN is left blank."""
+
+    def text(value: object, digits: int) -> str:
+        if not isinstance(value, float):
+            return (
+                "" if value is None else ", ".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
+            )
+        if math.isnan(value):
+            return ""
+        if header == "p_value":
+            return p_value(value)
+        return degrees_of_freedom(value) if header == "df" or header.endswith("_df") else number(value, digits)
+
+    return list(map(text, values, [digits] * len(values) if isinstance(digits, int) else digits))
+
+
+def estimate_texts(values: Mapping[str, Sequence[float]], missing: str) -> dict[str, list[str]]:
+    """The columns of an estimate table as text. An estimate and its limits show two digits of its standard error.
+
+    `missing` stands in place of an estimate that is NaN.
+    """
+    estimates = values["estimate"]
+    digits = list(map(digits_for, estimates, values["se"]))
     texts = {
-        "estimate": list(map(number, estimates, digits)),
-        "se": list(map(number, errors)),
-        **({"df": [f"{df:.1f}" for df in values["df"]]} if len({df for df in values["df"] if df == df}) > 1 else {}),
-        statistic: [f"{t:.2f}" if abs(t) < 1e5 else number(t, 3) for t in values["statistic"]],
-        "p": list(map(p_value, values["p_value"])),
-        f"lower {level * 100:g}%": list(map(number, values["lower"], digits)),
-        f"upper {level * 100:g}%": list(map(number, values["upper"], digits)),
+        name: cell_texts(name, column, digits if name in ("estimate", "lower", "upper") else 4)
+        for name, column in values.items()
     }
-    shown = []
-    for row, label in enumerate(labels[:MOST_ROWS]):
-        blank = not math.isfinite(estimates[row])
-        shown.append(shortened(label, 60) + ("" if estimable[row] or blank else " *"))
-        if blank or math.isnan(errors[row]):
-            for column in list(texts.values())[1 if blank else 2 :]:
-                column[row] = ""
-        if math.isnan(estimates[row]):
-            texts["estimate"][row] = "aliased" if corner == "term" else "not estimable"
-    return with_rest(Grid(corner, shown, texts), len(labels))
+    if "statistic" in values:
+        texts["statistic"] = list(map(t_statistic, values["statistic"]))
+    for row, estimate in enumerate(estimates):
+        if math.isnan(estimate):
+            texts["estimate"][row] = missing
+    return texts
+
+
+def folded_rows(count: int, folds: Mapping[str, range]) -> list[int]:
+    """The positions of the rows that remain when each of `folds` is cut down to its first."""
+    rows: list[int] = []
+    start = 0
+    for fold in sorted(folds.values(), key=lambda fold: fold.start):
+        rows += range(start, fold.start + 1)
+        start = fold.stop
+    return [*rows, *range(start, count)]
+
+
+def with_spans(grid: Grid, spans: Mapping[int, tuple[str, str]]) -> Grid:
+    """The grid with some rows, by position, replaced by a label and a text."""
+    labels = [spans[row][0] if row in spans else label for row, label in enumerate(grid.labels)]
+    columns = {
+        header: ["" if row in spans else text for row, text in enumerate(texts)]
+        for header, texts in grid.columns.items()
+    }
+    return replace(grid, labels=labels, columns=columns, spanned={row: text for row, (_, text) in spans.items()})
+
+
+def marked(label: Label, estimate: float, estimable: bool) -> Label:
+    """The label, with the mark if its row has a value that is not estimable on its own."""
+    if estimable or not math.isfinite(estimate):
+        return label
+    return f"{label} {NOT_ESTIMABLE}" if isinstance(label, str) else (*label[:-1], f"{label[-1]} {NOT_ESTIMABLE}")
+
+
+def estimate_grid(
+    corner: str,
+    labels: Sequence[str],
+    columns: Mapping[str, Array],
+    level: float = 0.95,
+    folds: Mapping[str, range] | None = None,
+) -> Grid:
+    """An estimate table as a fit's summary shows it. Each term in `folds` takes one line instead of its rows."""
+    folds = folds or {}
+    rows = folded_rows(len(labels), folds)
+    values = {name: column[rows].tolist() for name, column in columns.items()}
+    texts = estimate_texts(values, "aliased" if corner == "term" else "not estimable")
+    dfs = {df for df in values["df"] if not math.isnan(df)}
+    shown = {
+        "estimate": texts["estimate"],
+        "se": texts["se"],
+        **({"df": texts["df"]} if len(dfs) > 1 else {}),
+        "z" if dfs == {math.inf} else "t": texts["statistic"],
+        "p": texts["p_value"],
+        f"lower {level * 100:g}%": texts["lower"],
+        f"upper {level * 100:g}%": texts["upper"],
+    }
+    names = list(map(marked, (labels[row] for row in rows), values["estimate"], values["estimable"]))
+    spans = {rows.index(own.start): (term, f"{len(own):,} coefficients, in table()") for term, own in folds.items()}
+    return with_spans(Grid(corner, names, shown), spans)
 
 
 def with_rest(grid: Grid, count: int) -> Grid:
-    """The grid with a last row that says how many of `count` it does not show."""
+    """The grid with a last row that says how many of `count` rows it does not show."""
     if count <= len(grid.labels):
         return grid
     labels = [*grid.labels, f"... {count - len(grid.labels):,} more in table()"]
-    return Grid(grid.corner, labels, {header: [*texts, ""] for header, texts in grid.columns.items()})
+    return replace(grid, labels=labels, columns={header: [*texts, ""] for header, texts in grid.columns.items()})
 
 
 def number_grid(corner: str, labels: Sequence[str], columns: Mapping[str, Sequence[object]], digits: int = 4) -> Grid:
-    """Any table of numbers. NaN is left blank."""
-
-    def text(header: str, value: object) -> str:
-        if not isinstance(value, float):
-            return str(value)
-        if math.isnan(value):
-            return ""
-        return (
-            p_value(value)
-            if header == "p_value"
-            else f"{value:.0f}"
-            if header == "df" and value % 1 == 0
-            else number(value, digits)
-        )
-
-    texts = {header: [text(header, value) for value in column[:MOST_ROWS]] for header, column in columns.items()}
+    """The first `MOST_ROWS` rows of any table of numbers."""
+    texts = {header: cell_texts(header, column[:MOST_ROWS], digits) for header, column in columns.items()}
     return with_rest(Grid(corner, labels[:MOST_ROWS], texts), len(labels))
-
-
-def shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most // 2 - 2]}...{text[-(most // 2) + 1 :]}"
-
-
-def printable(text: str) -> str:
-    """Control characters in users' text are shown, not sent to the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def escaped(text: str) -> str:
-    return html.escape(printable(text))
-
-
-def _display_width(text: str) -> int:
-    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
-
-
-def _wrapped(lines: Sequence[str]) -> list[str]:
-    def indent(line: str) -> str:
-        return " " * (len(line) - len(line.lstrip()) + 2)
-
-    return [
-        part
-        for line in lines
-        for part in textwrap.wrap(
-            printable(line), _LINE_WIDTH, subsequent_indent=indent(line), break_long_words=False, break_on_hyphens=False
-        )
-    ]
