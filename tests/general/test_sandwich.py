@@ -169,3 +169,20 @@ def test_more_restrictions_than_clusters_cannot_be_tested():
 def test_bad_options(options, message):
     with pytest.raises(bh.BetahatError, match=message):
         bh.lm("y ~ x", trial()).robust(**options)
+
+
+def test_each_prediction_under_cr2_has_its_own_degrees_of_freedom():
+    data = trial()
+    fit = bh.lm("y ~ x + a", data).robust("CR2", cluster="k")
+    x = fit.design_matrix().to_numpy()
+    se, df = dense_cr2(x, data.y, data.k, x[:6]).T
+    found = fit.predict(data[:6], "confidence")
+    assert np.ptp(df) > 0.5
+    close(found.upper - found.estimate, se * stats.t.ppf(0.975, df))
+
+
+def test_a_robust_glm_with_a_known_dispersion_tests_by_z():
+    data = trial().assign(hit=lambda d: 1 * (d.y > d.y.median()))
+    table = bh.glm("hit ~ x", data, family="binomial").robust("HC1").table()
+    assert np.isinf(table.df).all()
+    close(table.p_value, 2 * stats.norm.sf(table.statistic.abs()))

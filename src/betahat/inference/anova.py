@@ -21,17 +21,17 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def _hypotheses(
+def term_hypotheses(
     layout: Layout, estimates: Estimates, type: int, margins: Callable[[], Margins], factor: Cholesky | None = None
-) -> list[tuple[Hypothesis, Hypothesis]]:
-    """Each term's hypothesis for its sum of squares, and for its test. Under a robust type 2 they differ, as in car."""
-    meat = estimates.covariance.meat if type == 2 else None
-    found = []
+) -> list[Hypothesis]:
+    """Each term's hypothesis, which comes from the design alone and so is the same under every covariance.
+
+    Choosing it to be uncorrelated with the higher terms under an estimated sandwich, as R's car does for type 2,
+    makes the hypothesis depend on the residuals, and the test reject far too often.
+    """
     with blas_threads_for(layout.width):
-        for term in term_tests(layout, estimates, type, margins, factor, brief=estimates.covariance.meat is None):
-            plain = term.without.beyond(term.given)
-            found.append((plain, plain if meat is None else term.without.beyond(term.given, meat)))
-    return found
+        tests = term_tests(layout, estimates, type, margins, factor, brief=estimates.covariance.is_classical)
+        return [term.without.beyond(term.given) for term in tests]
 
 
 def sums_of_squares(
@@ -47,13 +47,13 @@ def sums_of_squares(
     if type == 1 and is_sequential(layout, estimates) and layout.plan.intercept:
         ends, axes = np.cumsum(factor.kept), np.eye(len(effects))
         spans = [slice(ends[columns.start - 1], ends[columns.stop - 1]) for columns in layout.term_columns[1:]]
-        hypotheses = [(own, own) for own in (Hypothesis(axes[:, span], effects[span]) for span in spans)]
+        hypotheses = [Hypothesis(axes[:, span], effects[span]) for span in spans]
     else:
-        hypotheses = _hypotheses(layout, estimates, type, margins, factor)
-    tests = [tested.test(estimates.covariance) for _, tested in hypotheses]
-    lengths = np.array([*(plain.length if plain.df else np.nan for plain, _ in hypotheses), residual[0]])
+        hypotheses = term_hypotheses(layout, estimates, type, margins, factor)
+    tests = [tested.test(estimates.covariance) for tested in hypotheses]
+    lengths = np.array([*(tested.length if tested.df else np.nan for tested in hypotheses), residual[0]])
     lengths[lengths <= estimates.covariance.noise] = 0
-    df = np.array([*(plain.df for plain, _ in hypotheses), residual[1]])
+    df = np.array([*(tested.df for tested in hypotheses), residual[1]])
     with np.errstate(all="ignore"):
         columns = {
             "df": df,
@@ -67,7 +67,7 @@ def sums_of_squares(
 
 
 def wald_table(layout: Layout, estimates: Estimates, type: int, margins: Callable[[], Margins]) -> pd.DataFrame:
-    tests = [tested.test(estimates.covariance) for _, tested in _hypotheses(layout, estimates, type, margins)]
+    tests = [tested.test(estimates.covariance) for tested in term_hypotheses(layout, estimates, type, margins)]
     columns = {
         "df": np.array([test.df[0] for test in tests]),
         "statistic": np.array([test.statistic for test in tests]),

@@ -1,10 +1,14 @@
-"""The covariance of the estimates, in coordinates where the model's own covariance is a multiple of the identity."""
+"""The covariance of the estimates, with the rule that gives its tests their degrees of freedom.
+
+Everything here is in the coordinates u of `Estimates`, where coefficients are coef + root u and the model's own
+covariance of u is a multiple of the identity. The function c'β has the *loadings* a = c' root.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,12 +16,31 @@ from betahat.arrays import Array, row_norms
 from betahat.linalg.panels import blas_threads_on, form_sizes, unit_forms
 
 _NO_INFORMATION = 1e-13
+"""A variance this small, against the terms that were summed to get it, is rounding error."""
 _DEPENDENCE = 1e-14
+"""The squared share of a function in the `unknown` directions that rounding can explain."""
 
 
-class DegreesOfFreedom(Protocol):
+class DfRule(Protocol):
+    """Degrees of freedom that depend on what is tested, such as Satterthwaite's or Kenward and Roger's."""
+
     def of(self, directions: Array) -> Array:
-        """The degrees of freedom of each unit row of `directions`."""
+        """The degrees of freedom of the t statistic of each row of `directions`: loadings of length 1, or 0."""
+
+    def joint(self, directions: Array) -> tuple[float, float]:
+        """The scale λ and the df ν for which λ W / q is about F(q, ν), for the Wald statistic W of q ≥ 2 functions.
+
+        The q rows of `directions` are orthonormal loadings, and their estimates are uncorrelated under the
+        covariance. Either number is NaN where the data allow no such test.
+        """
+
+
+class Wald(NamedTuple):
+    """A Wald statistic W on q functions, where `scale` W / q is referred to F(q, `df`)."""
+
+    statistic: float
+    scale: float
+    df: float
 
 
 @dataclass(frozen=True)
@@ -26,16 +49,30 @@ class Covariance:
 
     scale: float
     df: float
+    """The degrees of freedom of every test where there is no `df_rule`; infinite for z and χ² tests."""
     label: str = "classical"
     meat: Array | None = None
-    """None for the identity."""
+    """None for the identity. A model may adjust its own covariance here, as Kenward and Roger's method does."""
     unknown: Array | None = None
-    """A projection onto directions whose variance the residuals say nothing about."""
-    satterthwaite: DegreesOfFreedom | None = None
+    """Where a `unknown` a' is positive, the residuals say nothing about the variance, and the standard error is NaN."""
+    df_rule: DfRule | None = None
     noise: float = 0.0
     """The rounding error of a function with unit loadings. It matters where `scale` is 0."""
+    is_sandwich: bool = False
+    """Whether it is estimated from the scores and distrusts the model's variances, so that no likelihood applies."""
+
+    @property
+    def is_spherical(self) -> bool:
+        """Whether a standard error is just `scale` times the length of the loadings."""
+        return self.meat is None
+
+    @property
+    def is_classical(self) -> bool:
+        """Whether a test needs only a sum of squares and `df`, and not the directions of its hypothesis."""
+        return self.is_spherical and self.df_rule is None and not self.is_sandwich
 
     def se(self, loadings: Array, norms: Array | None = None) -> Array:
+        """The standard error of each row of `loadings`, whose lengths are `norms`."""
         norms = row_norms(loadings) if norms is None else norms
         if self.meat is None:
             return self.scale * norms
@@ -53,6 +90,7 @@ class Covariance:
         return undefined
 
     def matrix(self, loadings: Array) -> Array:
+        """The covariance matrix of the functions with these loadings."""
         scaled = self.scale * loadings
         with np.errstate(over="ignore"):
             if self.meat is None:
@@ -63,40 +101,56 @@ class Covariance:
         return np.asarray((product + product.T) / 2)
 
     def dfs(self, loadings: Array) -> float | Array:
-        if self.satterthwaite is None:
+        """The degrees of freedom of each row of `loadings`, as one number where all have the same."""
+        if self.df_rule is None:
             return self.df
-        return self.satterthwaite.of(unit_rows(loadings, row_norms(loadings)))
+        return self.df_rule.of(unit_rows(loadings, row_norms(loadings)))
 
     def wald(self, directions: Array, distances: Array) -> tuple[float, float]:
-        """The Wald statistic of `distances` along orthonormal columns, and its degrees of freedom.
+        """The scaled Wald statistic of `distances` along the orthonormal columns of `directions`, and its df.
 
-        The statistic is NaN where the covariance is singular along them.
+        It is NaN where the covariance is singular along them. A classical covariance ignores `directions`.
         """
+        statistic, scale, df = self.wald_parts(directions, distances)
+        return scale * statistic, df
+
+    def wald_parts(self, directions: Array, distances: Array) -> Wald:
+        """As `wald`, with the statistic and its scale apart."""
         if not len(distances):
-            return math.nan, self.df
+            return Wald(math.nan, 1.0, self.df)
         if self.scale == 0:
-            return (math.inf if row_norms(distances[None])[0] > self.noise else math.nan), self.df
+            return Wald(math.inf if row_norms(distances[None])[0] > self.noise else math.nan, 1.0, self.df)
         standard = distances / self.scale
         if self.meat is None:
-            return float(standard @ standard), self.df
+            return Wald(float(standard @ standard), *self._joint(directions.T))
         if not np.isfinite(along := directions.T @ self.meat @ directions).all():
-            return math.nan, self.df
+            return Wald(math.nan, 1.0, self.df)
         shares, axes = np.linalg.eigh(along)
         unit = (directions @ axes).T
         if self._undefined(unit, np.ones(len(unit)), shares).any():
-            return math.nan, self.df
-        statistic = float(np.square(axes.T @ standard) @ (1 / shares))
-        return statistic, self.df if self.satterthwaite is None else _joint_df(self.satterthwaite.of(unit))
+            return Wald(math.nan, 1.0, self.df)
+        return Wald(float(np.square(axes.T @ standard) @ (1 / shares)), *self._joint(unit))
+
+    def _joint(self, directions: Array) -> tuple[float, float]:
+        if self.df_rule is None:
+            return 1.0, self.df
+        if len(directions) == 1:
+            return 1.0, float(self.df_rule.of(directions)[0])
+        return self.df_rule.joint(directions)
 
 
-def _joint_df(dfs: Array) -> float:
-    """The F distribution with the mean of the average of these squared t's (Fai and Cornelius, 1996)."""
+def fai_cornelius_df(dfs: Array) -> float:
+    """The df of the F distribution that has the mean of the average of squared t's with these degrees of freedom.
+
+    This is Fai and Cornelius's (1996) rule for a joint test. It depends on how the hypothesis is split into t's.
+    """
     if len(dfs) == 1 or dfs.min() <= 2:
         return float(dfs.min())
-    mean = float(np.sum(dfs / (dfs - 2)))
-    return 2 * mean / (mean - len(dfs))
+    mean = float(np.sum(1 / (1 - 2 / dfs)))
+    return 2 * mean / (mean - len(dfs)) if mean > len(dfs) else math.inf
 
 
 def unit_rows(matrix: Array, norms: Array) -> Array:
+    """The rows of `matrix` divided by their `norms`. A row of zeros stays."""
     unit: Array = matrix / np.where(norms > 0, norms, 1)[:, None]
     return unit

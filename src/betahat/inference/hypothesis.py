@@ -68,19 +68,20 @@ class Hypothesis:
         sizes = None if space.fixed_below is None else np.abs(matrix) @ np.abs(space.coef) + np.abs(sides)
         return Hypothesis.of(space.loadings(matrix), matrix @ space.coef - sides, sizes)
 
-    def beyond(self, weaker: Hypothesis, meat: Array | None = None) -> Hypothesis:
-        """What this hypothesis adds to one that it implies, uncorrelated with it under `meat`."""
+    def beyond(self, weaker: Hypothesis) -> Hypothesis:
+        """What this hypothesis adds to one that it implies: the part orthogonal to it."""
         if not weaker.df or not self.consistent:
             return self
         if isinstance(weaker, Remainder):
             return Remainder.of_step(self.step, self.df).beyond(weaker)
-        overlap = self.directions.T @ (weaker.directions if meat is None else meat @ weaker.directions)
+        overlap = self.directions.T @ weaker.directions
         rest = qr(overlap, "full")[0][:, weaker.df :]
         return Hypothesis(self.directions @ rest, rest.T @ self.distances)
 
     def test(self, covariance: Covariance, quiet: bool = False) -> Test:
+        """The Wald test under `covariance`. Unless `quiet`, it warns where a sandwich gives no test."""
         statistic, df = covariance.wald(self.directions, self.distances)
-        if covariance.meat is not None and self.df and math.isnan(statistic) and not quiet:
+        if not covariance.is_spherical and self.df and math.isnan(statistic) and not quiet:
             warn(UNDEFINED_VARIANCE)
         return Test.wald(statistic if self.consistent else math.nan, self.df, df)
 
@@ -100,7 +101,7 @@ class Remainder(Hypothesis):
     def df(self) -> int:
         return self.count
 
-    def beyond(self, weaker: Hypothesis, meat: Array | None = None) -> Hypothesis:
+    def beyond(self, weaker: Hypothesis) -> Hypothesis:
         return Remainder.of_step(self.step - weaker.step, self.df - weaker.df)
 
 

@@ -104,7 +104,7 @@ class LeastSquares:
 
     def overall_test(self, covariance: Covariance, quiet: bool = False) -> Test:
         """Against the constant alone, or against 0. NaN where restrictions exclude that model."""
-        if self.restriction is None and covariance.meat is None:
+        if self.restriction is None and covariance.is_classical:
             count = len(self.effects) - self.centred
             statistic, df = covariance.wald(np.empty(0), self.explained() if count else np.empty(0))
             return Test.wald(statistic, count, df)

@@ -53,13 +53,14 @@ class Predictor:
 
     @cached_property
     def _rotation(self) -> Rotation | None:
-        return None if self.estimates.covariance.satterthwaite else Rotation.by(self.estimates.working.root)
+        return None if self.estimates.covariance.df_rule else Rotation.by(self.estimates.working.root)
 
     @property
     def _needs_loadings(self) -> bool:
         """Whether a standard error takes more than a row's length in orthonormal coordinates."""
-        space = self.estimates.working
-        return self.level is not None and (self.estimates.covariance.meat is not None or space.fixed_below is not None)
+        if self.level is None:
+            return False
+        return not self.estimates.covariance.is_classical or self.estimates.working.fixed_below is not None
 
     @property
     def extra(self) -> Sequence[str]:

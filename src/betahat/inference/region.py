@@ -42,7 +42,7 @@ class ConfidenceRegion:
         if values.shape != self.center.shape:
             raise BetahatError(f"The point needs {len(self.center)} coordinates: {', '.join(self.labels)}.")
         hypothesis = Hypothesis.of(self._loadings, self.center - values, np.abs(self.center) + np.abs(values))
-        statistic = self._estimates.covariance.wald(hypothesis.directions, hypothesis.distances)[0]
+        statistic = self._estimates.covariance.wald_parts(hypothesis.directions, hypothesis.distances).statistic
         return hypothesis.consistent and (statistic <= self.radius**2 or bool((values == self.center).all()))
 
     def plot(self, ax: Axes | None = None) -> Figure:
@@ -69,13 +69,13 @@ def confidence_region(estimates: Estimates, statements: Statements, level: float
     check_probability("level", level)
     functions = require_estimable(estimates, statements)
     hypothesis = read_hypothesis(estimates, replace(statements, targets=functions.values), contradictions=False)
-    statistic, df = estimates.covariance.wald(hypothesis.directions, hypothesis.distances)
-    if math.isnan(statistic) and estimates.covariance.scale != 0:
+    statistic, scale, df = estimates.covariance.wald_parts(hypothesis.directions, hypothesis.distances)
+    if math.isnan(statistic * scale) and estimates.covariance.scale != 0:
         raise BetahatError(
             f"The fit has no covariance for {statements.named()} together, so there is no region. "
             "Check their standard errors with estimate(), and ask for fewer functions."
         )
-    radius = math.sqrt(hypothesis.df * f_critical(1 - level, hypothesis.df, df))
+    radius = math.sqrt(hypothesis.df * f_critical(1 - level, hypothesis.df, df) / scale)
     covariance = estimates.covariance.matrix(functions.loadings)
     return ConfidenceRegion(
         tuple(map(str, statements.labels)), functions.values, covariance, radius, level, functions.loadings, estimates

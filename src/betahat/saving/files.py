@@ -118,6 +118,9 @@ def _encode(value: Any) -> Any:
         return {"type": "sparse", "entries": _encode([entries.data, entries.row, entries.col, entries.shape])}
     if isinstance(value, Estimates):
         value = value.with_covariance(value.covariance)
+    if isinstance(value, Covariance):
+        fields = {name: _encode(getattr(value, name)) for name in ("scale", "df", "label", "meat", "unknown", "noise")}
+        return {"type": "covariance", **fields, "satterthwaite": _encode(value.df_rule)}
     return {
         "type": _NAMES[type(value)],
         **{field.name.lstrip("_"): _encode(getattr(value, field.name)) for field in dataclasses.fields(value)},
@@ -141,6 +144,8 @@ def _decode(value: Any, design: Design | None = None) -> Any:
         return dict(_decode(value["items"], design))
     if kind in ("design", "basis") and design is not None:
         return design if kind == "design" else design.schema.basis
+    if kind == "covariance":
+        value = {**value, "df_rule": value["satterthwaite"], "is_sandwich": value["meat"] is not None}
     return _TYPES[kind](
         **{field.name: _decode(value[field.name.lstrip("_")], design) for field in dataclasses.fields(_TYPES[kind])}
     )

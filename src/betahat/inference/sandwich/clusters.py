@@ -14,7 +14,7 @@ from betahat.data.columns import Categories, as_categories, concatenate
 from betahat.data.levels import ByLevel, Levels
 from betahat.data.source import per_row_options
 from betahat.errors import BetahatError, DataError
-from betahat.inference.covariance import Covariance, DegreesOfFreedom
+from betahat.inference.covariance import Covariance, DfRule, fai_cornelius_df
 from betahat.inference.sandwich.scores import LEVERAGE_ONE, Scores
 from betahat.linalg.bordered import Bordered
 from betahat.linalg.cells import Cells
@@ -100,7 +100,7 @@ def cluster_covariance(scores: Scores, kind: str, cluster: Any) -> Covariance:
     meat = cross_product(grouped_sums(spectra.clusters, spectra.count, spectra.vectors.T, stretched))
     unknown = cross_product(spectra.vectors[lost].T) if lost.any() else None
     label = f"{kind}, {spectra.count:,} clusters by {clustering.label()}"
-    degrees: DegreesOfFreedom | None = None
+    degrees: DfRule | None = None
     if kind == "CR2":
         degrees = spectra.quartic() if scores.rank <= QUARTIC_RANK else spectra
     return Covariance(scores.scale, spectra.count - 1, label, meat, unknown, degrees)
@@ -170,6 +170,9 @@ class Spectra:
                 dfs[i] = own.sum() ** 2 / (own @ own + across)
         return dfs
 
+    def joint(self, directions: Array) -> tuple[float, float]:
+        return 1.0, fai_cornelius_df(self.of(directions))
+
     def quartic(self) -> Quartic:
         """The same degrees of freedom from totals over the clusters, which hold nothing of single rows."""
         rank = self.vectors.shape[1]
@@ -203,6 +206,9 @@ class Quartic:
             with np.errstate(all="ignore"):
                 dfs.append((outer @ self.total) ** 2 / np.einsum("ij,ij->i", outer @ self.form, outer))
         return np.concatenate(dfs)
+
+    def joint(self, directions: Array) -> tuple[float, float]:
+        return 1.0, fai_cornelius_df(self.of(directions))
 
 
 class _Eigenpairs(NamedTuple):

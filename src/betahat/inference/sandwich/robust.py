@@ -52,7 +52,7 @@ def robust_covariance(scores: Callable[[], Scores], kind: str | None, cluster: A
     # Residuals that are all zero, or all forced to be, leave nothing to estimate a variance from.
     if model.scale == 0 or model.nobs <= model.rank:
         return replace(model.classical, label=covariance.label, df=covariance.df)
-    return covariance
+    return replace(covariance, is_sandwich=True)
 
 
 def leverage_divisor(kind: str, leverage: Array, rows_per_column: float) -> Array:
