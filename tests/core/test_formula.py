@@ -136,7 +136,7 @@ def test_names_of_any_script_and_in_backticks():
         ("~ x", "no response"),
         ("y ~ 2 * x", "I()"),
         ("y ~ (x", "')'"),
-        ("y ~ x | a", "does not join"),
+        ("y ~ x & a", "does not join"),
         ("y ~ y + x", "response"),
         ("y ~ C(a, coding='hot')", "coding"),
         ("y ~ poly(x, 2.5)", "whole number"),

@@ -24,7 +24,10 @@ def _identity(width: int) -> Array:
 
 
 class Basis:
-    """Z = X M, so Z's coefficients θ are β = M θ. Both span the same space."""
+    """Z = X M, so Z's coefficients θ are β = M θ. Both span the same space.
+
+    Beside absorbed effects, which span the constant, each column of Z differs from that of X M by a constant.
+    """
 
     def __init__(self, layout: Layout, shifts: Sequence[float], scales: Sequence[float]) -> None:
         self._layout = layout

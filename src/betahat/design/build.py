@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,17 @@ from betahat.data.table import Table
 from betahat.design.centring import choose_centring
 from betahat.design.design import Design
 from betahat.design.first_pass import Survey
+from betahat.design.parts import Parts, evaluate_grouping, grouping_column, raw_reader
 from betahat.design.reader import Reader, overflow_error
 from betahat.design.schema import Schema, block_rows, fits_densely
 from betahat.design.structure import structure_of
 from betahat.design.variables import evaluate_factor, factor_column
 from betahat.errors import DataError, FormulaError, listing, suggestion, warn
-from betahat.formula.evaluate import CONSTANTS, FACTOR_CALLS, Evaluator, State, learn
-from betahat.formula.plan import Plan, names_used, plan_of
+from betahat.formula.evaluate import CONSTANTS, FACTOR_CALLS, Evaluator, State, column_nodes, learn
+from betahat.formula.parts import Formula, parse_formula, random_nodes, refusal
+from betahat.formula.plan import Plan, names_used, parts_of, plan_of
 from betahat.formula.syntax import quote
-from betahat.formula.terms import MAX_LEVELS, Formula, parse_formula
+from betahat.formula.terms import MAX_LEVELS
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.panels import symmetric_form
 from betahat.linalg.products import cross_product
@@ -53,14 +55,25 @@ def formula_and_source(
     if parsed.left is None and response != "none":
         raise FormulaError(f"The formula {formula!r} has no response. Name one before '~', as in 'y ~ x'.")
     if not intercept:
-        parsed = parse_formula(f"{formula} - 1")
+        parsed = parsed.without_intercept()
     names = parsed.names if response != "none" else [node.value for node in parsed.predictor_nodes]
     wanted = [name for name in names if name not in CONSTANTS]
     return parsed, open_source(data, [*wanted, *(option for option in options if isinstance(option, str))])
 
 
-def make_plan(formula: Formula, source: Source, response: str, not_in_dot: Sequence[str] = ()) -> tuple[Plan, Chunk]:
-    """The plan for this source's kinds of column, and the sample of rows that showed them."""
+def make_plan(
+    formula: Formula, source: Source, response: str, not_in_dot: Sequence[str] = (), parts: Collection[str] = ()
+) -> tuple[Plan, Chunk]:
+    """The plan for this source's kinds of column, and the sample of rows that showed them.
+
+    A formula with further `parts` than those named is refused.
+    """
+    for part in parts_of(formula):
+        if part not in parts:
+            raise refusal(formula, part)
+    groups = [node for term in formula.absorbed for node in term.grouping.factors]
+    groups += [node.args[-1] for node in random_nodes(formula.right)]
+    group_names = {name.value for node in groups for name in column_nodes(node)}
     available = set(source.names)
     if not available.issuperset(formula.names):
         for node in formula.predictor_nodes if response == "none" else formula.response_nodes + formula.predictor_nodes:
@@ -68,16 +81,16 @@ def make_plan(formula: Formula, source: Source, response: str, not_in_dot: Seque
                 raise node.error(f"The data have no column {node.value!r}. {suggestion(node.value, source.names)}")
     dot: tuple[str, ...] = ()
     if formula.has_dot:
-        taken = {*not_in_dot, *(node.value for node in formula.response_nodes)}
+        further = (name.value for node in formula.further_nodes for name in column_nodes(node))
+        taken = {*not_in_dot, *group_names, *further, *(node.value for node in formula.response_nodes)}
         dot = tuple(name for name in source.names if name not in taken)
     used = [name for name in names_used(formula, dot, response) if name in available]
     if source.paths:
         calls = (node for side in (formula.left, formula.right) if side for node in side.walk())
-        source.expect(
-            strict=set(used) - {node.args[0].value for node in calls if node.calls(*FACTOR_CALLS) and node.args}
-        )
+        factors = {node.args[0].value for node in calls if node.calls(*FACTOR_CALLS) and node.args}
+        source.expect(strict=set(used) - factors - group_names)
     if isinstance(source, Table) and not source.paths and source.size > _LONG_TABLE:
-        _refuse_identifiers(formula, dot, response, source, used)
+        _refuse_identifiers(formula, dot, response, source, [name for name in used if name not in group_names])
     sample = source.sample(used)
     categorical = frozenset(name for name, column in sample.columns.items() if isinstance(column, Categories))
     return plan_of(formula, dot, categorical, response), sample
@@ -114,6 +127,7 @@ def make_reader(
     if freq is not None:
         source, freq = source.with_option("freq", freq)
     structure = structure_of(plan)
+    required = list(dict.fromkeys([*required, *filter(source.holds, plan.part_names)]))
     state = learn(plan.transforms, source) if state is None else state
     whole = source.chunk(list(sample.columns)) if isinstance(source, Table) and source.size > sample.size else sample
     reader = Reader(structure, state, choose_centring(structure, state, sample, whole), weights, freq, tuple(required))
@@ -123,6 +137,8 @@ def make_reader(
                 with np.errstate(all="ignore"):
                     factor = evaluate_factor(spec, Evaluator(whole.columns, state))
                 source = source.attach(factor_column(spec), factor)
+        for grouping in plan.groupings:
+            source = source.attach(grouping_column(grouping), evaluate_grouping(grouping, whole.columns, state))
     return reader, source
 
 
@@ -136,15 +152,17 @@ def build_design(
     response: str = "numbers",
     required: Sequence[str] = (),
     load: bool = False,
+    parts: Collection[str] = (),
 ) -> Design:
     """The design of `(formula, data)` or `(y, X)`. A row with a gap in a `required` column is left out too.
 
-    `load` suits a model that needs all its rows at once.
+    `load` suits a model that needs all its rows at once. `parts` names what the model takes beside the fixed part,
+    among "absorbed", "random" and "instruments". A row with a gap in any part is left out of all.
     """
     parsed, source = formula_and_source(formula, data, intercept, (weights, freq, *required), response)
     for name in required:
         source.with_option("the column", name)
-    plan, sample = make_plan(parsed, source, response)
+    plan, sample = make_plan(parsed, source, response, parts=parts)
     if len(plan.responses) > (2 if response == "any" else 1):
         raise FormulaError(
             "This model takes one response, or binomial cbind(successes, failures). Only lm() takes several."
@@ -159,7 +177,7 @@ def build_design(
 def rebuild_design(design: Design, formula: str) -> Design:
     """Another formula on the same rows, with the same weights and the constants already learnt."""
     reader, source = design.schema.reader, design.source
-    plan, sample = make_plan(parse_formula(formula), source, "numbers")
+    plan, sample = make_plan(parse_formula(formula), source, "numbers", parts=parts_of(design.plan.formula))
     required = [name for name in reader.columns_used(source.names) if name in design.counts.missing]
     return survey_design(*make_reader(plan, source, sample, reader.weights, reader.freq, required, reader.state))
 
@@ -233,4 +251,15 @@ def _design(schema: Schema, source: Source, survey: Survey, products: Array) -> 
     for spec, levels in zip(schema.plan.factors, schema.levels, strict=False):
         if len(levels) >= 10 and spec.label == spec.values.value and not source.paths:
             _warn_of_stray_words(spec.label, levels)
-    return Design(schema, source, survey.counts, moments, survey.checksum)
+    levels_of_effects = [_effect_levels(effects, schema.reader, source) for effects in schema.plan.random_plans]
+    parts = Parts(schema.plan, schema.reader.state, levels_of_effects)
+    return Design(schema, source, survey.counts, moments, survey.checksum, parts)
+
+
+def _effect_levels(effects: Plan, fixed: Reader, source: Source) -> list[tuple[Level, ...]]:
+    """The levels of the factors before a random term's bar, on the rows used. This takes a pass if there are any."""
+    if not effects.factors:
+        return []
+    reader = raw_reader(effects, fixed.state, fixed.columns_used(source.names), fixed.weights)
+    survey = source.reduce(reader.columns_read(source), lambda chunk: Survey.of_chunk(reader, chunk, False))
+    return survey.final_levels(reader.factor_specs, None)[0]

@@ -17,6 +17,7 @@ from betahat.data.table import Table
 from betahat.design.centring import Centring
 from betahat.design.checksum import Checksum
 from betahat.design.first_pass import RowCounts
+from betahat.design.parts import Parts, grouping_column
 from betahat.design.schema import Schema
 from betahat.errors import ChangedDataError, DataError
 from betahat.linalg.bordered import check_dense
@@ -30,10 +31,17 @@ class Design(Rows):
     _trusted = False
 
     def __init__(
-        self, schema: Schema, source: Source | None, counts: RowCounts, moments: Moments, checksum: Checksum | None
+        self,
+        schema: Schema,
+        source: Source | None,
+        counts: RowCounts,
+        moments: Moments,
+        checksum: Checksum | None,
+        parts: Parts | None = None,
     ) -> None:
         self.schema = schema
         self.plan = schema.plan
+        self.parts = parts or Parts(schema.plan, schema.reader.state)
         self.counts = counts
         self.count = counts.used
         self.moments = moments
@@ -63,7 +71,12 @@ class Design(Rows):
         return self._source if isinstance(self._source, Table) else None
 
     def columns_read(self) -> list[str]:
-        return self.schema.reader.columns_read(self.source)
+        return list(dict.fromkeys([*self.schema.reader.columns_read(self.source), *self.part_columns()]))
+
+    def part_columns(self) -> list[str]:
+        """The columns that every block carries in `extra`, for `parts` to read."""
+        names = [*self.plan.part_names, *map(grouping_column, self.plan.groupings)]
+        return [name for name in names if self.source.holds(name)]
 
     def reduce(
         self,
@@ -76,7 +89,7 @@ class Design(Rows):
         dense: bool = False,
     ) -> Result:
         """As `Rows.reduce`; `dense` suits a task that needs the dummy columns anyway."""
-        schema = self.schema
+        schema, extra = self.schema, [*extra, *self.part_columns()]
         coded = not dense and schema.prefers_codes(self.count)
         if dense:
             check_dense(schema.layout.width)
@@ -139,7 +152,7 @@ class Design(Rows):
             return HeldRows(self.reduce(lambda block: [block]), table)
         if table is None or not just_read:
             return self
-        rows = Design(self.schema, table, self.counts, self.moments, None)
+        rows = Design(self.schema, table, self.counts, self.moments, None, self.parts)
         rows._trusted = True
         return rows
 
@@ -179,7 +192,7 @@ class Design(Rows):
         shifts, scales, targets = reader.centring.shifts, reader.centring.scales, reader.centring.targets
         centring = Centring([0.0] * len(shifts), [1.0] * len(scales) if unscaled else scales, [0.0] * len(targets))
         schema = Schema(replace(reader, centring=centring), self.schema.levels)
-        return Design(schema, self.source, self.counts, self.moments, None)
+        return Design(schema, self.source, self.counts, self.moments, None, self.parts)
 
     def in_column_order(self) -> Design:
         """The design with a factor that takes the columns from left to right, even where some could be absorbed."""

@@ -126,7 +126,7 @@ class Layout:
 
     def express(self, wanted: dict[int, str], monomial: Monomial) -> tuple[Array, Array, Array]:
         """Factor columns times a monomial as combinations of design columns: (design column, wanted column, weight)."""
-        parts = []
+        parts = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))]
         for place, kinds in self.structure.routes(wanted, monomial) or ():
             piece = self.plan.pieces[place]
             supplied = self.structure.kinds(piece)

@@ -52,6 +52,19 @@ class Schema:
         """The schema for rows without a response or weights."""
         return Schema(replace(self.reader, weights=None, freq=None, required=(), responds=False), self.levels)
 
+    @cached_property
+    def constants(self) -> Array:
+        """The c of Z = X M + 1 c', so that X β = Z θ - c'θ. It is 0 unless absorbed effects span the constant."""
+        layout, centring = self.layout, self.reader.centring
+        # Z and X on a row in which every number is 0 and every factor has its first level.
+        origin = -np.multiply(centring.shifts, centring.scales)
+        values = np.zeros((layout.structure.height, 2))
+        values[layout.structure.unit] = 1
+        for row, monomial in enumerate(layout.structure.monomials):
+            values[row, 0] = np.prod([origin[base] ** power for base, power in monomial])
+        working, raw = layout.augmented(values, [np.zeros(2, np.intp)] * len(layout.codings))[: layout.width].T
+        return np.asarray(working - self.basis.functions_to_working(raw))
+
     def prefers_codes(self, rows: int) -> bool:
         width = self.layout.width
         cheaper = 1.5 * self.reader.structure.sums_per_row < 20 + 2 * width + width**2 / 100

@@ -33,7 +33,7 @@ class Structure:
         self._providers: dict[Monomial, list[int]] = {}
         for place, piece in enumerate(plan.pieces):
             self._providers.setdefault(piece.monomial, []).append(place)
-        self.spans_constant = () in self._providers
+        self.spans_constant = () in self._providers and not plan.absorbed
         self.centred = self._centred()
         self.degree = max((sum(power for _, power in monomial) for monomial in own), default=0)
         self.has_powers = any(power > 1 for monomial in own for _, power in monomial)
@@ -42,8 +42,13 @@ class Structure:
         return structure_of, (self.plan,)
 
     def routes(self, wanted: dict[int, str], monomial: Monomial) -> list[Route] | None:
-        """Pieces whose columns add up to the `wanted` factor columns times `monomial`, if the model spans them."""
+        """Pieces whose columns add up to the `wanted` factor columns times `monomial`, if the model spans them.
+
+        Absorbed effects span the constant, which then takes no piece.
+        """
         needed = {factor for factor, kind in wanted.items() if kind != "absent"}
+        if self.plan.absorbed and not needed and not monomial:
+            return []
         for place in self._providers.get(monomial, ()):
             piece = self.plan.pieces[place]
             if needed <= set(piece.factors) and all(
@@ -54,8 +59,8 @@ class Structure:
         if factor is None:
             return None
         with_contrasts = self.routes({**wanted, factor: "contrast"}, monomial)
-        without = with_contrasts and self.routes({**wanted, factor: "absent"}, monomial)
-        return with_contrasts + without if with_contrasts and without else None
+        without = None if with_contrasts is None else self.routes({**wanted, factor: "absent"}, monomial)
+        return None if with_contrasts is None or without is None else with_contrasts + without
 
     @staticmethod
     def kinds(piece: Piece) -> dict[int, str]:
@@ -83,7 +88,7 @@ class Structure:
         places = [place for place, base in enumerate(bases) if base.column is None]
         nodes = [*(bases[place].node for place in places), *responses]
         places += range(len(bases), len(bases) + len(responses))
-        return places, nodes, self.centred + [self.spans_constant] * len(responses)
+        return places, nodes, self.centred + [self.spans_constant or bool(self.plan.absorbed)] * len(responses)
 
     def expansions(self, monomial: Monomial) -> Iterator[tuple[Monomial, Monomial, int]]:
         """The lower-order parts of a product of shifted bases: what stays, the powers of the shifts, the binomial."""

@@ -13,8 +13,9 @@ from betahat.data.columns import level_label
 from betahat.errors import DataError, suggestion
 from betahat.formula.arguments import bind, constant, constants
 from betahat.formula.evaluate import FACTOR_CALLS, column_nodes, is_logical
+from betahat.formula.parts import Formula, parse_formula, random_nodes
 from betahat.formula.syntax import Node
-from betahat.formula.terms import MAX_LEVELS, Formula, expand, too_large
+from betahat.formula.terms import MAX_LEVELS, Expansion, RandomTerm, expand, too_large
 from betahat.formula.transforms import MAX_DEGREE, TRANSFORMS, Polynomial, transform_of
 
 CODINGS = ("treatment", "sum", "helmert", "poly", "full")
@@ -106,7 +107,11 @@ class Plan:
         self.factors: list[FactorSpec] = []
 
         expansion = _expansion(formula, dot)
-        self.intercept = expansion.intercept
+        self.absorbed, self.random = formula.absorbed, expansion.random
+        self.intercept = expansion.intercept and not self.absorbed
+        """Whether a column holds the constant. Absorbed effects span it, so they take the intercept's place."""
+        self.random_plans = tuple(_effects_plan(term, categorical) for term in self.random)
+        self.groupings = (*(term.grouping for term in self.absorbed), *(term.grouping for term in self.random))
         for offset in expansion.offsets:
             bind(offset, ())
         self.offsets = tuple(offset.args[0] for offset in expansion.offsets)
@@ -130,7 +135,10 @@ class Plan:
         self.predictor_names = _names(self.predictor_nodes)
         answers = (self.response_factor.values,) if self.response_factor else self.responses
         self.response_names = _names(answers)
-        calls = (inner for node in (*self.predictor_nodes, *answers) for inner in node.walk())
+        parts = _part_nodes(formula, expansion)
+        self.part_names = _names(parts)
+        """The columns that the absorbed, random and instrument parts read."""
+        calls = (inner for node in (*self.predictor_nodes, *answers, *parts) for inner in node.walk())
         self.transforms = tuple({node.key: node for node in calls if node.calls(*TRANSFORMS)}.values())
         calculations = (*(base.node for base in self.bases), *(f.values for f in self.factors), *self.offsets, *answers)
         self.calculated_names = _names(node for node in calculations if node.kind != "name")
@@ -153,8 +161,9 @@ class Plan:
     def formula_text(self, response: str | None = None, terms: Sequence[str] | None = None) -> str:
         """The formula with another response or other terms."""
         parts = [term.text for term in self.terms if term.variables] if terms is None else list(terms)
-        parts = [*([] if self.intercept else ["0"]), *parts, *(f"offset({node.text})" for node in self.offsets)]
-        return f"{response or self.response_text} ~ {' + '.join(parts) or '1'}"
+        parts += [*(f"offset({node.text})" for node in self.offsets), *(term.text for term in self.random)]
+        fixed = " + ".join(parts if self.intercept or self.absorbed else ["0", *parts]) or "1"
+        return f"{response or self.response_text} ~ {fixed} {self.formula.further_text}".rstrip()
 
     def check_size(self, level_counts: Sequence[int], qualifier: str = "", rows: float = math.inf) -> int:
         """The number of columns, if that is within the limit. Nearly as many as `rows` give an identifier away."""
@@ -228,7 +237,7 @@ class Plan:
         """
         coded = [Term("Intercept", (), (), ())] if self.intercept else []
         earlier: dict[frozenset[Variable], dict[frozenset[int], None]] = {frozenset(): {frozenset(): None}}
-        needs_constant = not self.intercept
+        needs_constant = not self.intercept and not self.absorbed
         for variables in terms:
             factors = tuple(variable.factor for variable in variables if variable.factor is not None)
             alike = earlier.setdefault(frozenset(v for v in variables if v.factor is None), {})
@@ -266,7 +275,30 @@ def names_used(formula: Formula, dot: tuple[str, ...], response: str) -> tuple[s
     expansion = _expansion(formula, dot)
     used = sorted({i for term in expansion.terms for i in term})
     left = () if formula.left is None or response == "none" else (formula.left,)
-    return _names([*left, *(expansion.variables[i] for i in used), *expansion.offsets])
+    parts = _part_nodes(formula, expansion)
+    return _names([*left, *(expansion.variables[i] for i in used), *expansion.offsets, *parts])
+
+
+def parts_of(formula: Formula) -> list[str]:
+    """Which of "instruments", "random" and "absorbed" the formula has."""
+    found = {
+        "instruments": formula.instruments is not None,
+        "random": bool(random_nodes(formula.right)),
+        "absorbed": bool(formula.absorbed),
+    }
+    return [part for part, present in found.items() if present]
+
+
+def _part_nodes(formula: Formula, expansion: Expansion) -> list[Node]:
+    random = [node for term in expansion.random for node in (term.effects, *term.grouping.factors)]
+    return [*random, *formula.further_nodes]
+
+
+def _effects_plan(term: RandomTerm, categorical: frozenset[str]) -> Plan:
+    plan = plan_of(parse_formula(f"~ {term.effects.text}"), (), categorical, "none")
+    if not plan.terms or plan.offsets or plan.random:
+        raise term.effects.error("A random term needs effects before its bar, as in (1 | g) or (0 + x | g).")
+    return plan
 
 
 def _names(nodes: Iterable[Node]) -> tuple[str, ...]:

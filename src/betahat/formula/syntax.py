@@ -20,14 +20,15 @@ _TOKEN = re.compile(
     |(?P<name>{NAME_CHARACTER}+)
     |(?P<quoted>`(?:[^`\\]|\\.)*`)
     |(?P<text>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')
-    |(?P<symbol>\*\*|%in%|%%|[<>=!]=|[-+*/^:~(),=<>&|!\[\]])
+    |(?P<symbol>\*\*|\|\||%in%|%%|[<>=!]=|[-+*/^:~(),=<>&|!\[\]])
     |(?P<end>\Z)
     |(?P<stray>.))""",
     re.VERBOSE | re.DOTALL,
 )
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+BARS = ("|", "||")
 _PRECEDENCE = {
-    "|": 1,
+    **dict.fromkeys(BARS, 1),
     "&": 2,
     **dict.fromkeys(COMPARISONS, 4),
     "+": 5,
@@ -44,7 +45,7 @@ _PREFIX = {"!": 3, "+": 9, "-": 9}
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Node:
-    """A number, text, name, call, list, prefix operator, or chain of operators of equal precedence."""
+    """A number, text, name, call, subscript, prefix operator, or chain of operators of equal precedence."""
 
     kind: str
     value: Any
@@ -124,6 +125,9 @@ def read_token(source: str, position: int) -> Token:
 class Parser:
     """Reads expressions from one text, left to right."""
 
+    takes_subscripts = False
+    """Whether `firm[t]` may be read. It has a meaning only among absorbed terms."""
+
     def __init__(self, source: str) -> None:
         if len(source) > MAX_LENGTH:
             raise FormulaError(f"The text is longer than the limit of {MAX_LENGTH:,} characters. Use '.'.")
@@ -165,6 +169,11 @@ class Parser:
             raise self.error(f"The nesting is deeper than the limit of {MAX_DEPTH}. Simplify the expression.")
         start = self.token.start
         left = self._operand()
+        if self.takes_subscripts and self.accept("["):
+            inside = self._call("c", start, "]")
+            if not inside.args or inside.keywords:
+                raise inside.error("Name the slope's column in the brackets, as in firm[t].")
+            left = self._node("subscript", "[", f"{left.key}[{inside.key}]", start, (left, *inside.args))
         while (precedence := self._precedence()) > lowest:
             operators, operands = [], [left]
             while self._precedence() == precedence:
@@ -179,6 +188,10 @@ class Parser:
     def arithmetic(self) -> Node:
         """An expression that stops at a comparison."""
         return self.expression(_PRECEDENCE["<"])
+
+    def up_to_bar(self) -> Node:
+        """An expression that stops at a bar outside parentheses."""
+        return self.expression(_PRECEDENCE["|"])
 
     def _precedence(self) -> int:
         return _PRECEDENCE.get(self.token.text, 0) if self.token.kind == "symbol" else 0

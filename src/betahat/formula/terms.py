@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
 from itertools import chain
 
 from betahat.arrays import MAX_COLUMNS
 from betahat.errors import FormulaError
-from betahat.formula.evaluate import column_nodes
-from betahat.formula.syntax import Node, Parser, name_node
+from betahat.formula.parts import Formula as Formula
+from betahat.formula.parts import Grouping, is_random
+from betahat.formula.parts import parse_formula as parse_formula
+from betahat.formula.syntax import Node, name_node
 
 MAX_LEVELS = 250_000
 _MAX_PRODUCTS = 2_000_000
@@ -20,46 +21,26 @@ Terms = dict[Term, None]
 """An ordered set."""
 
 
-@dataclass(frozen=True, eq=False)
-class Formula:
-    text: str
-    left: Node | None
-    right: Node
-    right_text: str
+@dataclass(frozen=True)
+class RandomTerm:
+    """Effects that vary over the levels of one grouping. `(x | a/b)` makes two, for `a` and for `a:b`."""
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return parse_formula, (self.text,)
+    grouping: Grouping
+    effects: Node
+    """What stands before the bar. Like a formula's right side, it has an intercept unless that is removed."""
+    correlated: bool
+    """False for `(x || g)`, in which each coded column has a variance and there are no covariances."""
 
-    @cached_property
-    def has_dot(self) -> bool:
-        return any(node.kind == "dot" for node in self.right.walk())
+    @property
+    def label(self) -> str:
+        """The term's name, such as "(1 | a:b)"."""
+        return f"({self.effects.label} {'|' if self.correlated else '||'} {self.grouping.label})"
 
-    @cached_property
-    def response_nodes(self) -> tuple[Node, ...]:
-        """The places where the response names a column."""
-        return () if self.left is None else tuple(column_nodes(self.left))
-
-    @cached_property
-    def predictor_nodes(self) -> tuple[Node, ...]:
-        return tuple(column_nodes(self.right))
-
-    @cached_property
-    def names(self) -> tuple[str, ...]:
-        """The columns that the text names."""
-        return tuple(dict.fromkeys(node.value for node in self.response_nodes + self.predictor_nodes))
-
-
-@lru_cache(maxsize=256)
-def parse_formula(text: str) -> Formula:
-    parser = Parser(text)
-    left = None if parser.at("~") else parser.expression()
-    if not parser.accept("~"):
-        parser.finish()
-        raise parser.error("A formula needs '~' between the response and the terms, as in 'y ~ x'.")
-    start = parser.token.start
-    right = parser.expression()
-    parser.finish()
-    return Formula(text, left, right, text[start:])
+    @property
+    def text(self) -> str:
+        """The term as a formula has to spell it."""
+        groups = ":".join(node.text for node in self.grouping.factors)
+        return f"({self.effects.text} {'|' if self.correlated else '||'} {groups})"
 
 
 @dataclass(frozen=True)
@@ -69,6 +50,7 @@ class Expansion:
     """Positions in `variables`; main effects first, then two-way interactions, and so on."""
     intercept: bool
     offsets: tuple[Node, ...]
+    random: tuple[RandomTerm, ...]
 
 
 def expand(formula: Formula, dot: Sequence[str]) -> Expansion:
@@ -76,19 +58,39 @@ def expand(formula: Formula, dot: Sequence[str]) -> Expansion:
     algebra = _Algebra(dot)
     found = algebra.terms(formula.right, True)
     variables = [node for _, node in algebra.variables.values()]
-    offsets, terms = [], []
+    offsets, terms, random = [], [], []
     for term in sorted(found, key=len):
         nodes = [variables[i] for i in sorted(term)]
         for node in nodes:
             if node.calls("offset") and len(nodes) > 1:
                 raise node.error("An offset cannot be part of an interaction. Add it on its own.")
+            if is_random(node) and len(nodes) > 1:
+                raise node.error(
+                    "A random term cannot be part of an interaction. Add it on its own, as in 'y ~ x + (x | g)'. "
+                    "For the logical 'or', write I(a | b)."
+                )
             if formula.left is not None and node.key == formula.left.key and len(nodes) == 1:
                 raise node.error("The response cannot also be a term. Remove it from the right side.")
         if nodes[0].calls("offset"):
             offsets.append(nodes[0])
+        elif is_random(nodes[0]):
+            random += _random_terms(nodes[0])
         else:
             terms.append(tuple(sorted(term)))
-    return Expansion(tuple(variables), tuple(terms), algebra.intercept, tuple(offsets))
+    return Expansion(tuple(variables), tuple(terms), algebra.intercept, tuple(offsets), tuple(random))
+
+
+def _random_terms(node: Node) -> list[RandomTerm]:
+    effects, groups = node.args[0], node.args[-1]
+    if len(node.args) > 2 or any(inner.kind == "dot" or is_random(inner) for inner in (effects, groups)):
+        raise node.error("A random term names its effects, then one bar, then its groups, as in (1 + x | g).")
+    algebra = _Algebra(())
+    found = algebra.terms(groups, True)
+    if not found:
+        raise groups.error("This does not name groups. Name a column, or several joined by ':' or '/'.")
+    factors = [factor for _, factor in algebra.variables.values()]
+    groupings = [Grouping.of([factors[i] for i in sorted(term)]) for term in found]
+    return [RandomTerm(grouping, effects, node.value == ("|",)) for grouping in groupings]
 
 
 def too_large(term: str, columns: str) -> str:
@@ -108,7 +110,7 @@ class _Algebra:
     def terms(self, node: Node, adding: bool) -> Terms:
         if node.kind == "dot":
             return self._limited(node, (self._variable(name_node(name)) for name in self.dot))
-        if node.kind in ("name", "call"):
+        if node.kind in ("name", "call") or is_random(node):
             return {self._variable(node): None}
         if node.kind == "number" and node.value in (0, 1):
             self.intercept = adding == (node.value == 1)
