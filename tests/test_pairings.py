@@ -30,8 +30,6 @@ MODELS = {
 
 def fitted(model, **options):
     function, first, own = MODELS[model]
-    if not set(options) <= set(inspect.signature(function).parameters):
-        raise AttributeError(options)
     return function(first, FRAME, **own, **options) if isinstance(first, str) else function(first, [0, 0], FRAME)
 
 
@@ -69,12 +67,14 @@ METHODS = {
 
 
 def offered(feature, model, folder):
+    if feature in OPTIONS and not set(OPTIONS[feature]) <= set(inspect.signature(MODELS[model][0]).parameters):
+        return False
     try:
         if feature in OPTIONS:
             result = fitted(model, **OPTIONS[feature]).coef
         else:
             result = reloaded(fitted(model), folder) if feature == "`save`" else METHODS[feature](fitted(model))
-    except (bh.BetahatError, AttributeError):
+    except bh.BetahatError:
         return False
     assert np.isfinite(np.asarray(result, float)).all()
     return True

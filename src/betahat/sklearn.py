@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.errors import DataError, import_extra
 from betahat.formula.syntax import quote
+from betahat.inference.estimates import Space
+from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.lm import lm
 
 if not TYPE_CHECKING:
@@ -52,10 +55,19 @@ class LinearModel(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         data = {**table, response: np.array(column_or_1d(target), np.float64)}
         fit = lm(f"{quote(response)} ~ {terms}", data, weights=weights, intercept=self.fit_intercept)
         self.fit_ = fit.robust(self.robust) if self.robust else fit
-        coef, first = np.nan_to_num(fit.coef.to_numpy()), int(fit._design.plan.intercept)
+        coef, first = np.nan_to_num(fit.coef.to_numpy()), int(fit.design.plan.intercept)
         self.intercept_, self.coef_ = float(coef[0]) if first else 0.0, coef[first:]
         return self
 
     def predict(self, X: Any) -> Array:
         check_is_fitted(self)
-        return np.asarray(self.fit_._with_aliased_at_zero().predict(self._table(X, reset=False)))
+        return np.asarray(_with_aliased_at_zero(self.fit_).predict(self._table(X, reset=False)))
+
+
+def _with_aliased_at_zero(fit: LinearFit) -> LinearFit:
+    """The fit with its arbitrary choice among equally good solutions taken as the truth."""
+    estimates = fit.estimates
+    if not estimates.aliased.size:
+        return fit
+    working = Space.determined(fit.design.schema.basis.to_working(estimates.user.coef), estimates.working.root)
+    return replace(fit, estimates=replace(estimates, working=working))

@@ -85,7 +85,7 @@ def _with_covariance(model: Any, options: Namespace) -> Any:
     clusters = options.cluster
     if options.robust is None and clusters is None and options.lags is None:
         return model
-    if clusters and len(clusters) == 1 and "," in clusters[0] and not model._design.source.holds(clusters[0]):
+    if clusters and len(clusters) == 1 and "," in clusters[0] and not model.design.source.holds(clusters[0]):
         clusters = _words(clusters[0])
     return model.robust(options.robust or None, clusters, options.lags)
 
@@ -106,16 +106,16 @@ def _results(model: Any, options: Namespace) -> dict[str, _Result]:
 
 
 def _description(model: Any, level: float = 0.95) -> dict[str, Any]:
-    counts = model._design.counts
+    counts = model.design.counts
     return {
-        "model": model._kind(),
+        "model": model.model_name,
         "formula": model.formula,
-        "coefficients": records(model._columns(level), {"term": model._estimates.names}),
+        "coefficients": records(model.coef_columns(level), {"term": model.estimates.names}),
         **{name: getattr(model, name) for name in ("nobs", "df_resid", "rank", "aliased")},
         "rows_left_out": counts.given - counts.used,
         "covariance": model.covariance_kind,
-        **model._statistics(),
-        "notes": [*model._remarks(), *model._notes],
+        **model.statistics(),
+        "notes": [*model.describe().notes, *model.notes],
     }
 
 
@@ -158,7 +158,7 @@ def fit(options: Namespace) -> None:
 
 def predict(options: Namespace) -> None:
     model, data = bh.load(options.model), _data(options, options.output, also_read=(options.model,))
-    batches = model._predict_in_batches(data, **_chosen(options, "interval", "level", "weights", "scale", "keep"))
+    batches = model.predict_in_batches(data, **_chosen(options, "interval", "level", "weights", "scale", "keep"))
     if options.output is None:
         write_rows(batches, sys.stdout.buffer, "")
     else:

@@ -12,11 +12,12 @@ from betahat.inference.hypothesis import Hypothesis
 from betahat.linalg.least_squares import length
 from betahat.linalg.triangular import orthonormal_basis
 from betahat.models.base.fit import Fit
+from betahat.models.base.protocols import Comparable
 from betahat.models.glm.fit import GlmFit
 from betahat.models.gls.gls import GlsFit
 from betahat.models.linear.fit import LinearFit
 
-Comparable = LinearFit | GlmFit
+Projected = LinearFit | GlmFit
 _OUTSIDE = 1e-6  # the share of a vector's length beyond a model's span that rounding cannot explain
 
 
@@ -25,38 +26,40 @@ def compare(fit_a: Fit, fit_b: Fit) -> Test:
 
     The test uses the larger fit's covariance, where that is robust or was estimated by `gls`.
     """
-    if type(fit_a) is not type(fit_b) or not isinstance(fit_a, Comparable) or not isinstance(fit_b, Comparable):
+    if type(fit_a) is type(fit_b) and isinstance(fit_a, Comparable):
+        return fit_a.compare(fit_b)
+    if type(fit_a) is not type(fit_b) or not isinstance(fit_a, Projected) or not isinstance(fit_b, Projected):
         raise BetahatError(
             "compare() takes two fits of one kind: lm, gls or glm. For other models, use test() on the larger."
         )
     small, large = (fit_a, fit_b) if fit_a.rank <= fit_b.rank else (fit_b, fit_a)
-    inner, outer = small._design.loaded(), large._design.loaded()
+    inner, outer = small.design.loaded(), large.design.loaded()
     _check_same_rows(inner, outer)
     _check_same_errors(small, large)
     _check_nested(small, large, inner, outer)
-    covariance = large._estimates.covariance
+    covariance = large.estimates.covariance
     if isinstance(large, GlmFit) and isinstance(small, GlmFit) and covariance.meat is None:
         return large._likelihood_ratio(small)
 
     def coordinates(vectors: Array) -> Array:
         """In the larger fit's orthonormal basis."""
-        return np.asarray(large._estimates.working.root.T @ outer.cross(large._precision_times(vectors)))
+        return np.asarray(large.estimates.working.root.T @ outer.cross(large.precision_times(vectors)))
 
     step = coordinates(_linear(large, outer) - _linear(small, inner))[:, 0]
     if covariance.meat is None and not isinstance(large, GlsFit):
         statistic, df = covariance.wald(np.empty(0), step)
         return Test.wald(statistic, large.rank - small.rank, df)
     # The smaller fit is not the nearest under this covariance, so the directions it leaves free are taken out.
-    directions = orthonormal_basis(coordinates(inner.times(small._estimates.working.root)))[1]
+    directions = orthonormal_basis(coordinates(inner.times(small.estimates.working.root)))[1]
     return Hypothesis(directions, directions.T @ step).test(covariance)
 
 
-def _linear(fit: Comparable, design: Design) -> Array:
+def _linear(fit: Projected, design: Design) -> Array:
     """The linear predictor, up to a vector that both fits share."""
     if isinstance(fit, LinearFit):
         # Residuals keep the digits that a large mean takes from fitted values.
-        return -design.collect(fit._block_residuals)[None]
-    return design.collect(fit._block_linear)[None]
+        return -design.collect(fit.block_residuals)[None]
+    return design.collect(fit.block_linear)[None]
 
 
 def _weights(design: Design) -> Array:
@@ -78,16 +81,16 @@ def _check_same_rows(first: Design, second: Design) -> None:
         raise BetahatError("The fits differ in their rows, response or weights. Fit both to the same data.")
 
 
-def _check_same_errors(small: Comparable, large: Comparable) -> None:
+def _check_same_errors(small: Projected, large: Projected) -> None:
     if isinstance(small, GlmFit) and isinstance(large, GlmFit):
         if (small.family, small.link) != (large.family, large.link):
             raise BetahatError("The fits differ in family or link, so neither contains the other. Compare their aic.")
     elif isinstance(small, LinearFit) and isinstance(large, LinearFit):
-        small._refuse_at_boundary("An F test")
-        large._refuse_at_boundary("An F test")
+        small.require_inference("An F test")
+        large.require_inference("An F test")
     if isinstance(small, GlsFit) and isinstance(large, GlsFit) and (small.cov is None or small.cov != large.cov):
-        probe = unrelated_weights(small._design.count)[None]
-        first, second = small._precision_times(probe)[0], large._precision_times(probe)[0]
+        probe = unrelated_weights(small.design.count)[None]
+        first, second = small.precision_times(probe)[0], large.precision_times(probe)[0]
         if length(first / length(first) - second / length(second)) > 1e-8:
             raise BetahatError(
                 "The fits have different error covariances, so their sums of squares cannot be compared. "
@@ -100,22 +103,22 @@ def _check_same_errors(small: Comparable, large: Comparable) -> None:
         )
 
 
-def _span(fit: Comparable) -> Array:
+def _span(fit: Projected) -> Array:
     """A root whose image is orthonormal under the prior weights, and spans what the fit is free in."""
     if isinstance(fit, LinearFit) and not isinstance(fit, GlsFit):
-        return fit._solved.root
-    factor = fit._design.factorise()
-    if isinstance(fit, GlsFit) and fit._solved.restriction:
-        return np.asarray(factor.root @ orthonormal_basis(factor.triangle @ fit._solved.root)[0])
+        return fit.solved.root
+    factor = fit.design.factorise()
+    if isinstance(fit, GlsFit) and fit.solved.restriction:
+        return np.asarray(factor.root @ orthonormal_basis(factor.triangle @ fit.solved.root)[0])
     return factor.root
 
 
-def _check_nested(small: Comparable, large: Comparable, inner: Design, outer: Design) -> None:
+def _check_nested(small: Projected, large: Projected, inner: Design, outer: Design) -> None:
     """A vector in general position in the smaller model, and the gap between the fits, must lie in the larger."""
     own, root = _span(small), _span(large)
     general = inner.times(own @ unrelated_weights(own.shape[1])[:, None])
     if isinstance(small, LinearFit):
-        gap, unit = _linear(large, outer) - _linear(small, inner), small._solved.total_norm
+        gap, unit = _linear(large, outer) - _linear(small, inner), small.solved.total_norm
     else:
         gap, unit = _offsets(outer) - _offsets(inner), 1.0
     vectors, weights = np.vstack([general, gap]), _weights(outer)

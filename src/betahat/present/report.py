@@ -118,11 +118,11 @@ def _estimate_rows(fits: Sequence[Any]) -> list[list[str]]:
 
 def _statistic_rows(fits: Sequence[Any]) -> list[list[str]]:
     rows = [
-        ["Model", *(fit._title().partition(": ")[0] for fit in fits)],
+        ["Model", *(fit.model_name for fit in fits)],
         ["Response", *(getattr(fit, "formula", "").partition("~")[0].strip() for fit in fits)],
         ["n", *(f"{fit.nobs:,}" for fit in fits)],
     ]
-    figures = [fit._statistics() for fit in fits]
+    figures = [fit.statistics() for fit in fits]
     for name in dict.fromkeys(name for own in figures for name in own):
         digits = 6 if name in ("loglik", "aic", "bic") else 4  # it is their differences that matter
         values = (own.get(name, math.nan) for own in figures)

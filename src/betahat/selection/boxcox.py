@@ -21,7 +21,7 @@ from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
 from betahat.linalg.search import minimise_scalar, root_beyond
 from betahat.models.linear.fit import LinearFit
-from betahat.models.linear.lm import fit_design
+from betahat.models.linear.solver import fit_design
 from betahat.present.numbers import number
 from betahat.present.summary import Summarised, Summary
 
@@ -42,7 +42,7 @@ class Profile:
     """
 
     def __init__(self, design: Design) -> None:
-        self._design, self._factor = design, design.factorise()
+        self.design, self._factor = design, design.factorise()
         self.nobs = design.counts.nobs
         self.label = label = design.plan.response_label
 
@@ -87,7 +87,7 @@ class Profile:
                 cross = np.dot(block.x.times(factor.root), weighted.T) if rotate else block.x.cross(weighted)
                 return cross_product(terms, block.weights), cross
 
-            gram, cross = self._design.reduce(products)
+            gram, cross = self.design.reduce(products)
             along = cross if rotate else factor.root.T @ cross
             self._cells[cell] = gram, gram - along.T @ along
         return self._cells[cell]
@@ -217,4 +217,4 @@ def boxcox(
         response = f"({response}) / {unit!r}"
         notes.append(f"The response is divided by {unit!r} first: in its own units, its power would lose its digits.")
     fit = fit_design(rebuild_design(design, plan.formula_text(response=f"boxcox({response}, {power!r})")))
-    return BoxCox(power, replace(fit, _notes=tuple(notes)), best, profile, unit)
+    return BoxCox(power, replace(fit, notes=tuple(notes)), best, profile, unit)

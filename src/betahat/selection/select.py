@@ -15,7 +15,7 @@ from betahat.design.build import build_design, rebuild_design
 from betahat.errors import BetahatError, FormulaError, check_choice, check_probability, listing, suggestion
 from betahat.formula.terms import expand, parse_formula
 from betahat.models.linear.fit import LinearFit
-from betahat.models.linear.lm import fit_design
+from betahat.models.linear.solver import fit_design
 from betahat.present.summary import Summarised, Summary, number_grid
 from betahat.runtime.threads import blas_threads_for
 from betahat.selection.candidates import Candidates, Model
@@ -94,7 +94,7 @@ def select(
             'Use method="forward" with aicc or bic, or offer fewer terms.'
         )
     with blas_threads_for(len(design.schema.names)):
-        candidates = Candidates(design.schema, full._solved, design.schema.reader.centring.targets[0])
+        candidates = Candidates(design.schema, full.solved, design.schema.reader.centring.targets[0])
         named = [keep] if isinstance(keep, str) else [] if keep is None else list(keep)
         kept = _kept_terms(candidates, named) if named else frozenset()
         least = max(candidates.matrix[-1, -1] ** 2, candidates.floor)
@@ -109,7 +109,7 @@ def select(
     terms = [candidates.terms[term].text for term in sorted(models[chosen].terms)]
     best = fit_design(rebuild_design(design, plan.formula_text(terms=terms)))
     columns, index = _results(models, candidates, judge, full, method)
-    return Selection(replace(best, _notes=(AFTER_SELECTION,)), method, criterion, columns, index, int(index[chosen]))
+    return Selection(replace(best, notes=(AFTER_SELECTION,)), method, criterion, columns, index, int(index[chosen]))
 
 
 def _kept_terms(candidates: Candidates, keep: Sequence[str]) -> frozenset[int]:
@@ -142,9 +142,9 @@ def _results(
 
     n, labels = full.nobs, [term.label for term in candidates.terms]
     rss, rank = np.array([model.rss for model in models]), np.array([model.rank for model in models])
-    constant = n * (math.log(2 * math.pi / n) + 1 + 2 * math.log(candidates.unit)) - full._design.counts.log_weights
+    constant = n * (math.log(2 * math.pi / n) + 1 + 2 * math.log(candidates.unit)) - full.design.counts.log_weights
     centred = np.array([_spans_constant(candidates, model) for model in models])
-    total = np.where(centred, (full._solved.total_norm / candidates.unit) ** 2, 1)
+    total = np.where(centred, (full.solved.total_norm / candidates.unit) ** 2, 1)
     columns: dict[str, Any] = {}
     if method != "exhaustive":
         changes = [(labels[next(iter(a.terms ^ b.terms))], a.terms < b.terms) for a, b in pairwise(models)]

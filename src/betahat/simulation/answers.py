@@ -65,12 +65,12 @@ def _judged(estimate: float, se: float, lower: float, upper: float, truth: float
 
 
 def _of_fit(fit: Fit, truth: Mapping[str, Any]) -> dict[str, list[float]]:
-    columns = fit._columns()
+    columns = fit.coef_columns()
     estimates = np.where(columns["estimable"], columns["estimate"], np.nan)
     rows = np.array([estimates, columns["se"], columns["lower"], columns["upper"]]).T.tolist()
     found = {
         name: _judged(estimate, se, lower, upper, truth[name])
-        for name, (estimate, se, lower, upper) in zip(fit._estimates.names, rows, strict=True)
+        for name, (estimate, se, lower, upper) in zip(fit.estimates.names, rows, strict=True)
         if name in truth
     }
     if isinstance(fit, LinearFit):

@@ -112,9 +112,9 @@ class EquationFit(Fit):
             table = source if isinstance(source, Table) and source.size == self.nobs else table
         return HeldRows.of(values, np.ones(self.nobs), table=table)
 
-    def _scores(self) -> Scores:
+    def scores(self) -> Scores:
         if self._influence is None:
-            raise BetahatError(self._notes[0])
+            raise BetahatError(self.notes[0])
         rows, identity = self._rows(self._influence), np.eye(len(self._influence))
         return Scores(
             rows,
@@ -126,12 +126,12 @@ class EquationFit(Fit):
             "estimating equations do not define",
         )
 
-    def _resampler(self) -> Resampler:
+    def resampler(self) -> Resampler:
         from betahat.resampling.draws import Resampler
 
         if self._at_bounds:
-            raise BetahatError(self._notes[0])
-        function, start, names = self._function, self._estimates.user.coef, self._estimates.names
+            raise BetahatError(self.notes[0])
+        function, start, names = self._function, self.estimates.user.coef, self.estimates.names
 
         def refit(rows: Array) -> Array:
             resampled = replace(function, rows=rows)
@@ -141,10 +141,11 @@ class EquationFit(Fit):
 
         return Resampler(self._rows(np.empty((0, self.nobs))), len(names), refit)
 
-    def _title(self) -> str:
+    @property
+    def model_name(self) -> str:
         return "Z-estimate" if self.objective is None else "M-estimate"
 
-    def _statistics(self) -> dict[str, float]:
+    def statistics(self) -> dict[str, float]:
         return {} if self.objective is None else {"mean_loss": self.objective}
 
 
@@ -171,11 +172,11 @@ def _fit(
         influence = unit_rows(influence, spreads)
         root, covariance = np.diag(spreads), Covariance(1, math.inf, "sandwich", cross_product(influence))
     return EquationFit(
-        _estimates=Estimates.plain(names, point, root, covariance),
+        estimates=Estimates.plain(names, point, root, covariance),
         nobs=count,
         df_resid=count - len(names),
         _influence=influence,
-        _notes=(note,) if influence is None else (),
+        notes=(note,) if influence is None else (),
         **fields,
     )
 

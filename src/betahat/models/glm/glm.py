@@ -105,10 +105,10 @@ def _fit(found: Estimated, theta_estimated: bool) -> GlmFit:
         estimates = estimates.with_covariance(Covariance(math.sqrt(dispersion), df, noise=noise))
     limits = _limits(found, estimates)
     return GlmFit(
-        _estimates=estimates,
+        estimates=estimates,
         nobs=totals.nobs,
         df_resid=df,
-        _design=design,
+        design=design,
         deviance=deviance,
         null_deviance=found.null_deviance(),
         dispersion=dispersion,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -21,11 +21,12 @@ from betahat.linalg.least_squares import Moments
 from betahat.linalg.products import combine, cross_product
 from betahat.linalg.rows import Block, HeldRows
 from betahat.linalg.triangular import orthonormal_basis, triangle_of
+from betahat.models.base.protocols import Description
 from betahat.models.gls.search import best_group_variances, best_on_curve
 from betahat.models.gls.structures import Curve, GroupVariances, PowerVariance, Structure
 from betahat.models.gls.whitening import KnownMatrix, Scaling, Weighted, Whitening, cholesky_of, square_matrix
 from betahat.models.linear.fit import LinearFit
-from betahat.models.linear.lm import least_squares
+from betahat.models.linear.solver import least_squares
 from betahat.present.numbers import number
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ class GlsFit(LinearFit):
     _whitening: Whitening | None
     _unit_variances: bool
 
+    saved_as: ClassVar[str] = "gls"
+
     @property
     def cov_params(self) -> dict[str, float]:
         """The covariance's parameters, such as "rho" or "power"."""
@@ -56,50 +59,51 @@ class GlsFit(LinearFit):
         """Under REML the restricted likelihood, as in nlme: comparable only between fits with the same terms."""
         return self._loglik
 
-    def _parameter_count(self) -> int:
+    @property
+    def parameter_count(self) -> int:
         return self.rank + 1 + self._estimated
 
     @property
     def bic(self) -> float:
         """As in nlme, REML counts n - r observations."""
         count = max(self.df_resid, 1) if self.method == "reml" else self.nobs
-        return -2 * self.loglik + math.log(count) * self._parameter_count()
+        return -2 * self.loglik + math.log(count) * self.parameter_count
 
     def _transform(self) -> Whitening:
-        self._design.source  # noqa: B018 (raises for a saved fit)
+        self.design.source  # noqa: B018 (raises for a saved fit)
         assert self._whitening is not None
         return self._whitening
 
-    def _precision_times(self, values: Array) -> Array:
+    def precision_times(self, values: Array) -> Array:
         return self._transform().transposed(self._transform().apply(values))
 
     def _whitened(self, values: Array) -> Array:
         return self._transform().apply(values)
 
-    def _deletion(self) -> Deletion:
+    def deletion(self) -> Deletion:
         from betahat.diagnostics.influence import Deletion
 
         whitening = self._transform()
         if isinstance(whitening, Scaling):
-            return super()._deletion()
-        return Deletion.of_correlated(self._solved, self._design, self._precision_times, whitening.precisions())
+            return super().deletion()
+        return Deletion.of_correlated(self.solved, self.design, self.precision_times, whitening.precisions())
 
-    def _resampler(self) -> Resampler:
-        resampler = super()._resampler()
+    def resampler(self) -> Resampler:
+        resampler = super().resampler()
         if not isinstance(self._transform(), Scaling):
             resampler.dependent_rows = True
         return resampler
 
-    def _common_sigma(self) -> float | None:
+    def common_sigma(self) -> float | None:
         is_common = self._unit_variances and not isinstance(self.cov, (PowerVariance, GroupVariances))
-        return super()._common_sigma() if is_common else None
+        return super().common_sigma() if is_common else None
 
-    def _new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
+    def new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
         """A new row's error is taken to be independent of the fitted rows'."""
         cov, params = self.cov, self._params
         if isinstance(cov, (PowerVariance, GroupVariances)):
             spreads = _power_spreads if isinstance(cov, PowerVariance) else _group_spreads
-            plain, source = super()._new_error(source, weights)
+            plain, source = super().new_error(source, weights)
             columns = [*plain.columns, cov.column]
             return NewError(lambda block: plain.of_block(block) * spreads(block, cov.column, params), columns), source
         if weights is None and not self._unit_variances:
@@ -107,20 +111,20 @@ class GlsFit(LinearFit):
                 "A prediction interval needs the new rows' variances on the scale of cov. "
                 "Give their inverses as weights=."
             )
-        return super()._new_error(source, weights)
+        return super().new_error(source, weights)
 
-    def _kind(self) -> str:
+    @property
+    def model_name(self) -> str:
         return "Generalised least squares"
 
-    def _facts(self) -> list[str]:
-        if self.cov is None:
-            return [*super()._facts(), "Errors: known covariance matrix"]
-        values = listing(f"{name} = {number(value)}" for name, value in self._params.items())
-        how = f"by {self.method.upper()}" if self._estimated else "given"
-        return [
-            *super()._facts(),
-            f"Errors: {type(self.cov).__name__}({', '.join(self.cov.columns)}), {values} ({how})",
-        ]
+    def describe(self) -> Description:
+        described, errors = super().describe(), "known covariance matrix"
+        if self.cov is not None:
+            values = listing(f"{name} = {number(value)}" for name, value in self._params.items())
+            how = f"by {self.method.upper()}" if self._estimated else "given"
+            errors = f"{type(self.cov).__name__}({', '.join(self.cov.columns)}), {values} ({how})"
+        described.facts.append(f"Errors: {errors}")
+        return described
 
 
 def _power_spreads(block: Block, column: str, params: dict[str, float]) -> Array:
@@ -177,11 +181,11 @@ def gls(
     else:
         loglik = solved.loglik(-whitening.log_det)
     return GlsFit(
-        _estimates=estimates,
+        estimates=estimates,
         nobs=solved.nobs,
         df_resid=solved.df,
-        _design=design,
-        _solved=solved,
+        design=design,
+        solved=solved,
         method=method,
         cov=structure,
         _params=whitening.params,

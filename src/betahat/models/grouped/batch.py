@@ -88,22 +88,22 @@ class Batch:
         return self
 
     def _put(self, place: int, fit: LinearFit) -> None:
-        single, estimates = fit._solved, fit._estimates
+        single, estimates = fit.solved, fit.estimates
         explained: Any = length(single.explained())
         if single.restriction is not None and single.total_norm:
             # Negative where the restricted fit is worse than the mean alone.
             explained = np.copysign(np.sqrt(abs(single.r2)), single.r2) * single.total_norm
         scalars: Any = single.rank, single.residual_norm, explained, single.noise, True
-        self.solved.put(place, Solved(fit._coefficients(), estimates.user.spreads, estimates.estimable, *scalars))
-        self.nobs[place], self.log_weights[place] = fit.nobs, fit._design.counts.log_weights
+        self.solved.put(place, Solved(fit.coef_array(), estimates.user.spreads, estimates.estimable, *scalars))
+        self.nobs[place], self.log_weights[place] = fit.nobs, fit.design.counts.log_weights
         self.centred[place], self.at_boundary[place] = single.centred, bool(fit.active)
 
     def agrees(self, place: int, fit: LinearFit) -> bool:
         """A single fit is made from the rows when it is asked for, so it shows whether they have changed."""
         solved, coef = self.solved, self.solved.coef[:, place]
         slack = 1e-7 * (solved.residual_norm[place] + abs(solved.explained_norm[place])) + 100 * solved.noise[place]
-        moved = np.abs(fit._coefficients() - coef) > slack * solved.spreads[:, place] + 1e-9 * np.abs(coef)
-        same_error = abs(fit._solved.residual_norm - solved.residual_norm[place]) <= slack
+        moved = np.abs(fit.coef_array() - coef) > slack * solved.spreads[:, place] + 1e-9 * np.abs(coef)
+        same_error = abs(fit.solved.residual_norm - solved.residual_norm[place]) <= slack
         return bool(fit.nobs == self.nobs[place] and same_error and not moved.any())
 
     @cached_property

@@ -99,7 +99,7 @@ class Fits(Summarised, Mapping[Any, Fit]):
 
     def _stacked(self, columns: Callable[[Any], Columns]) -> tuple[tuple[str, ...], Columns]:
         """The single fits' names, and their columns end to end."""
-        parts = self._each(lambda fit: (fit._estimates.names, columns(fit)))
+        parts = self._each(lambda fit: (fit.estimates.names, columns(fit)))
         names, first = next(part for part in parts if not isinstance(part, str))
         blank = {name: np.full(len(names), False if name == "estimable" else np.nan) for name in first}
         filled = [blank if isinstance(part, str) else part[1] for part in parts]
@@ -110,7 +110,7 @@ class Fits(Summarised, Mapping[Any, Fit]):
         if self._batch is not None:
             names, columns = self._batch.names, self._batch.columns(level, alternative)
         else:
-            names, columns = self._stacked(lambda fit: fit._columns(level, alternative))
+            names, columns = self._stacked(lambda fit: fit.coef_columns(level, alternative))
         return table(columns, crossed_index(self._keys, label_index(names, "term")))
 
     def _wide(self, names: tuple[str, ...], values: Array) -> pd.DataFrame:
@@ -123,7 +123,7 @@ class Fits(Summarised, Mapping[Any, Fit]):
         """A row for each fit."""
         if self._batch is not None:
             return self._wide(self._batch.names, self._batch.solved.coef.T)
-        names, columns = self._stacked(lambda fit: {"estimate": fit._coefficients()})
+        names, columns = self._stacked(lambda fit: {"estimate": fit.coef_array()})
         return self._wide(names, columns["estimate"])
 
     @property
@@ -131,7 +131,7 @@ class Fits(Summarised, Mapping[Any, Fit]):
         """A row for each fit."""
         if (batch := self._batch) is not None:
             return self._wide(batch.names, np.where(np.isnan(batch.solved.coef), np.nan, batch.standard_errors()).T)
-        names, columns = self._stacked(lambda fit: fit._columns())
+        names, columns = self._stacked(lambda fit: fit.coef_columns())
         return self._wide(names, columns["se"])
 
     def stats(self) -> pd.DataFrame:
@@ -141,7 +141,7 @@ class Fits(Summarised, Mapping[Any, Fit]):
         if self._batch is not None:
             stats, reasons = table(self._batch.stats(), self._keys.view()), self._batch.reasons
         else:
-            rows = self._each(lambda f: {"nobs": f.nobs, "rank": f.rank, "df_resid": f.df_resid, **f._statistics()})
+            rows = self._each(lambda f: {"nobs": f.nobs, "rank": f.rank, "df_resid": f.df_resid, **f.statistics()})
             reasons = {place: row for place, row in enumerate(rows) if isinstance(row, str)}
             stats = pd.DataFrame([{"nobs": 0} if isinstance(row, str) else row for row in rows], self._keys.view())
         reasons = dict.fromkeys(np.flatnonzero(stats["df_resid"] == 0).tolist(), _NO_VARIANCE) | reasons

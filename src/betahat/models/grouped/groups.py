@@ -23,7 +23,7 @@ from betahat.linalg.rows import Block
 from betahat.models.grouped.batch import Batch, Options, row_counts
 from betahat.models.grouped.solver import FEW_PROBLEMS, Problems, solve_many, suits_batch
 from betahat.models.linear.fit import LinearFit
-from betahat.models.linear.lm import fit_design
+from betahat.models.linear.solver import fit_design
 from betahat.runtime.threads import blas_threads_for
 
 _GROUP = "<group>"

@@ -22,14 +22,15 @@ from betahat.models.grouped.fits import Fits, crossed_index
 from betahat.models.grouped.groups import Groups, group_codes
 from betahat.models.grouped.responses import Responses
 from betahat.models.linear.fit import LinearFit
-from betahat.models.linear.lm import has_several_responses
 
 
-def fit_many(given: Any, data: Any, weights: Any, freq: Any, restrict: Any, by: Any, intercept: bool) -> Fits:
-    """The columns used are loaded into memory."""
+def fit_many(
+    given: Any, data: Any, weights: Any, freq: Any, restrict: Any, by: Any, intercept: bool, several: bool
+) -> Fits:
+    """The columns used are loaded into memory. `several` says whether there is more than one response."""
     if not isinstance(given, str):
         check_argument_order(data)
-    ways, several = [] if by is None else per_row_options(by), has_several_responses(given)
+    ways = [] if by is None else per_row_options(by)
     # A matrix of responses stays a matrix: the formula gets one of its columns as a stand-in.
     values, labels = response_matrix(given) if several and not isinstance(given, str) else (np.empty(0), [])
     stand_in = given if not labels else given.iloc[:, 0] if isinstance(given, pd.DataFrame) else values[:, 0]

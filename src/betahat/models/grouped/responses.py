@@ -30,7 +30,7 @@ from betahat.models.grouped.solver import (
     suits_batch,
 )
 from betahat.models.linear.fit import LinearFit
-from betahat.models.linear.lm import fit_design
+from betahat.models.linear.solver import fit_design
 from betahat.runtime.threads import in_threads
 
 _PART_VALUES = 2**17

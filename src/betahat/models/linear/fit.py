@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -21,8 +21,10 @@ from betahat.inference.prediction import NewError
 from betahat.inference.sandwich.scores import Scores
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.rows import Block
-from betahat.models.base.checked_fit import CheckedFit
+from betahat.models.base.diagnostics import Diagnostics
+from betahat.models.base.formula_fit import FormulaFit
 from betahat.models.base.information import InformationCriteria
+from betahat.models.base.protocols import Description
 from betahat.present.numbers import number, proportion
 
 if TYPE_CHECKING:
@@ -36,15 +38,18 @@ _MOST_IN_ROBUST_TEST = 500
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class LinearFit(InformationCriteria, CheckedFit):
+class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
     """A least-squares fit."""
 
-    _solved: LeastSquares
+    solved: LeastSquares
+    """The solved least-squares problem, from which the sums of squares follow."""
+
+    saved_as: ClassVar[str] = "lm"
 
     @property
     def sigma(self) -> float:
         """The root of `sigma2`."""
-        return self._solved.sigma
+        return self.solved.sigma
 
     @property
     def sigma2(self) -> float:
@@ -59,12 +64,12 @@ class LinearFit(InformationCriteria, CheckedFit):
     @property
     def rss(self) -> float:
         """The residual sum of squares."""
-        return self._solved.residual_norm * self._solved.residual_norm
+        return self.solved.residual_norm * self.solved.residual_norm
 
     @property
     def tss(self) -> float:
         """The total sum of squares: about the mean where the columns span the constant, and else about 0."""
-        return self._solved.total_norm * self._solved.total_norm
+        return self.solved.total_norm * self.solved.total_norm
 
     @property
     def ess(self) -> float:
@@ -74,11 +79,11 @@ class LinearFit(InformationCriteria, CheckedFit):
     @property
     def r2(self) -> float:
         """`ess / tss`; NaN for a constant response."""
-        return self._solved.r2
+        return self.solved.r2
 
     @property
     def adj_r2(self) -> float:
-        return self._solved.adj_r2
+        return self.solved.adj_r2
 
     @property
     def multiple_r(self) -> float:
@@ -88,79 +93,75 @@ class LinearFit(InformationCriteria, CheckedFit):
     @property
     def f_test(self) -> Test:
         """The test of all terms together."""
-        return self._solved.overall_test(self._estimates.covariance)
+        return self.solved.overall_test(self.estimates.covariance)
 
     @property
     def loglik(self) -> float:
-        return self._solved.loglik(self._design.counts.log_weights)
+        return self.solved.loglik(self.design.counts.log_weights)
 
-    def _parameter_count(self) -> int:
+    @property
+    def parameter_count(self) -> int:
         return self.rank + 1
 
     @property
     def active(self) -> list[str]:
         """The inequality restrictions that bind."""
-        return list(self._solved.restriction.active) if self._solved.restriction else []
+        return list(self.solved.restriction.active) if self.solved.restriction else []
 
     def sigma2_interval(self, level: float = 0.95) -> tuple[float, float]:
         """The confidence interval of σ², from RSS / σ² ~ χ²(n - r)."""
-        return self._solved.sigma2_interval(level)
+        return self.solved.sigma2_interval(level)
 
     def test_sigma2(self, value: float, alternative: str = "two-sided") -> Test:
         """The chi-square test of σ² = value."""
-        return self._solved.test_sigma2(value, alternative)
+        return self.solved.test_sigma2(value, alternative)
 
     def criteria(self) -> pd.Series[float]:
         """adj_r2, aic, aicc, bic, press, gcv, aic_per_obs and sc_per_obs."""
         from betahat.diagnostics.criteria import criteria
 
-        return criteria(self._solved, self.loglik, self.aic, self.bic, self._parameter_count(), self._deletion)
+        return criteria(self.solved, self.loglik, self.aic, self.bic, self.parameter_count, self.deletion)
 
     def anova(self, type: int = 2) -> pd.DataFrame:
         """Each term's sum of squares and F test: in order (1), after all not containing it (2), or balanced (3)."""
-        solved, layout = self._solved, self._design.schema.layout
-        self._refuse_at_boundary("An ANOVA table")
+        solved, layout = self.solved, self.design.schema.layout
+        self.require_inference("An ANOVA table")
         residual = (solved.residual_norm, solved.df)
-        return sums_of_squares(layout, self._estimates, type, self._margins, solved.effects, solved.factor, residual)
+        return sums_of_squares(layout, self.estimates, type, self.margins, solved.effects, solved.factor, residual)
 
     def diagnose(self) -> Diagnosis:
         """Tests of constant variance, independence, linearity and normality. Printed, it says what to do."""
         from betahat.diagnostics.assumptions import diagnose
 
-        return diagnose(self._solved, self._design, self._whitened)
+        return diagnose(self.solved, self.design, self._whitened)
 
-    def _refuse_at_boundary(self, what: str) -> None:
+    def require_inference(self, what: str) -> None:
         if self.active:
             raise BetahatError(
                 f"{what} is not valid on the boundary of {listing(self.active)}. "
                 "Restate that as an equality, or drop it."
             )
 
-    def test(self, hypothesis: Any) -> Test:
-        """The F test of text such as "x1 = x2 = 0", or of `(T, t0)`."""
-        self._refuse_at_boundary("An F test")
-        return super().test(hypothesis)
-
     def ginv(self) -> pd.DataFrame:
         """A symmetric, reflexive generalised inverse of X'WX that is 0 for aliased columns, or its restricted form."""
         import pandas as pd
 
-        root = self._estimates.user.root
-        return pd.DataFrame(root @ root.T, self._names, self._names)
+        root = self.estimates.user.root
+        return pd.DataFrame(root @ root.T, self.coef_index, self.coef_index)
 
-    def _precision_times(self, values: Array) -> Array:
+    def precision_times(self, values: Array) -> Array:
         """W v, for k x n values on the rows used."""
-        if self._design.schema.reader.weights is None and self._design.schema.reader.freq is None:
+        if self.design.schema.reader.weights is None and self.design.schema.reader.freq is None:
             return values
-        return np.asarray(values * self._design.collect(lambda block: block.weighted(np.ones(block.size))))
+        return np.asarray(values * self.design.collect(lambda block: block.weighted(np.ones(block.size))))
 
     def project(self, v: Any) -> Any:
         """Mv: the projection of a vector, or of each column of a matrix, onto the space of fitted values."""
         import pandas as pd
 
-        design, root = self._design.loaded(), self._estimates.working.root
+        design, root = self.design.loaded(), self.estimates.working.root
         values = design.per_row(v, "v")
-        projected = design.times(root @ (root.T @ design.cross(self._precision_times(values))))
+        projected = design.times(root @ (root.T @ design.cross(self.precision_times(values))))
         if np.ndim(v) == 2:
             return pd.DataFrame(projected.T, design.index(), getattr(v, "columns", None))
         return series(projected[0], design.index(), "projection")
@@ -169,47 +170,45 @@ class LinearFit(InformationCriteria, CheckedFit):
         """The a for which a'y is the best linear unbiased estimate: a Series, or a column for each of several."""
         import pandas as pd
 
-        statements = self._statements(what)
-        loadings = require_estimable(self._estimates, statements).loadings
-        weights = self._precision_times(self._design.times(self._estimates.working.root @ loadings.T))
+        statements = self.statements(what)
+        loadings = require_estimable(self.estimates, statements).loadings
+        weights = self.precision_times(self.design.times(self.estimates.working.root @ loadings.T))
         if len(weights) == 1:
-            return self._per_row(weights[0], str(statements.labels[0]))
-        return pd.DataFrame(weights.T, self._design.index(), statements.labels)
+            return self.per_row(weights[0], str(statements.labels[0]))
+        return pd.DataFrame(weights.T, self.design.index(), statements.labels)
 
-    def _block_residuals(self, block: Block) -> Array:
-        return self._solved.residuals(block)
+    def block_residuals(self, block: Block) -> Array:
+        return self.solved.residuals(block)
 
-    def _scores(self) -> Scores:
-        self._refuse_at_boundary("A robust covariance")
-        return self._solved.scores()
+    def scores(self) -> Scores:
+        return self.solved.scores()
 
-    def _weighted_factor(self) -> Cholesky:
-        return self._solved.factor
+    def weighted_cholesky(self) -> Cholesky:
+        return self.solved.factor
 
     def _whitened(self, values: Array) -> Array:
-        """k x n values on the rows used, transformed as the blocks of `_solved.rows` are."""
+        """k x n values on the rows used, transformed as the blocks of `solved.rows` are."""
         return values
 
-    def _deletion(self) -> Deletion:
+    def deletion(self) -> Deletion:
         from betahat.diagnostics.influence import Deletion
 
-        return Deletion.of_least_squares(self._solved)
+        return Deletion.of_least_squares(self.solved)
 
-    def _resampler(self) -> Resampler:
+    def resampler(self) -> Resampler:
         from betahat.resampling.linear import LinearResampler
 
-        self._refuse_at_boundary("The bootstrap")
-        if self._solved.restriction and self._solved.restriction.has_bounds:
+        if self.solved.restriction and self.solved.restriction.has_bounds:
             raise BetahatError(
                 "Resamples may cross the inequalities, where the bootstrap is not valid. Drop those that do not bind."
             )
-        return LinearResampler(self._solved, self._estimates)
+        return LinearResampler(self.solved, self.estimates)
 
-    def _common_sigma(self) -> float | None:
-        return self.sigma if self._design.schema.reader.weights is None else None
+    def common_sigma(self) -> float | None:
+        return self.sigma if self.design.schema.reader.weights is None else None
 
-    def _new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
-        own, sigma = self._design.schema.reader.weights, self.sigma
+    def new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
+        own, sigma = self.design.schema.reader.weights, self.sigma
         if weights is None and own is not None and (source is None or own in source.names):
             weights = own
         elif weights is None and own is not None:
@@ -231,29 +230,32 @@ class LinearFit(InformationCriteria, CheckedFit):
 
         return NewError(spreads, [weights]), source
 
-    def _kind(self) -> str:
+    @property
+    def model_name(self) -> str:
         return "Linear model"
 
-    def _facts(self) -> list[str]:
-        restriction = self._solved.restriction
-        return [*super()._facts(), *([f"Restricted to: {listing(restriction.labels)}"] if restriction else [])]
+    def describe(self) -> Description:
+        facts, restriction = [self.design.describe_rows()], self.solved.restriction
+        if restriction:
+            facts.append(f"Restricted to: {listing(restriction.labels)}")
+        return Description(facts, self._statistic_lines(), self._remarks())
 
-    def _statistics(self) -> dict[str, float]:
+    def statistics(self) -> dict[str, float]:
         return {name: getattr(self, name) for name in ("sigma", "r2", "adj_r2", "loglik", "aic", "bic")}
 
     def _statistic_lines(self) -> list[str]:
         words = [f"sigma = {number(self.sigma)} on {self.df_resid:,} df"]
         if not math.isnan(self.r2):
-            kind = "R2" if self._solved.centred else "uncentred R2"
+            kind = "R2" if self.solved.centred else "uncentred R2"
             words.append(f"{kind} = {proportion(self.r2)} (adjusted {proportion(self.adj_r2)})")
-        covariance = self._estimates.covariance
+        covariance = self.estimates.covariance
         if covariance.meat is not None and self.rank > _MOST_IN_ROBUST_TEST:
             return ["   ".join(words)]  # the test of so many columns at once is slow, and seldom defined
-        overall = self._solved.overall_test(covariance, quiet=True)
+        overall = self.solved.overall_test(covariance, quiet=True)
         return ["   ".join(words), *([] if math.isnan(overall.statistic) else [f"All terms: {overall}"])]
 
     def _remarks(self) -> list[str]:
-        remarks = describe_confounding(self._estimates, self._design, self._solved.restriction is not None)
+        remarks = describe_confounding(self.estimates, self.design, self.solved.restriction is not None)
         if self.active:
             remarks.append(
                 f"The estimate lies on the boundary of {listing(self.active)}. Neither textbook nor bootstrap "
@@ -261,7 +263,7 @@ class LinearFit(InformationCriteria, CheckedFit):
             )
         if self.df_resid == 0:
             remarks.append("There are as many parameters as rows: the fit is exact, and no variance can be estimated.")
-        elif self._solved.total_norm == 0:
+        elif self.solved.total_norm == 0:
             remarks.append("The response is constant, so there is nothing to explain.")
         elif self.sigma == 0:
             remarks.append("The fit is perfect to within rounding: the response is a linear function of the terms.")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -35,8 +35,10 @@ from betahat.inference.prediction import COLUMNS, new_rows
 from betahat.inference.sandwich.scores import Scores
 from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block, HeldRows
+from betahat.models.base.curve_plot import CURVE_POINTS
 from betahat.models.base.fit import Fit
 from betahat.models.base.information import InformationCriteria
+from betahat.models.base.protocols import Description, statistic_lines
 from betahat.models.equations.differences import first_steps
 from betahat.models.equations.estimate import named_start
 from betahat.models.nonlinear.solver import CurveProblem, CurveSolution
@@ -106,9 +108,11 @@ class NonlinearFit(InformationCriteria, Fit):
     formula: str
     iterations: int
     _residual_norm: float
-    _design: Design
+    design: Design
     """Of the response alone: it knows the rows used and their weights."""
     _curve: Curve | None
+
+    saved_as: ClassVar[str] = "nls"
 
     @property
     def rss(self) -> float:
@@ -120,37 +124,38 @@ class NonlinearFit(InformationCriteria, Fit):
 
     @property
     def loglik(self) -> float:
-        return float(normal_loglik(self._residual_norm, self.nobs, self._design.counts.log_weights))
+        return float(normal_loglik(self._residual_norm, self.nobs, self.design.counts.log_weights))
 
-    def _parameter_count(self) -> int:
+    @property
+    def parameter_count(self) -> int:
         return self.rank + 1
 
     @property
     def terms(self) -> list[str]:
         """The columns that the curve uses."""
-        return _variables(parse_formula(self.formula), self._estimates.names, self._design.schema.reader.required)
+        return _variables(parse_formula(self.formula), self.estimates.names, self.design.schema.reader.required)
 
     @cached_property
     def _observed(self) -> tuple[Curve, Array, Array | None]:
-        block = self._design.joined()
+        block = self.design.joined()
         assert self._curve is not None
         return self._curve, block.response, block.weights
 
     @property
     def fitted(self) -> pd.Series[float]:
-        return series(self._observed[0].values(self._estimates.user.coef), self._design.index(), "fitted")
+        return series(self._observed[0].values(self.estimates.user.coef), self.design.index(), "fitted")
 
     @property
     def residuals(self) -> pd.Series[float]:
-        return series(self._observed[1] - self.fitted.to_numpy(), self._design.index(), "residual")
+        return series(self._observed[1] - self.fitted.to_numpy(), self.design.index(), "residual")
 
     def predict(self, new: Any = None, interval: str | None = None, level: float = 0.95, weights: Any = None) -> Any:
         """The curve at `new` rows, or at those fitted. Intervals are by the delta method."""
         check_choice("interval", interval, ("confidence", "prediction", None))
         check_probability("level", level)
-        estimates, own = self._estimates, self._design.schema.reader.weights
+        estimates, own = self.estimates, self.design.schema.reader.weights
         if new is None:
-            curve, index = self._observed[0], self._design.index()
+            curve, index = self._observed[0], self.design.index()
             weights = self._observed[2] if weights is None else weights
         else:
             source = new_rows(new, self.terms, True)
@@ -174,12 +179,12 @@ class NonlinearFit(InformationCriteria, Fit):
         margin = se * t_critical((1 - level) / 2, estimates.covariance.dfs(loadings))
         return table(dict(zip(COLUMNS, (values, se, values - margin, values + margin), strict=True)), index)
 
-    def _predict_in_batches(
+    def predict_in_batches(
         self, new: Any, interval: str | None, level: float, weights: str | None, scale: str | None, keep: Sequence[str]
     ) -> Iterator[dict[str, Column]]:
         """`predict` in bounded memory, with the columns in `keep` beside it."""
         source = open_source(new, self.terms)
-        options = [name for name in (weights or self._design.schema.reader.weights,) if name and source.holds(name)]
+        options = [name for name in (weights or self.design.schema.reader.weights,) if name and source.holds(name)]
         source.expect(self.terms, [name for name in keep if name not in (*self.terms, *options)])
         for chunk in source.chunks(list(dict.fromkeys([*self.terms, *options, *keep]))):
             found = self.predict(Table.of(chunk.columns, chunk.size), interval, level, weights)
@@ -188,12 +193,12 @@ class NonlinearFit(InformationCriteria, Fit):
             }
             yield {name + "_" * (name in COLUMNS): chunk.columns[name] for name in keep} | columns
 
-    def _scores(self) -> Scores:
+    def scores(self) -> Scores:
         curve, y, weights = self._observed
-        rows, root = curve.with_slopes(self._estimates.user.coef), self._estimates.user.root
+        rows, root = curve.with_slopes(self.estimates.user.coef), self.estimates.user.root
         roots = 1.0 if weights is None else np.sqrt(weights)
         held = HeldRows.of(
-            root.T @ rows[:-1] * roots, (y - rows[-1]) * roots, self._design.positions(), self._design.in_table()
+            root.T @ rows[:-1] * roots, (y - rows[-1]) * roots, self.design.positions(), self.design.in_table()
         )
         return Scores(
             held,
@@ -203,13 +208,13 @@ class NonlinearFit(InformationCriteria, Fit):
             self.nobs,
         )
 
-    def _resampler(self) -> Resampler:
+    def resampler(self) -> Resampler:
         from betahat.resampling.draws import Resampler
 
-        (curve, y, weights), start = self._observed, self._estimates.user.coef
+        (curve, y, weights), start = self._observed, self.estimates.user.coef
         roots, fitted = np.ones(len(y)) if weights is None else np.sqrt(weights), curve.values(start)
         return Resampler(
-            self._design,
+            self.design,
             len(start),
             lambda rows: curve.take(rows).fit(y[rows], None if weights is None else weights[rows], start).point,
             lambda errors: curve.fit(fitted + errors / roots, weights, start).point,
@@ -218,23 +223,29 @@ class NonlinearFit(InformationCriteria, Fit):
 
     def plot(self, ax: Axes | None = None) -> Figure:
         """The curve over the data where it has one variable, and else residuals against fitted values."""
-        from betahat.models.base.views import plot_nonlinear
+        from betahat.present.residual_plots import Curve as Line
+        from betahat.present.residual_plots import curves, residual_scatter
 
-        return plot_nonlinear(self, ax)
+        curve, y, weights = self._observed
+        if len(self.terms) != 1 or not isinstance(values := curve.columns[self.terms[0]], np.ndarray):
+            return residual_scatter(self.fitted, self.residuals, ax)
+        grid = np.linspace(values.min(), values.max(), CURVE_POINTS)
+        new = {self.terms[0]: grid}
 
-    def save(self, path: Any) -> None:
-        """Write the fit to a JSON file that holds no rows of the data. `betahat.load` reads it."""
-        from betahat.saving.files import save
+        def band(interval: str) -> Any:
+            return self.predict(new, interval)[["lower", "upper"]].to_numpy().T
 
-        save(self, path)
+        line = Line("", grid, self.predict(new), band("confidence"), band("prediction") if weights is None else None)
+        return curves(values, y, None, [line], (self.terms[0], self.design.plan.response_label, ""), 0.95, ax)
 
-    def _title(self) -> str:
-        return f"Non-linear least squares: {self.formula}"
+    @property
+    def model_name(self) -> str:
+        return "Non-linear least squares"
 
-    def _facts(self) -> list[str]:
-        return [self._design.describe_rows()]
+    def describe(self) -> Description:
+        return Description([self.design.describe_rows()], statistic_lines(self.statistics()))
 
-    def _statistics(self) -> dict[str, float]:
+    def statistics(self) -> dict[str, float]:
         return {"sigma": self.sigma, "loglik": self.loglik, "aic": self.aic, "bic": self.bic}
 
 
@@ -263,13 +274,13 @@ def nls(formula: str, data: Any, *, start: Mapping[str, float], weights: Any = N
     found = curve.fit(block.response, block.weights, point, _defined_slopes(curve, point, block))
     covariance = Covariance(found.residual_norm / math.sqrt(df), df, noise=1e-13 * length(block.response))
     return NonlinearFit(
-        _estimates=Estimates.plain(names, found.point, found.root, covariance),
+        estimates=Estimates.plain(names, found.point, found.root, covariance),
         nobs=design.count,
         df_resid=df,
         formula=formula,
         iterations=found.iterations,
         _residual_norm=found.residual_norm,
-        _design=design,
+        design=design,
         _curve=curve,
     )
 

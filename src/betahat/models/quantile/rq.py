@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, overload
 
 import numpy as np
 from scipy import special
@@ -23,37 +23,52 @@ from betahat.linalg.matrices import resolved
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import symmetric_eigen
-from betahat.models.base.formula_fit import TargetFit, target_estimates
+from betahat.models.base.formula_fit import FormulaFit, target_estimates
 from betahat.models.grouped.fits import Fits
 from betahat.models.quantile.solver import QuantileSolver
 from betahat.runtime.threads import blas_threads_for
+
+if TYPE_CHECKING:
+    from betahat.resampling.draws import Resampler
 
 _SMALL = 2000
 _ROUNDING = 1e-11
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class QuantileFit(TargetFit):
+class QuantileFit(FormulaFit):
     """The standard errors take two more fits, so they are worked out at first use."""
 
     tau: float
     objective: float
     """The minimum of the check loss."""
 
-    _resamples_errors: ClassVar[bool] = False
+    _factor: Cholesky
+    _coef: Array
 
-    def _scores(self) -> Scores:
-        return _density_scores(self._design, _Problem.of(self._design, self._factor), self._coef, self.tau)[0]
+    saved_as: ClassVar[str] = "rq"
+
+    def block_residuals(self, block: Block) -> Array:
+        return np.asarray(block.target - block.x.times(self._coef))
+
+    def scores(self) -> Scores:
+        return _density_scores(self.design, _Problem.of(self.design, self._factor), self._coef, self.tau)[0]
+
+    def resampler(self) -> Resampler:
+        from betahat.resampling.draws import RefitResampler
+
+        return RefitResampler(self.design, self.estimates.user.root.shape[1], self._refit, None)
 
     def _refit(self, rows: Rows, plain: Cholesky) -> Estimates:
         problem = _Problem.of(rows, plain)
         point, _ = problem.solve(self.tau, problem.subspace.locate(plain, self._coef))
-        return target_estimates(self._design, plain, problem.subspace.lift(point), Covariance(1, 1))
+        return target_estimates(self.design, plain, problem.subspace.lift(point), Covariance(1, 1))
 
-    def _kind(self) -> str:
+    @property
+    def model_name(self) -> str:
         return f"Quantile regression (tau = {self.tau:g})"
 
-    def _statistics(self) -> dict[str, float]:
+    def statistics(self) -> dict[str, float]:
         return {"objective": self.objective}
 
 
@@ -76,10 +91,10 @@ def rq(formula: Any, data: Any, *, tau: Any = 0.5, weights: Any = None, intercep
         kept = problem if design.count <= _SMALL else None
         covariance = partial(_local_density_covariance, design, factor, coef, each, kept)
         fits[each] = QuantileFit(
-            _estimates=target_estimates(design, factor, coef, covariance),
+            estimates=target_estimates(design, factor, coef, covariance),
             nobs=design.count,
             df_resid=design.count - factor.rank,
-            _design=design,
+            design=design,
             _factor=factor,
             _coef=coef,
             tau=each,

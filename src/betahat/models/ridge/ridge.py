@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -20,10 +20,10 @@ from betahat.inference.estimates import Estimates, Space
 from betahat.inference.linear import LeastSquares
 from betahat.inference.prediction import Predictor
 from betahat.linalg.least_squares import length
-from betahat.linalg.rows import Block
 from betahat.linalg.search import minimise_scalar
 from betahat.models.base.formula_fit import FormulaFit
-from betahat.models.linear.lm import least_squares
+from betahat.models.base.protocols import Description, statistic_lines
+from betahat.models.linear.solver import least_squares
 from betahat.present.summary import Summary, number_grid
 
 if TYPE_CHECKING:
@@ -90,6 +90,8 @@ class RidgeFit(FormulaFit):
     penalty: float
     _shrinkage: Shrinkage
 
+    saved_as: ClassVar[str] = "ridge"
+
     @property
     def gcv(self) -> float:
         """RSS / (n - df)², with df not counting the intercept, as in MASS."""
@@ -98,7 +100,7 @@ class RidgeFit(FormulaFit):
     @property
     def effective_df(self) -> float:
         """The trace of the hat matrix."""
-        return self._shrinkage.df(self.penalty) + self._design.plan.intercept
+        return self._shrinkage.df(self.penalty) + self.design.plan.intercept
 
     def path(self, penalties: Sequence[float] | None = None) -> pd.DataFrame:
         """A row for each penalty: df, gcv and the coefficients."""
@@ -107,57 +109,42 @@ class RidgeFit(FormulaFit):
         shrinkage, (low, high) = self._shrinkage, self._shrinkage.log_range(5)
         usual = np.exp(np.linspace(low, high, 100))
         grid = usual if penalties is None else np.array([_checked(p) for p in np.ravel(penalties).tolist()])
-        rows = [[shrinkage.df(p) + self._design.plan.intercept, shrinkage.gcv(p), *shrinkage.coef(p)] for p in grid]
-        return pd.DataFrame(rows, pd.Index(grid, name="penalty"), ["df", "gcv", *self._estimates.names])
+        rows = [[shrinkage.df(p) + self.design.plan.intercept, shrinkage.gcv(p), *shrinkage.coef(p)] for p in grid]
+        return pd.DataFrame(rows, pd.Index(grid, name="penalty"), ["df", "gcv", *self.estimates.names])
 
     def plot(self, ax: Any = None) -> Figure:
         """The coefficients, per standard deviation of their columns, along the path."""
         from betahat.present.plots import ridge_trace
 
         standardised = self.path().iloc[:, 2:] * self._shrinkage.sizes
-        return ridge_trace(standardised.iloc[:, int(self._design.plan.intercept) :], self.penalty, ax)
+        return ridge_trace(standardised.iloc[:, int(self.design.plan.intercept) :], self.penalty, ax)
 
-    def _biased(self, *_: Any) -> NoReturn:
-        raise BetahatError(
-            "Ridge estimates are biased, so tests, intervals and the bootstrap mislead. Use lm() for inference."
-        )
+    def require_inference(self, what: str) -> None:
+        raise BetahatError(f"{what} would mislead, since ridge estimates are biased. Use lm() for inference.")
 
-    def test(self, hypothesis: Any) -> NoReturn:
-        self._biased()
-
-    def anova(self, type: int = 2) -> NoReturn:
-        self._biased()
-
-    def confidence_region(self, what: Any, level: float = 0.95) -> NoReturn:
-        self._biased()
-
-    _scores = _resampler = _biased
-
-    def _predictor(self, new: Any, interval: str | None, *options: Any) -> tuple[Predictor, Source | None]:
+    def predictor(self, new: Any, interval: str | None, *options: Any) -> tuple[Predictor, Source | None]:
         if interval is not None:
-            self._biased()
-        return super()._predictor(new, interval, *options)
+            self.require_inference("An interval")
+        return super().predictor(new, interval, *options)
 
-    def _block_residuals(self, block: Block) -> Array:
-        return np.asarray(block.response - block.with_offset(block.x.times(self._estimates.working.coef)))
-
-    def _kind(self) -> str:
+    @property
+    def model_name(self) -> str:
         return "Ridge regression"
 
-    def _statistics(self) -> dict[str, float]:
+    def statistics(self) -> dict[str, float]:
         return {"penalty": self.penalty, "effective_df": self.effective_df, "gcv": self.gcv}
 
     def summary(self, level: float = 0.95) -> Summary:
         columns = {"estimate": self.coef.tolist(), "se": self.se.tolist()}
-        return replace(super().summary(level), grid=number_grid("term", list(self._estimates.names), columns))
+        return replace(super().summary(level), grid=number_grid("term", list(self.estimates.names), columns))
 
-    def _remarks(self) -> list[str]:
+    def describe(self) -> Description:
         notes = ["The estimates are shrunk towards 0, so they have no p-values or intervals."]
-        if self.rank < len(self._estimates.names):
+        if self.rank < len(self.estimates.names):
             notes.append(
                 "Some columns depend on others: it is the penalty, not the data, that shares out their effects."
             )
-        return notes
+        return Description([self.design.describe_rows()], statistic_lines(self.statistics()), notes)
 
 
 def _checked(penalty: Any) -> float:
@@ -202,6 +189,4 @@ def ridge(
     covariance = Covariance(shrinkage.norm(penalty) / math.sqrt(df) if df > 1e-9 else math.nan, math.nan)
     working = Space.determined(schema.basis.to_working(coef), schema.basis.to_working(root))
     shrunk = Estimates(schema.names, working, Space.determined(coef, root), covariance, schema.basis)
-    return RidgeFit(
-        _estimates=shrunk, nobs=n, df_resid=solved.df, _design=design, penalty=penalty, _shrinkage=shrinkage
-    )
+    return RidgeFit(estimates=shrunk, nobs=n, df_resid=solved.df, design=design, penalty=penalty, _shrinkage=shrinkage)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block, Rows, join
 from betahat.linalg.subspace import Subspace
-from betahat.models.base.formula_fit import TargetFit, target_estimates
+from betahat.models.base.formula_fit import FormulaFit, target_estimates
+from betahat.models.base.protocols import Description
 from betahat.models.robust.m_estimation import Loss, Regression, Reweighted, median_size
 from betahat.models.robust.s_estimation import s_estimate
 from betahat.runtime.threads import blas_threads_for
@@ -26,33 +27,42 @@ from betahat.runtime.threads import blas_threads_for
 if TYPE_CHECKING:
     import pandas as pd
 
+    from betahat.resampling.draws import Resampler
+
 TUNING = {"huber": 1.345, "bisquare": 4.685}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class RobustFit(TargetFit):
+class RobustFit(FormulaFit):
     loss: str
     method: str
     scale: float
     """The median absolute residual over 0.6745; for an MM-estimate, the S-estimate's scale."""
     iterations: int
     _seed: int | None
+    _factor: Cholesky
+    _coef: Array
+
+    saved_as: ClassVar[str] = "rlm"
+
+    def block_residuals(self, block: Block) -> Array:
+        return np.asarray(block.target - block.x.times(self._coef))
 
     def _loss(self) -> Loss:
         return Loss(self.loss, TUNING[self.loss])
 
     def _standardised(self, block: Block) -> tuple[Array, Any]:
         roots = 1.0 if block.weights is None else np.sqrt(block.weights)
-        residuals = self._block_residuals(block) * roots
+        residuals = self.block_residuals(block) * roots
         return residuals / (self.scale or 1e-10 * float(np.abs(block.target * roots).mean()) or 1.0), roots
 
     @property
     def robustness_weights(self) -> pd.Series[float]:
         """How much each row counts in the end: near 0 for an outlier."""
         loss = self._loss()
-        return self._per_row(self._design.collect(lambda block: loss.weights(self._standardised(block)[0])), "weight")
+        return self.per_row(self.design.collect(lambda block: loss.weights(self._standardised(block)[0])), "weight")
 
-    def _scores(self) -> Scores:
+    def scores(self) -> Scores:
         loss, factor, subspace = self._loss(), self._factor, Subspace.of(self._factor)
 
         def of_block(block: Block) -> tuple[Array, None]:
@@ -63,23 +73,31 @@ class RobustFit(TargetFit):
             return subspace.matrix(block.x).gram(block.weighted(loss.slopes(self._standardised(block)[0])))
 
         axes = subspace.locate(factor, factor.root)
-        inverse = np.linalg.pinv(axes.T @ subspace.gram(self._design.reduce(jacobian)) @ axes, hermitian=True)
+        inverse = np.linalg.pinv(axes.T @ subspace.gram(self.design.reduce(jacobian)) @ axes, hermitian=True)
         classical, no_leverage = Covariance(self.scale, self.df_resid), "a robust fit does not have"
-        return Scores(self._design, of_block, factor.root, classical, self.nobs, factor.growth, no_leverage, inverse)
+        return Scores(self.design, of_block, factor.root, classical, self.nobs, factor.growth, no_leverage, inverse)
+
+    def resampler(self) -> Resampler:
+        from betahat.resampling.draws import RefitResampler
+
+        return RefitResampler(self.design, self.estimates.user.root.shape[1], self._refit, self.block_residuals)
 
     def _refit(self, rows: Rows, plain: Cholesky) -> Estimates:
         found = _estimate(rows, plain, self._loss(), self.method, self._seed)
-        return target_estimates(self._design, plain, Subspace.of(plain).lift(found.point), Covariance(1, 1))
+        return target_estimates(self.design, plain, Subspace.of(plain).lift(found.point), Covariance(1, 1))
 
-    def _kind(self) -> str:
+    @property
+    def model_name(self) -> str:
         return f"Robust regression ({self.method.upper()}, {self.loss})"
 
-    def _statistics(self) -> dict[str, float]:
+    def statistics(self) -> dict[str, float]:
         return {"scale": self.scale}
 
-    def _remarks(self) -> list[str]:
-        exact = ["At least half of the rows lie exactly on the fit, so the scale is 0."] if not self.scale else []
-        return [*super()._remarks(), *exact]
+    def describe(self) -> Description:
+        described = super().describe()
+        if not self.scale:
+            described.notes.append("At least half of the rows lie exactly on the fit, so the scale is 0.")
+        return described
 
 
 def rlm(
@@ -111,10 +129,10 @@ def rlm(
     coef = Subspace.of(factor).lift(found.point)
     covariance = Covariance(_spread(found, chosen, df), df, noise=1e-11 * length(coef * factor.norms))
     return RobustFit(
-        _estimates=target_estimates(design, factor, coef, covariance),
+        estimates=target_estimates(design, factor, coef, covariance),
         nobs=count,
         df_resid=df,
-        _design=design,
+        design=design,
         _factor=factor,
         _coef=coef,
         loss=chosen.name,
