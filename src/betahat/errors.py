@@ -47,6 +47,10 @@ class NotIdentifiedError(NotEstimableError, ConvergenceError):
     """An iteration has no one answer, since some parameters can change without changing the fit."""
 
 
+class NotOfferedError(BetahatError, AttributeError):
+    """A model does not have the method asked for, and the message says why. `hasattr` gives False for that method."""
+
+
 class BetahatWarning(UserWarning):
     """A result needs care."""
 

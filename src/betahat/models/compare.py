@@ -38,7 +38,7 @@ def compare(fit_a: Fit, fit_b: Fit) -> Test:
     _check_same_errors(small, large)
     _check_nested(small, large, inner, outer)
     covariance = large.estimates.covariance
-    if isinstance(large, GlmFit) and isinstance(small, GlmFit) and covariance.meat is None:
+    if isinstance(large, GlmFit) and isinstance(small, GlmFit) and not covariance.is_sandwich:
         return large._likelihood_ratio(small)
 
     def coordinates(vectors: Array) -> Array:
@@ -46,7 +46,7 @@ def compare(fit_a: Fit, fit_b: Fit) -> Test:
         return np.asarray(large.estimates.working.root.T @ outer.cross(large.precision_times(vectors)))
 
     step = coordinates(_linear(large, outer) - _linear(small, inner))[:, 0]
-    if covariance.meat is None and not isinstance(large, GlsFit):
+    if covariance.is_classical and not isinstance(large, GlsFit):
         statistic, df = covariance.wald(np.empty(0), step)
         return Test.wald(statistic, large.rank - small.rank, df)
     # The smaller fit is not the nearest under this covariance, so the directions it leaves free are taken out.

@@ -187,8 +187,8 @@ def _digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def save(fit: FormulaFit | NonlinearFit, path: Any) -> None:
-    design = fit._design
+def save(fit: Any, path: Any) -> None:
+    design = fit.design
     described = _describe(design, isinstance(fit, FormulaFit))
     content = {"design": {name: _encode(value) for name, value in described.items()}, "fit": _encode(fit)}
     text = json.dumps(

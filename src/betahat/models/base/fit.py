@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 import numpy as np
 
 from betahat.arrays import Array, label_index, series, table
-from betahat.errors import BetahatError, check_probability
+from betahat.errors import BetahatError, NotOfferedError, check_probability
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates
@@ -63,13 +63,13 @@ class Fit(Summarised):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            if name not in _OPTIONAL_METHODS:
-                return object.__getattribute__(self, name)
-            return lambda *args, **options: self.refuse(f"{name}()", _OPTIONAL_METHODS[name])
+            if name in _OPTIONAL_METHODS:
+                self.refuse(f"{name}()", _OPTIONAL_METHODS[name])
+            return object.__getattribute__(self, name)
 
     def refuse(self, what: str, needs: str) -> NoReturn:
         """Raise the error for a feature that this model does not have."""
-        raise BetahatError(f"{self.model_name}: {what} is not available, since it needs {needs}.")
+        raise NotOfferedError(f"{self.model_name}: {what} is not available, since it needs {needs}.")
 
     def require_inference(self, what: str) -> None:
         """Raise where no test is valid for this fit, as for a biased estimator. `what` names the test."""

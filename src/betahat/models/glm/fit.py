@@ -162,7 +162,7 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
 
     def anova(self, type: int = 2) -> pd.DataFrame:
         """The analysis of deviance: a likelihood-ratio test for each term. Under a robust covariance, Wald tests."""
-        if self.estimates.covariance.meat is not None:
+        if self.estimates.covariance.is_sandwich:
             return super().anova(type)
         with blas_threads_for(len(self.estimates.names), self.nobs), np.errstate(all="ignore"):
             dfs, changes = self._profiler().term_deviances(type, self.margins)
@@ -178,7 +178,7 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
     def profile_intervals(self, level: float = 0.95) -> pd.DataFrame:
         """The coefficients' profile-likelihood intervals, which hold up in small samples and under separation."""
         check_probability("level", level)
-        if self.estimates.covariance.meat is not None:
+        if self.estimates.covariance.is_sandwich:
             raise BetahatError(
                 "A profile likelihood trusts the family, so it cannot use a robust covariance. Use table()."
             )

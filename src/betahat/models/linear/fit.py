@@ -249,7 +249,7 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
             kind = "R2" if self.solved.centred else "uncentred R2"
             words.append(f"{kind} = {proportion(self.r2)} (adjusted {proportion(self.adj_r2)})")
         covariance = self.estimates.covariance
-        if covariance.meat is not None and self.rank > _MOST_IN_ROBUST_TEST:
+        if not covariance.is_classical and self.rank > _MOST_IN_ROBUST_TEST:
             return ["   ".join(words)]  # the test of so many columns at once is slow, and seldom defined
         overall = self.solved.overall_test(covariance, quiet=True)
         return ["   ".join(words), *([] if math.isnan(overall.statistic) else [f"All terms: {overall}"])]
