@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -17,8 +18,10 @@ from betahat.linalg.panels import blas_threads_on, form_sizes, unit_forms
 
 _NO_INFORMATION = 1e-13
 """A variance this small, against the terms that were summed to get it, is rounding error."""
-_DEPENDENCE = 1e-14
-"""The squared share of a function in the `unknown` directions that rounding can explain."""
+_DEPENDENCE = 1e-7
+"""The share of a function in the `unknown` directions that rounding can explain."""
+PROBES = 3
+"""So many random vectors stand for a subspace: only a function orthogonal to it is orthogonal to them all."""
 
 
 class DfRule(Protocol):
@@ -54,7 +57,10 @@ class Covariance:
     meat: Array | None = None
     """None for the identity. A model may adjust its own covariance here, as Kenward and Roger's method does."""
     unknown: Array | None = None
-    """Where a `unknown` a' is positive, the residuals say nothing about the variance, and the standard error is NaN."""
+    """Columns that span the directions whose variance the data do not tell, or random combinations of such columns.
+
+    A function whose loadings are not orthogonal to them has the standard error NaN.
+    """
     df_rule: DfRule | None = None
     noise: float = 0.0
     """The rounding error of a function with unit loadings. It matters where `scale` is 0."""
@@ -64,7 +70,7 @@ class Covariance:
     @property
     def is_spherical(self) -> bool:
         """Whether a standard error is just `scale` times the length of the loadings."""
-        return self.meat is None
+        return self.meat is None and self.unknown is None
 
     @property
     def is_classical(self) -> bool:
@@ -74,28 +80,38 @@ class Covariance:
     def se(self, loadings: Array, norms: Array | None = None) -> Array:
         """The standard error of each row of `loadings`, whose lengths are `norms`."""
         norms = row_norms(loadings) if norms is None else norms
-        if self.meat is None:
+        if self.is_spherical:
             return self.scale * norms
         with blas_threads_on(loadings):
-            share = unit_forms(loadings, norms, self.meat)
+            share = np.ones(len(norms)) if self.meat is None else unit_forms(loadings, norms, self.meat)
             share[self._undefined(loadings, norms, share) & (norms > 0)] = np.nan
         se: Array = self.scale * norms * np.sqrt(share)
         return se
 
     def _undefined(self, loadings: Array, norms: Array, share: Array) -> Array:
-        assert self.meat is not None
-        undefined: Array = share <= _NO_INFORMATION * form_sizes(loadings, norms, self.meat)
-        if self.unknown is not None:
-            undefined |= unit_forms(loadings, norms, self.unknown) > _DEPENDENCE
+        undefined = self.is_unknown(loadings, norms)
+        if self.meat is not None:
+            undefined |= share <= _NO_INFORMATION * form_sizes(loadings, norms, self.meat)
         return undefined
+
+    def is_unknown(self, loadings: Array, norms: Array) -> Array:
+        """Which functions depend on a direction in `unknown`."""
+        if self.unknown is None:
+            return np.zeros(len(norms), bool)
+        return np.asarray(row_norms(loadings @ self._probes) > _DEPENDENCE * norms)
+
+    @cached_property
+    def _probes(self) -> Array:
+        assert self.unknown is not None
+        return probes_of(self.unknown)
 
     def matrix(self, loadings: Array) -> Array:
         """The covariance matrix of the functions with these loadings."""
         scaled = self.scale * loadings
         with np.errstate(over="ignore"):
-            if self.meat is None:
+            if self.is_spherical:
                 return np.asarray(np.dot(scaled, scaled.T))
-            product: Array = scaled @ self.meat @ scaled.T
+            product: Array = (scaled if self.meat is None else scaled @ self.meat) @ scaled.T
         undefined = np.isnan(self.se(loadings))
         product[undefined] = product[:, undefined] = np.nan
         return np.asarray((product + product.T) / 2)
@@ -121,6 +137,8 @@ class Covariance:
         if self.scale == 0:
             return Wald(math.inf if row_norms(distances[None])[0] > self.noise else math.nan, 1.0, self.df)
         standard = distances / self.scale
+        if self.unknown is not None and self.is_unknown(directions.T, np.ones(len(distances))).any():
+            return Wald(math.nan, 1.0, self.df)
         if self.meat is None:
             return Wald(float(standard @ standard), *self._joint(directions.T))
         if not np.isfinite(along := directions.T @ self.meat @ directions).all():
@@ -148,6 +166,13 @@ def fai_cornelius_df(dfs: Array) -> float:
         return float(dfs.min())
     mean = float(np.sum(1 / (1 - 2 / dfs)))
     return 2 * mean / (mean - len(dfs)) if mean > len(dfs) else math.inf
+
+
+def probes_of(columns: Array) -> Array:
+    """`PROBES` random combinations of `columns`, the same ones on every call; or the columns, if there are no more."""
+    if columns.shape[1] <= PROBES:
+        return np.asarray(columns)
+    return np.asarray(columns @ np.random.default_rng(0).standard_normal((columns.shape[1], PROBES)))
 
 
 def unit_rows(matrix: Array, norms: Array) -> Array:

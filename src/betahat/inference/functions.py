@@ -135,7 +135,7 @@ def standard_errors(covariance: Covariance, values: Array, loadings: Array, norm
 
 
 def warn_of_undefined(covariance: Covariance, values: Array, se: Array) -> None:
-    if not covariance.is_spherical and np.count_nonzero(np.isnan(se) & np.isfinite(values)):
+    if covariance.meat is not None and np.count_nonzero(np.isnan(se) & np.isfinite(values)):
         warn(UNDEFINED_VARIANCE)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.errors import BetahatError, check_choice
-from betahat.inference.covariance import Covariance
+from betahat.inference.covariance import Covariance, probes_of
 from betahat.inference.sandwich.clusters import CLUSTER_KINDS, cluster_covariance
 from betahat.inference.sandwich.scores import LEVERAGE_ONE, Scores
 from betahat.linalg.matrices import DenseMatrix, QuadraticForm, resolved
@@ -52,7 +52,8 @@ def robust_covariance(scores: Callable[[], Scores], kind: str | None, cluster: A
     # Residuals that are all zero, or all forced to be, leave nothing to estimate a variance from.
     if model.scale == 0 or model.nobs <= model.rank:
         return replace(model.classical, label=covariance.label, df=covariance.df)
-    return replace(covariance, is_sandwich=True)
+    parts = [probes_of(part) for part in (covariance.unknown, model.classical.unknown) if part is not None]
+    return replace(covariance, unknown=probes_of(np.hstack(parts)) if parts else None, is_sandwich=True)
 
 
 def leverage_divisor(kind: str, leverage: Array, rows_per_column: float) -> Array:
