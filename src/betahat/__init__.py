@@ -27,12 +27,12 @@ if TYPE_CHECKING:
     from betahat.models.linear.fit import LinearFit
     from betahat.models.linear.lm import lm
     from betahat.models.linear.power import power
+    from betahat.models.load import load
     from betahat.models.nonlinear.nls import nls
     from betahat.models.quantile.rq import rq
     from betahat.models.ridge.ridge import ridge
     from betahat.models.robust.rlm import rlm
     from betahat.present.report import report
-    from betahat.saving.files import load
     from betahat.selection.boxcox import boxcox
     from betahat.selection.select import select
     from betahat.simulation.regression import simulate
@@ -74,7 +74,7 @@ _HOMES = {
     "rq": "models.quantile.rq",
     "ridge": "models.ridge.ridge",
     "rlm": "models.robust.rlm",
-    "load": "saving.files",
+    "load": "models.load",
     "report": "present.report",
     "boxcox": "selection.boxcox",
     "select": "selection.select",

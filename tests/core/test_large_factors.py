@@ -1,7 +1,6 @@
 """A large factor is absorbed: the answers are those of dense algebra, and of the within transformation."""
 
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,6 @@ from scipy import sparse
 import betahat as bh
 
 pytestmark = pytest.mark.filterwarnings("ignore::betahat.BetahatWarning")
-FORMAT_2 = Path(__file__).parents[1] / "files" / "format_2"
 
 
 def panel(levels, rows, seed=3):
@@ -216,12 +214,11 @@ SAVED = {
 
 
 @pytest.mark.parametrize("model", SAVED)
-def test_saved_fits_and_the_files_of_format_2_answer_as_a_new_fit_does(absorbing, model, tmp_path):
+def test_saved_fits_answer_as_a_new_fit_does(absorbing, model, tmp_path):
     absorbing(10)
     d = panel(20, 100)
     fit = SAVED[model](d)
     fit.save(tmp_path / "fit.json")
-    for path in (tmp_path / "fit.json", FORMAT_2 / f"{model}.json"):
-        loaded = bh.load(path)
-        pd.testing.assert_frame_equal(loaded.table(), fit.table())
-        pd.testing.assert_frame_equal(loaded.predict(d, "confidence"), fit.predict(d, "confidence"))
+    loaded = bh.load(tmp_path / "fit.json")
+    pd.testing.assert_frame_equal(loaded.table(), fit.table())
+    pd.testing.assert_frame_equal(loaded.predict(d, "confidence"), fit.predict(d, "confidence"))

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import betahat as bh
-from betahat.saving import files as saving
+from betahat.saving.files import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore::betahat.BetahatWarning")
 
@@ -132,7 +132,7 @@ def test_a_file_holds_no_rows(model, tmp_path):
 
 def changed(content, **changes):
     saved = {**json.loads(content), **changes}
-    return json.dumps({**saved, "sha256": saving._digest({"design": saved["design"], "fit": saved["fit"]})})
+    return json.dumps({**saved, "sha256": digest(saved["design"], saved["fit"])})
 
 
 @pytest.mark.parametrize(
@@ -140,9 +140,9 @@ def changed(content, **changes):
     [
         (lambda content: content[:-50], "damaged"),
         (lambda content: content.replace('"nobs":120', '"nobs":121'), "checksum"),
-        (lambda content: changed(content, version=3), "version 3.*Upgrade"),
-        (lambda content: changed(content, fit={"type": "os.system"}), "damaged"),
-        (lambda content: changed(content, fit=3), "no model"),
+        (lambda content: changed(content, version=4), "version 4.*Upgrade"),
+        (lambda content: changed(content, fit={"kind": "os.system"}), "unknown kind"),
+        (lambda content: changed(content, fit=3), "damaged"),
         (lambda content: "x,y\n1,2\n", "not a saved betahat fit"),
         (lambda content: "", "not a saved betahat fit"),
     ],

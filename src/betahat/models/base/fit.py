@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
 from betahat.arrays import Array, label_index, series, table
-from betahat.errors import BetahatError, NotOfferedError, check_probability
+from betahat.errors import NotOfferedError, check_probability
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates
@@ -56,9 +56,6 @@ class Fit(Summarised):
     """The residual degrees of freedom: `nobs` less `rank`."""
     notes: tuple[str, ...] = ()
     """Remarks on how the fit came about, which its summary prints."""
-
-    saved_as: ClassVar[str] = ""
-    """The model's name in a saved file; empty for one that cannot be saved."""
 
     if not TYPE_CHECKING:
 
@@ -223,13 +220,9 @@ class Fit(Summarised):
 
     def save(self, path: Any) -> None:
         """Write the fit to a JSON file that holds no rows of the data. `betahat.load` reads it."""
-        from betahat.saving.files import save
+        from betahat.saving.files import write_fit
 
-        if not self.saved_as:
-            raise BetahatError(
-                "This fit is defined by a Python function, which a saved file cannot hold. Save its table()."
-            )
-        save(self, path)
+        write_fit(self, path)
 
     @property
     def model_name(self) -> str:

@@ -141,6 +141,11 @@ class EquationFit(Fit):
 
         return Resampler(self._rows(np.empty((0, self.nobs))), len(names), refit)
 
+    def save(self, path: Any) -> None:
+        raise BetahatError(
+            "This fit is defined by a Python function, which a saved file cannot hold. Save its table()."
+        )
+
     @property
     def model_name(self) -> str:
         return "Z-estimate" if self.objective is None else "M-estimate"

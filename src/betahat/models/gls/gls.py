@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -46,8 +46,6 @@ class GlsFit(LinearFit):
     _loglik: float
     _whitening: Whitening | None
     _unit_variances: bool
-
-    saved_as: ClassVar[str] = "gls"
 
     @property
     def cov_params(self) -> dict[str, float]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -43,8 +43,6 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
 
     solved: LeastSquares
     """The solved least-squares problem, from which the sums of squares follow."""
-
-    saved_as: ClassVar[str] = "lm"
 
     @property
     def sigma(self) -> float:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -111,8 +111,6 @@ class NonlinearFit(InformationCriteria, Fit):
     design: Design
     """Of the response alone: it knows the rows used and their weights."""
     _curve: Curve | None
-
-    saved_as: ClassVar[str] = "nls"
 
     @property
     def rss(self) -> float:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from scipy import special
@@ -45,8 +45,6 @@ class QuantileFit(FormulaFit):
 
     _factor: Cholesky
     _coef: Array
-
-    saved_as: ClassVar[str] = "rq"
 
     def block_residuals(self, block: Block) -> Array:
         return np.asarray(block.target - block.x.times(self._coef))

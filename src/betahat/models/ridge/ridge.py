@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -89,8 +89,6 @@ class RidgeFit(FormulaFit):
 
     penalty: float
     _shrinkage: Shrinkage
-
-    saved_as: ClassVar[str] = "ridge"
 
     @property
     def gcv(self) -> float:

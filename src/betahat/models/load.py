@@ -1,0 +1,46 @@
+"""Open a saved fit."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from betahat.models.glm.families import Family
+from betahat.models.glm.fit import GlmFit
+from betahat.models.glm.likelihood import Outcome, Separation
+from betahat.models.gls.gls import GlsFit
+from betahat.models.gls.structures import AR1, Exchangeable, GroupVariances, PowerVariance
+from betahat.models.linear.fit import LinearFit
+from betahat.models.nonlinear.nls import NonlinearFit
+from betahat.models.quantile.rq import QuantileFit
+from betahat.models.ridge.ridge import RidgeFit, Shrinkage
+from betahat.models.robust.rlm import RobustFit
+from betahat.saving.files import read_fit
+
+# The classes that the layouts in `betahat.saving` name. A file can build no others.
+_CLASSES = (
+    *(LinearFit, QuantileFit, RobustFit, NonlinearFit),
+    *(GlsFit, AR1, Exchangeable, GroupVariances, PowerVariance),
+    *(GlmFit, Outcome, Family, Separation),
+    *(RidgeFit, Shrinkage),
+)
+
+
+def load(path: Any) -> Any:
+    """Read a fit that `fit.save` wrote, in this release or an earlier one.
+
+    Parameters
+    ----------
+    path
+        The JSON file.
+
+    Returns
+    -------
+    Fit
+        It predicts and tests as before. What needs the rows of the data raises a `DataError`.
+
+    Examples
+    --------
+    >>> bh.lm("y ~ x", data).save("fit.json")
+    >>> bh.load("fit.json").predict({"x": [1, 2]})
+    """
+    return read_fit(path, {kind.__name__: kind for kind in _CLASSES})

@@ -1,0 +1,116 @@
+"""The design in a saved fit: its formula and all that was learnt from the rows, without the rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from betahat.design.centring import Centring
+from betahat.design.design import Design
+from betahat.design.first_pass import RowCounts
+from betahat.design.parts import Parts
+from betahat.design.reader import Reader
+from betahat.design.schema import Schema
+from betahat.design.structure import structure_of
+from betahat.formula.parts import parse_formula
+from betahat.formula.plan import plan_of
+from betahat.inference.means.averaging import Margins, margins_of
+from betahat.linalg.least_squares import Moments
+from betahat.saving.codecs import (
+    COUNT,
+    LEVEL,
+    NUMBER,
+    TEXT,
+    Codec,
+    Numbers,
+    Optional,
+    Pairs,
+    Reading,
+    Several,
+    Struct,
+    require,
+)
+from betahat.saving.matrices import Symmetric
+
+_LEVELS = Several(Several(LEVEL))
+_KEYS: dict[str, Codec] = {
+    "formula": TEXT,
+    "dot": Several(TEXT),
+    "categorical": Several(TEXT),
+    "response": TEXT,
+    "columns": Several(TEXT, "columns"),
+    "levels": _LEVELS,
+    "effect_levels": Several(_LEVELS),
+    "transforms": Pairs(TEXT, Several(NUMBER)),
+    "centring": Struct(Centring, dict.fromkeys(("shifts", "scales", "targets"), Several(NUMBER))),
+    "weights": Optional(TEXT),
+    "freq": Optional(TEXT),
+    "required": Several(TEXT),
+    "counts": Struct(
+        RowCounts,
+        {
+            **dict.fromkeys(("given", "used", "nobs", "zero_weights"), COUNT),
+            "log_weights": NUMBER,
+            "missing": Pairs(TEXT, COUNT),
+        },
+    ),
+    "moments": Struct(
+        Moments,
+        {
+            "gram": Symmetric("columns"),
+            **dict.fromkeys(("totals", "cross"), Numbers("columns")),
+            **dict.fromkeys(("weight", "target_total", "target_square"), NUMBER),
+        },
+    ),
+    "margins": Optional(
+        Struct(
+            Margins,
+            {
+                "covariates": Pairs(TEXT, Several(NUMBER)),
+                "cells": Pairs(Several(COUNT), Numbers()),
+                "parents": Pairs(COUNT, Several(COUNT)),
+            },
+        )
+    ),
+}
+
+
+def write_design(design: Design, with_margins: bool) -> dict[str, Any]:
+    """The design's record. The margins, which marginal means need, take a pass over the rows."""
+    reader, (formula, dot, categorical, response) = design.schema.reader, design.plan.recipe
+    values = {
+        "formula": formula.text,
+        "dot": dot,
+        "categorical": sorted(categorical),
+        "response": response,
+        "columns": design.schema.names,
+        "levels": design.schema.levels,
+        "effect_levels": design.parts.levels,
+        "transforms": reader.state,
+        "centring": reader.centring,
+        "weights": reader.weights,
+        "freq": reader.freq,
+        "required": reader.required,
+        "counts": design.counts,
+        "moments": design.moments,
+        "margins": margins_of(design) if with_margins else None,
+    }
+    return {key: codec.write(values[key]) for key, codec in _KEYS.items()}
+
+
+def read_design(record: Any, reading: Reading) -> Design:
+    """The design that `write_design` described. Every size in the record is checked against the formula's."""
+    saved = {key: codec.read(record[key], reading) for key, codec in _KEYS.items()}
+    plan = plan_of(parse_formula(saved["formula"]), saved["dot"], frozenset(saved["categorical"]), saved["response"])
+    state, centring, margins = saved["transforms"], saved["centring"], saved["margins"]
+    require({call.key for call in plan.transforms} <= set(state), "a transform has no constants")
+    require(len(centring.shifts) == len(centring.scales) == len(plan.bases), "its centres do not match its formula")
+    require(len(centring.targets) == len(plan.responses), "its centres do not match its formula")
+    reader = Reader(structure_of(plan), state, centring, saved["weights"], saved["freq"], saved["required"])
+    require(len(saved["levels"]) == len(reader.factor_specs), "its levels do not match its formula")
+    schema = Schema(reader, saved["levels"])
+    require(schema.names == saved["columns"], "its columns are not those of its formula")
+    for cross, cells in margins.cells.items() if margins else ():
+        require(list(cells.shape) == [schema.layout.sizes[f] for f in cross], "its cells do not match its levels")
+    design = Design(schema, None, saved["counts"], saved["moments"], None, Parts(plan, state, saved["effect_levels"]))
+    design.remembered["margins"] = margins
+    return design

@@ -1,0 +1,136 @@
+"""The layout of each model's record. A key's name and meaning are fixed; `older_formats` fills in later keys."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from betahat.saving.codecs import (
+    COUNT,
+    FLAG,
+    NUMBER,
+    TEXT,
+    Codec,
+    Numbers,
+    OneOf,
+    Optional,
+    Pairs,
+    Several,
+    Struct,
+)
+from betahat.saving.estimates import CHOLESKY, ESTIMATES, LEAST_SQUARES
+
+_EVERY_FIT: dict[str, Codec] = {"estimates": ESTIMATES, "nobs": COUNT, "df_resid": NUMBER, "notes": Several(TEXT)}
+
+
+def fit_layout(class_name: str, keys: Mapping[str, Codec], attributes: Mapping[str, str], **unsaved: Any) -> Struct:
+    """The keys of every fit, followed by the model's own. `unsaved` holds the values of what needs the rows."""
+    return Struct(class_name, {**_EVERY_FIT, **keys}, attributes, lambda design: {"design": design, **unsaved})
+
+
+def private(*keys: str) -> dict[str, str]:
+    """The attributes of keys that a class holds under a leading underscore."""
+    return {key: f"_{key}" for key in keys}
+
+
+_LM = fit_layout("LinearFit", {"least_squares": LEAST_SQUARES}, {"least_squares": "solved"})
+
+_ERROR_STRUCTURE = OneOf(
+    ar1=Struct("AR1", {"rho": Optional(NUMBER), "time": Optional(TEXT), "group": Optional(TEXT)}),
+    exchangeable=Struct("Exchangeable", {"group": TEXT, "rho": Optional(NUMBER)}),
+    group_variances=Struct("GroupVariances", {"column": TEXT}),
+    power_variance=Struct("PowerVariance", {"column": TEXT, "power": Optional(NUMBER)}),
+)
+
+_GLS = fit_layout(
+    "GlsFit",
+    {
+        "least_squares": LEAST_SQUARES,
+        "method": TEXT,
+        "cov": Optional(_ERROR_STRUCTURE),
+        "params": Pairs(TEXT, NUMBER),
+        "estimated": COUNT,
+        "loglik": NUMBER,
+        "unit_variances": FLAG,
+    },
+    {"least_squares": "solved", **private("params", "estimated", "loglik", "unit_variances")},
+    _whitening=None,
+)
+
+_OUTCOME = Struct(
+    "Outcome",
+    {
+        "family": Struct("Family", {"name": TEXT, "link_name": TEXT, "theta": NUMBER}),
+        "level_values": Several(NUMBER),
+        "separation": Optional(
+            Struct("Separation", {"direction": Numbers("columns"), "margin": NUMBER, "rows": COUNT})
+        ),
+    },
+)
+
+_GLM = fit_layout(
+    "GlmFit",
+    {
+        **dict.fromkeys(("deviance", "null_deviance", "dispersion", "loglik", "weight"), NUMBER),
+        "iterations": COUNT,
+        "firth": FLAG,
+        "outcome": _OUTCOME,
+        "cholesky": CHOLESKY,
+        "theta_estimated": FLAG,
+        "limits": Pairs(COUNT, NUMBER),
+        "separation_note": TEXT,
+    },
+    {"cholesky": "_factor", **private("outcome", "weight", "theta_estimated", "limits", "separation_note")},
+)
+
+_RQ = fit_layout(
+    "QuantileFit",
+    {"cholesky": CHOLESKY, "coef": Numbers("columns"), "tau": NUMBER, "objective": NUMBER},
+    {"cholesky": "_factor", "coef": "_coef"},
+)
+
+_RLM = fit_layout(
+    "RobustFit",
+    {
+        "cholesky": CHOLESKY,
+        "coef": Numbers("columns"),
+        "loss": TEXT,
+        "method": TEXT,
+        "scale": NUMBER,
+        "iterations": COUNT,
+        "seed": Optional(COUNT),
+    },
+    {"cholesky": "_factor", **private("coef", "seed")},
+)
+
+_SHRINKAGE = Struct(
+    "Shrinkage",
+    {
+        "singular": Numbers("components"),
+        "effects": Numbers("components"),
+        "axes": Numbers("columns", "components"),
+        "base": Numbers("columns"),
+        "sizes": Numbers("columns"),
+        "residual_norm": NUMBER,
+        "nobs": COUNT,
+    },
+)
+
+_RIDGE = fit_layout("RidgeFit", {"penalty": NUMBER, "shrinkage": _SHRINKAGE}, private("shrinkage"))
+
+_NLS = fit_layout(
+    "NonlinearFit",
+    {"formula": TEXT, "iterations": COUNT, "residual_norm": NUMBER},
+    private("residual_norm"),
+    _curve=None,
+)
+
+FIT = OneOf(
+    lm=_LM,
+    gls=_GLS,
+    glm=_GLM,
+    rq=_RQ,
+    rlm=_RLM,
+    ridge=_RIDGE,
+    nls=_NLS,
+)
