@@ -24,8 +24,8 @@ class Planted:
 def test_a_models_own_rule_serves_one_function_and_several(inflation):
     plain = bh.lm("y ~ x + a", trial())
     meat = None if inflation is None else inflation * np.eye(4)
-    covariance = replace(plain._estimates.covariance, df_rule=Planted(), meat=meat)
-    fit = replace(plain, _estimates=plain._estimates.with_covariance(covariance))
+    covariance = replace(plain.estimates.covariance, df_rule=Planted(), meat=meat)
+    fit = replace(plain, estimates=plain.estimates.with_covariance(covariance))
     assert not covariance.is_classical
     assert not covariance.is_sandwich
     assert (fit.table().df == 7).all()
