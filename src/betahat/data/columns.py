@@ -51,6 +51,13 @@ class Categories:
         return Categories(recode[self.codes], [self.levels[i] for i in np.flatnonzero(seen).tolist()], self.declared)
 
 
+class Dates(np.ndarray[Any, Any]):
+    """A numeric column that holds dates, as days since 1970-01-01. Arithmetic on it gives plain numbers."""
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(np.ndarray)
+
+
 Column = Array | Categories
 """Numbers come in any real dtype, with NaN for missing."""
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from betahat.arrays import Array, places_in
-from betahat.data.columns import Categories, Column, Level, booleans, concatenate
+from betahat.data.columns import Categories, Column, Dates, Level, booleans, concatenate
 from betahat.errors import DataError
 from betahat.runtime.threads import in_threads
 
@@ -87,7 +87,7 @@ def _from_numpy(values: Array, name: str) -> Column:
         return booleans(values)
     if kind in "Mm":
         days: Array = (values - np.datetime64(0, "D") if kind == "M" else values) / _DAY
-        return days
+        return days.view(Dates) if kind == "M" else days
     if kind in "UST":
         return _from_objects((values.astype(str) if kind == "S" else values).astype(object), name)
     if kind == "O":

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from betahat.data.columns import Categories, Chunk, Column, as_categories, concatenate, is_missing
+from betahat.data.columns import Categories, Chunk, Column, Dates, as_categories, concatenate, is_missing
 from betahat.data.convert import to_column
 from betahat.data.files.file import Batch, Work
 from betahat.data.source import CHUNK_ROWS, Result, Source
@@ -148,7 +148,8 @@ def join_columns(parts: list[Column]) -> Column:
     # A part that is all missing shows no kind of its own.
     if any(isinstance(part, Categories) and part.levels for part in parts):
         return concatenate([as_categories(part) for part in parts if len(part)] or [as_categories(parts[0])])
-    return np.concatenate([np.full(len(part), np.nan) if isinstance(part, Categories) else part for part in parts])
+    joined = np.concatenate([np.full(len(part), np.nan) if isinstance(part, Categories) else part for part in parts])
+    return joined.view(Dates) if any(isinstance(part, Dates) for part in parts) else joined
 
 
 @cache

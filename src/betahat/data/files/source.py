@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from betahat.data.columns import Chunk, as_categories, is_missing
+import numpy as np
+
+from betahat.data.columns import Categories, Chunk, Dates, as_categories, is_missing
 from betahat.data.files.cells import Meaning
 from betahat.data.files.delimited import DelimitedFile
 from betahat.data.files.file import Batch, Expectations, File, Work
@@ -143,7 +145,11 @@ def _made(file: File, make: Callable[[], Batch]) -> Batch:
     with _explained(file.path):
         columns, size = make()
     for name, column in columns.items():
+        meaning = file.expectations.meanings.get(name)
+        is_dated = isinstance(column, Dates) or (meaning is not None and meaning.kind == "date")
         column = file.options.without_missing(column)
+        if is_dated and not isinstance(column, Categories):
+            column = np.asarray(column, np.float64).view(Dates)
         columns[name] = as_categories(column) if name in file.options.text else column
     return columns, size
 
