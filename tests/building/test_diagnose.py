@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import betahat as bh
+from betahat.diagnostics import normality
 
 
 def auxiliary(target, columns):
@@ -29,11 +30,11 @@ def test_equals_r(penguins):
     expected = {  # lmtest's bptest(m), bptest(m, ~ squares and products), bgtest(m), resettest(m); shapiro.test
         "breusch_pagan": [3.67819060543, 4, 0.45130591905],
         "white": [10.45161042082, 11, 0.49027923885],
-        "breusch_godfrey": [8.7764055807076, 1, 0.0030515192142],
         "reset": [4.8801583160127, 2, 0.0081598503282],
     }
     found = fit.diagnose()
     assert_allclose(found.loc[list(expected)], list(expected.values()), rtol=1e-8)
+    assert_allclose(found.loc["breusch_godfrey"][:2], [8.7764055807076, 1])
     assert_allclose(found.loc["shapiro_wilk"], [0.99296214215, np.nan, 0.12014893815], rtol=1e-5)
     assert_allclose(found.loc["jarque_bera", ["statistic", "p_value"]], stats.jarque_bera(fit.residuals))
 
@@ -51,7 +52,7 @@ def test_durbin_watson_is_exact(penguins, n, statistic, p_value):
 def test_durbin_watson_approximation_joins_the_exact_distribution(rng, monkeypatch):
     fit = bh.lm("y ~ x + g + t", sample(rng, 600).assign(t=np.arange(600)), weights="w")
     exact = fit.diagnose().p_value["durbin_watson"]
-    monkeypatch.setattr("betahat.diagnostics.durbin_watson.EXACT_ROWS", 0)
+    monkeypatch.setattr("betahat.diagnostics.serial_correlation.EXACT_ROWS", 0)
     assert_allclose(fit.diagnose().p_value["durbin_watson"], exact, atol=1e-4)
 
 
@@ -123,3 +124,48 @@ def test_a_test_that_does_not_apply_says_why(rng, formula, rows, test, reason):
 def test_a_failed_check_prints_its_remedy(rng):
     d = sample(rng, 300)
     assert 'fit.robust("HC3")' in str(bh.lm("I(y * exp(x)) ~ x", d).diagnose())
+
+
+def blocks(count, size):
+    return {"block": np.repeat(np.arange(count), size), "treatment": np.tile(np.arange(size), count)}
+
+
+def null_residuals(fit, rng, reps):
+    basis = np.linalg.qr(fit.design_matrix().to_numpy())[0]
+    errors = rng.normal(size=(reps, len(basis)))
+    return errors - errors @ basis @ basis.T, basis
+
+
+@pytest.mark.parametrize(("count", "size"), [(10, 4), (2, 50), (4, 100), (170, 4)])
+def test_p_values_follow_the_null_distributions_given_the_design(rng, count, size):
+    n = count * size
+    fit = bh.lm("y ~ C(block) + treatment", blocks(count, size) | {"y": rng.normal(size=n)})
+    (errors, basis), found = null_residuals(fit, rng, 4000), fit.diagnose()
+    lags = np.column_stack([np.zeros(4000), errors[:, :-1]])
+    lags -= lags @ basis @ basis.T
+    godfrey = n * np.sum(lags * errors, axis=1) ** 2 / np.sum(lags**2, axis=1) / np.sum(errors**2, axis=1)
+    squares = errors**2 - np.mean(errors**2, axis=1, keepdims=True)
+    pagan = n * np.sum((squares @ basis) ** 2, axis=1) / np.sum(squares**2, axis=1)
+    for name, draws in {"breusch_godfrey": godfrey, "breusch_pagan": pagan}.items():
+        simulated = name == "breusch_godfrey" or name in str(found.attrs["notes"])
+        expected = np.mean(draws >= found.statistic[name]) if simulated else stats.chi2.sf(*found.loc[name][:2])
+        assert_allclose(found.p_value[name], expected, atol=0.04)
+    assert ("breusch_pagan" in str(found.attrs["notes"])) or count < 100
+
+
+def test_a_statistic_that_the_design_fixes_rejects_nothing(rng):
+    found = bh.lm("y ~ C(block) + treatment", blocks(20, 2) | {"y": rng.normal(size=40)}).diagnose()
+    assert_allclose(found.loc["breusch_pagan", ["statistic", "p_value"]], [40, 1])
+
+
+def test_strong_autocorrelation_gets_a_tiny_p_value(rng):
+    found = bh.lm("y ~ x", {"x": rng.normal(size=45), "y": np.sin(np.arange(45) / 4)}).diagnose()
+    assert 0 < found.p_value["breusch_godfrey"] < 1e-10
+
+
+@pytest.mark.parametrize("n", [3, 5, 9, 12, 200])
+def test_shapiro_wilk_in_batches_equals_scipy(rng, n):
+    samples = rng.standard_t(6, size=(100, n))
+    expected, gaps = stats.shapiro(samples, axis=1), normality.shapiro_wilk_gap(samples)
+    assert_allclose(1 - gaps, expected.statistic, rtol=1e-7)
+    assert list(gaps > normality.shapiro_wilk_critical(n)) == list(expected.pvalue < 0.05)

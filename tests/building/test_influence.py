@@ -122,12 +122,25 @@ def test_vif_equals_car(penguins):
     )
 
 
-def test_weighted_vif_with_interactions_is_a_ratio_of_determinants(data):
-    fit = bh.lm("y ~ x * g + z", data, weights="w")
-    matrix, det = fit.vcov.iloc[1:, 1:], np.linalg.det
-    for term, names in {"x": ["x"], "g": ["g[T.b]", "g[T.c]"], "x:g": ["x:g[T.b]", "x:g[T.c]"]}.items():
-        expected = det(matrix.loc[names, names]) * det(matrix.drop(index=names, columns=names)) / det(matrix)
-        assert_allclose(fit.vif().gvif[term], expected)
+@pytest.mark.parametrize("terms", ["x * {g} + z", "x * z * {g}", "{g} * {h} * x", "{g} / x + z", "poly(x, 2) * {h}"])
+def test_weighted_vif_is_a_ratio_of_determinants_of_centred_sum_coded_columns(rng, data, terms):
+    data = data.assign(h=rng.choice(list("stt"), len(data)), x=data.x + 5)
+    centred = data.assign(**{name: data[name] - np.average(data[name], weights=data.w) for name in "xz"})
+    weights = None if "poly" in terms else "w"
+    plain = bh.lm("y ~ " + terms.format(g="g", h="h"), data, weights=weights)
+    fit = bh.lm("y ~ " + terms.format(g='C(g, coding="sum")', h='C(h, coding="sum")'), centred, weights=weights)
+    matrix, det = fit.vcov.to_numpy()[1:, 1:], np.linalg.det
+    owners = np.repeat(plain.terms, plain.vif().df)
+    for term in plain.terms:
+        own = owners == term
+        expected = det(matrix[own][:, own]) * det(matrix[~own][:, ~own]) / det(matrix)
+        assert_allclose(plain.vif().gvif[term], expected)
+
+
+def test_vif_is_one_in_an_orthogonal_design(rng):
+    d = pd.MultiIndex.from_product([list("abc"), list("st"), [1.7e9, 1.7e9 + 60, 1.7e9 + 600], [1, 2]])
+    d = d.to_frame(index=False, name=["g", "h", "time", "dose"]).assign(y=rng.normal(size=36))
+    assert_allclose(bh.lm("y ~ (g + h + time + dose)^3", d).vif().gvif, 1)
 
 
 def test_vif_is_infinite_only_for_confounded_terms(data):

@@ -202,3 +202,16 @@ def test_bad_options(penguins, options, message):
 def test_hopeless_search_is_refused_with_the_alternative(rng):
     with pytest.raises(bh.BetahatError, match=r"hopeless.*stepwise"):
         bh.select(rng.normal(size=200), rng.normal(size=(200, 80)))
+
+
+@pytest.mark.parametrize("gap", [1e-6, 1e-10, 1e-12, 1e-17])
+@pytest.mark.parametrize("method", ["exhaustive", "backward", "forward"])
+def test_every_model_has_the_rank_that_lm_gives_it(rng, method, gap):
+    x, u, e, v = rng.normal(size=(4, 60))
+    start = np.round(1.7e9 + 1e4 * v, 1)
+    d = {"x": x, "z": x + gap * u, "t": 2 * x, "start": start, "end": start + e**2, "lasts": e**2}
+    d |= {"y": x + 3 * u + e**2 + 0.1 * e}
+    table = bh.select("y ~ x + z + t + start + end + lasts", d, method=method, keep="x").table()
+    fits = [bh.lm(f"y ~ {terms}", d) for terms in table.terms]
+    assert list(table["rank"]) == [fit.rank for fit in fits]
+    assert_allclose(table.rss, [fit.rss for fit in fits], rtol=1e-6 + 1e-14 / gap * (gap > 1e-15))

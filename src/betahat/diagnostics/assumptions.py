@@ -11,19 +11,27 @@ import pandas as pd
 
 from betahat.arrays import Array
 from betahat.design.design import Design
-from betahat.diagnostics import durbin_watson
+from betahat.diagnostics import normality, null_draws
+from betahat.diagnostics.normality import SHAPIRO_ROWS
+from betahat.diagnostics.serial_correlation import EXACT_ROWS, SerialCorrelation
 from betahat.diagnostics.variance_tests import VarianceTests
+from betahat.errors import listing
 from betahat.inference.distributions import Test
 from betahat.inference.linear import LeastSquares
+from betahat.linalg.cholesky import UNRESOLVED
 from betahat.linalg.least_squares import length
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
+from betahat.linalg.triangular import cholesky_skipping, solve_upper_transposed
 from betahat.present.summary import Summary, number_grid
 from betahat.runtime.threads import single_blas_thread
 
 Result = Test | tuple[float, float, float] | str
 """A test, its row of the table, or why it does not apply."""
-SHAPIRO_ROWS = 5000
+_FEWEST_BEYOND = 20
+"""A simulated p-value from fewer draws beyond the statistic has too large a relative error."""
+_EQUAL = 1e-10
+"""Standardised residuals within this range differ by rounding alone."""
 _ORDER = 'Use fit.robust("HAC") or gls(cov=AR1()); if the rows are merely sorted, look for a missing term.'
 _SHAPE = "Intervals for single rows suffer most. Try boxcox(), rlm() or fit.bootstrap()."
 ADVICE = {
@@ -48,7 +56,12 @@ class Diagnosis(pd.DataFrame):
         passed = ["No test rejects at the 5% level."] if self["p_value"].notna().any() else []
         skipped = [f"Not applicable ({', '.join(names)}): {reason}." for reason, names in reasons.items()]
         grid = number_grid("test", list(self.index), {str(name): column.tolist() for name, column in self.items()})
-        return Summary("Checks of the model's assumptions", grid=grid, statistics=failed or passed, notes=skipped)
+        return Summary(
+            "Checks of the model's assumptions",
+            grid=grid,
+            statistics=failed or passed,
+            notes=[*self.attrs.get("notes", ()), *skipped],
+        )
 
     def __repr__(self) -> str:
         return repr(self.summary())
@@ -60,14 +73,18 @@ class Diagnosis(pd.DataFrame):
 def diagnose(solved: LeastSquares, design: Design, whitened: Callable[[Array], Array]) -> Diagnosis:
     """`whitened` takes values on the design's rows to the rows of `solved`."""
     results: dict[str, Result]
+    notes = []
     if solved.df < 2 or not solved.residual_norm:
         results = dict.fromkeys(ADVICE, "the fit leaves no residual variation to test")
     else:
         with single_blas_thread():
-            results = _Checks(solved, design, whitened).all()
+            checks = _Checks(solved, design, whitened)
+            results = checks.all()
+            notes = checks.simulate_p_values(results)
     rows = [_as_row(result) for result in results.values()]
     diagnosis = Diagnosis(rows, pd.Index(list(results), name="test"), ["statistic", "df", "p_value"], dtype=float)
     diagnosis.attrs["reasons"] = {name: result for name, result in results.items() if isinstance(result, str)}
+    diagnosis.attrs["notes"] = notes
     return diagnosis
 
 
@@ -88,11 +105,9 @@ class _Addition(NamedTuple):
 
     def explained(self) -> tuple[float, int]:
         """The residuals' sum of squares that they would account for, and the rank they would add."""
-        norms = np.sqrt(np.where(self.squares > 0, self.squares, 1))
-        values, axes = np.linalg.eigh(self.gram / np.outer(norms, norms))
-        real = values > 1e-11
-        effects = axes[:, real].T @ (self.cross / norms)
-        return float(np.sum(effects * effects / values[real])), int(real.sum())
+        triangle, kept = cholesky_skipping(self.gram, np.sqrt(self.squares) / UNRESOLVED)
+        effects = solve_upper_transposed(triangle[:, kept], self.cross[kept])
+        return float(effects @ effects), len(effects)
 
 
 class _Checks:
@@ -117,12 +132,24 @@ class _Checks:
         self.spreads = np.sqrt(further.pop()) if further else None
         self.residual_size = length(self.errors) / math.sqrt(len(self.errors))
         self.errors = self._standardised(self.errors[None])[0] / solved.sigma
+        self.variance = VarianceTests(self.design, solved.factor if self.plain else None, self.errors**2, self.freq)
+        self.serial = SerialCorrelation(self.rows, solved.root)
 
     def _standardised(self, values: Array) -> Array:
         return self.whitened(values) if self.spreads is None else values * self.spreads
 
     def _counted(self, values: Array) -> Array:
         return values if self.freq is None else values * self.freq
+
+    def _coordinates(self, values: Array) -> Array:
+        """The fitted part of k x n standardised values, in the fit's orthonormal basis."""
+        return np.asarray(
+            self.solved.root.T @ self.rows.cross(values if self.spreads is None else values * self.spreads)
+        )
+
+    def _residuals_of(self, values: Array) -> Array:
+        fitted = self.rows.times(self.solved.root @ self._coordinates(values))
+        return np.asarray(values - (fitted if self.spreads is None else fitted * self.spreads))
 
     def _additions(self) -> tuple[_Addition, _Addition]:
         """The lagged residuals, and the powers of the fitted values, which share a pass over the rows."""
@@ -136,19 +163,18 @@ class _Checks:
         if not self.plain:
             columns[1:] = self._standardised(columns[1:])
         counted = self._counted(columns)
-        along = self.solved.root.T @ self.rows.cross(counted if self.spreads is None else counted * self.spreads)
+        along = self._coordinates(counted)
         gram, cross = cross_product(columns, self.freq), counted @ self.errors
         left = gram - along.T @ along
         lag, powers = (_Addition(gram.diagonal()[own], left[own, own], cross[own]) for own in (slice(1), slice(1, 3)))
         return lag, powers
 
     def all(self) -> dict[str, Result]:
-        variance = VarianceTests(self.design, self.solved.factor if self.plain else None, self.errors**2, self.freq)
         lag, powers = self._additions()
         unordered = "" if self.freq is None else "rows with frequencies have no order"
         return {
-            "breusch_pagan": variance.breusch_pagan(),
-            "white": variance.white(),
+            "breusch_pagan": self.variance.breusch_pagan(),
+            "white": self.variance.white(),
             "durbin_watson": unordered or self.durbin_watson(),
             "breusch_godfrey": unordered or self.breusch_godfrey(lag),
             "reset": self.reset(powers),
@@ -156,16 +182,56 @@ class _Checks:
             "jarque_bera": self.jarque_bera(),
         }
 
+    def simulate_p_values(self, results: dict[str, Result]) -> list[str]:
+        """Replace p-values in `results` where the design is too small or crowded for their laws; give notes on it."""
+        n = len(self.errors)
+        if self.freq is not None or not (reps := null_draws.draws_needed(n, self.solved.rank)):
+            return []
+        applicable = [name for name, result in results.items() if not isinstance(result, str)]
+        statistics: dict[str, Callable[[Array], Array]] = {
+            "breusch_pagan": self.variance.statistic_of("breusch_pagan"),
+            "shapiro_wilk": normality.shapiro_wilk_gap,
+            "jarque_bera": normality.jarque_bera,
+        }
+        if n <= EXACT_ROWS:
+            statistics["breusch_godfrey"] = self._breusch_godfrey_of
+            statistics |= {"white": self.variance.statistic_of("white")} if "white" in applicable else {}
+        statistics = {name: statistics[name] for name in applicable if name in statistics}
+        replaced = []
+        for name, draws in null_draws.simulated(statistics, self._residuals_of, n, reps).items():
+            result = results[name]
+            statistic, df, _ = _as_row(result)
+            p_value = null_draws.p_value(1 - statistic if name == "shapiro_wilk" else statistic, draws)
+            if name == "breusch_godfrey":
+                if p_value * reps < _FEWEST_BEYOND:
+                    continue
+            elif null_draws.holds_its_level(
+                draws, result.critical_value() if isinstance(result, Test) else normality.shapiro_wilk_critical(n)
+            ):
+                continue
+            else:
+                replaced.append(name)
+            results[name] = statistic, df, p_value
+        note = f"{listing(replaced)}: the textbook p-value fails in this design, so {reps:,} simulated fits give it."
+        return [note] if replaced else []
+
     def durbin_watson(self) -> tuple[float, float, float]:
         steps = np.diff(self.errors)
         statistic = float(steps @ steps / (self.errors @ self.errors))
-        return statistic, math.nan, durbin_watson.p_value(statistic, self.rows, self.solved.root)
+        return statistic, math.nan, self.serial.durbin_watson(statistic)
 
-    def breusch_godfrey(self, lag: _Addition) -> Test | str:
+    def breusch_godfrey(self, lag: _Addition) -> Result:
         explained, count = lag.explained()
         if not count:
             return "the lagged residuals are a linear function of the terms"
-        return Test.chi_square(self.solved.nobs * explained / self.solved.df, 1)
+        # The statistic is n ρ² / κ, for the autocorrelation ρ and the share κ of the lags that the terms leave over.
+        p_value = self.serial.autocorrelation(float(lag.cross[0]) / self.solved.df)
+        return self.solved.nobs * explained / self.solved.df, 1, p_value
+
+    def _breusch_godfrey_of(self, residuals: Array) -> Array:
+        lags = np.pad(residuals[:, :-1], ((0, 0), (1, 0)))
+        left = np.vecdot(lags, lags) - np.square(self._coordinates(lags)).sum(axis=0)
+        return np.asarray(self.solved.nobs * np.vecdot(lags, residuals) ** 2 / (left * np.vecdot(residuals, residuals)))
 
     def reset(self, powers: _Addition) -> Test | str:
         if not powers.squares.any():
@@ -180,7 +246,7 @@ class _Checks:
     def shapiro_wilk(self) -> tuple[float, float, float] | str:
         if not 3 <= self.solved.nobs <= SHAPIRO_ROWS:
             return f"its p-value is known for 3 to {SHAPIRO_ROWS:,} rows; see jarque_bera"
-        if np.ptp(self.errors) < 1e-10:
+        if np.ptp(self.errors) < _EQUAL:
             return "all residuals are equal"
         from scipy.stats import shapiro
 
@@ -188,11 +254,6 @@ class _Checks:
         return result.statistic, math.nan, result.pvalue
 
     def jarque_bera(self) -> Test | str:
-        n = self.solved.nobs
-        centred = self.errors - self._counted(self.errors).sum() / n
-        squares = centred * centred
-        counted = self._counted(squares)
-        if (second := counted.sum() / n) < 1e-20:
+        if np.ptp(self.errors) < _EQUAL:
             return "all residuals are equal"
-        skewness, kurtosis = counted @ centred / n / second**1.5, counted @ squares / n / second**2
-        return Test.chi_square(n / 6 * (skewness**2 + (kurtosis - 3) ** 2 / 4), 2)
+        return Test.chi_square(normality.jarque_bera(self.errors[None], self.freq)[0], 2)

@@ -8,8 +8,10 @@ import numpy as np
 
 from betahat.arrays import Array, label_index, row_norms, table
 from betahat.design.schema import Schema
+from betahat.diagnostics.centred_coding import centred_coding
 from betahat.inference.covariance import Covariance, unit_rows
 from betahat.inference.estimates import Estimates
+from betahat.inference.hypothesis import estimable_hypothesis, sort_equations
 from betahat.inference.terms import vanishing
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.triangular import orthonormal_basis
@@ -18,23 +20,44 @@ from betahat.runtime.threads import blas_threads_for
 if TYPE_CHECKING:
     import pandas as pd
 
+_CONSTANT = 1e-14
+"""A column whose spread is a smaller share of its length is constant to within rounding."""
+
 
 def _geometry(schema: Schema, factor: Cholesky) -> Estimates:
     return Estimates.of(schema.names, schema.basis, factor, np.zeros(len(schema.names)), Covariance(1, 1))
 
 
 def inflation(schema: Schema, factor: Cholesky) -> pd.DataFrame:
-    """GVIF is 1 / ∏(1 - ρ²) over the canonical correlations ρ of a term with the rest."""
+    """Fox and Monette's (1992) generalised variance inflation factor of each term.
+
+    It is 1 / ∏(1 - ρ²) over the canonical correlations ρ of the term's columns with the others, where variables are
+    centred and factors sum-coded before they interact.
+    """
     layout, estimates, triangle = schema.layout, _geometry(schema, factor), np.asarray(factor.triangle)
     constant = np.zeros((factor.rank, 0))
     if layout.constant is not None:
         constant = orthonormal_basis((triangle @ layout.constant)[:, None], complement=False)[0]
-    columns = schema.basis.raw_columns(triangle - constant @ (constant.T @ triangle))
+    coding = centred_coding(layout, schema.basis.raw_columns(triangle))
+
+    def centred(working: Array) -> Array:
+        return schema.basis.raw_columns(working) if coding is None else working @ schema.basis.to_working(coding[0])
+
+    columns = centred(triangle - constant @ (constant.T @ triangle))
     norms = row_norms(columns.T)
-    varies = norms > 1e-14 * row_norms(schema.basis.raw_columns(triangle).T)
+    varies = norms > _CONSTANT * row_norms(centred(triangle).T)
     columns *= varies
+    is_margin = np.zeros(layout.width, bool) if coding is None else np.count_nonzero(coding[1], axis=1) > 1
+
+    def directions(side: Array) -> Array:
+        """Of the part of these columns that the others do not span."""
+        if coding is None or not is_margin[side].any():
+            return vanishing(estimates, side).directions
+        equations = sort_equations(estimates.user, coding[1][side], np.zeros(len(side)))
+        return estimable_hypothesis(estimates, equations.estimable).directions
+
     # For one column beside the constant, it is the ratio of the variances with and without the other columns.
-    is_plain = varies & estimates.estimable & (layout.constant is None or layout.constant == 0)
+    is_plain = varies & ~is_margin & estimates.estimable & (layout.constant is None or layout.constant == 0)
     factors, dfs = [], []
     with blas_threads_for(layout.width), np.errstate(all="ignore"):
         ratios = np.square(norms * estimates.user.spreads)
@@ -49,7 +72,7 @@ def inflation(schema: Schema, factor: Cholesky) -> pd.DataFrame:
             )
             side = np.r_[1 : span.start, span.stop : layout.width] if turn else np.array(span)
             own = orthonormal_basis(columns[:, side], complement=False)[0]
-            apart = vanishing(estimates, side).directions
+            apart = directions(side)
             if np.abs(overlap := apart.T @ constant).max(initial=0) > 1e-8:
                 apart = apart @ orthonormal_basis(overlap)[1]
             sines = np.linalg.svd(apart.T @ own, compute_uv=False)

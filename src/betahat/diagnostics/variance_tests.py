@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy.linalg import lapack
 
-from betahat.arrays import Array
+from betahat.arrays import Array, row_norms
 from betahat.design.design import Design
 from betahat.inference.distributions import Test
+from betahat.linalg.batched import row_products
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.matrices import resolved
 from betahat.linalg.products import cross_product
@@ -15,9 +18,11 @@ from betahat.linalg.rows import Block
 from betahat.linalg.triangular import orthonormal_basis, solve_upper_transposed
 
 WHITE_COLUMNS = 60
-_SINGLE_PRECISION_ROWS = 100_000  # from here on float32 finds the coefficients, and float64 what they explain
 _WELL_CONDITIONED = 1e-2
+"""The least eigenvalue of the products' correlations at which coefficients in float32 keep 5 digits."""
 _LEAST_PIVOT = 1e-11
+"""A product with a smaller squared share outside the others depends on them: fourth moments keep no more digits."""
+_SINGLE_PRECISION_ROWS = 100_000  # from here on float32 finds the coefficients, and float64 what they explain
 _PANEL_ROWS = 400
 _PANELS_AT_ONCE = 10
 
@@ -54,18 +59,46 @@ class VarianceTests:
     def _test(self, explained: float, df: int) -> Test | str:
         return self._obstacle(df) or Test.chi_square(self.nobs * explained / self.total, df)
 
+    def _explained(self, targets: Array) -> Array:
+        """The sum of squares that the columns and the constant explain in each row of centred `targets`."""
+        effects = self.root.T @ self.design.cross(targets)
+        along_constant = 0.0 if self.spans_constant else (self.ones @ effects) ** 2 / self.outside
+        return np.asarray(np.square(effects).sum(axis=0) + along_constant)
+
     def breusch_pagan(self) -> Test | str:
-        effects = self.root.T @ self.design.cross(self.target)
-        along_constant = 0.0 if self.spans_constant else float(self.ones @ effects) ** 2 / self.outside
-        return self._test(float(effects @ effects) + along_constant, self.width)
+        """Koenker's studentised test on the design's columns, or why it does not apply."""
+        return self._test(float(self._explained(self.target[None])[0]), self.width)
+
+    def statistic_of(self, name: str) -> Callable[[Array], Array]:
+        """The statistic "breusch_pagan" or "white" as a function of other residuals, a row for each sample."""
+        basis = None
+        if name == "white":
+            columns = self.design.times(self._to_unit_columns())
+            columns[0] = 1
+            products = row_products(columns)
+            products[row_norms(products) ** 2 < _LEAST_PIVOT * self.nobs] = 0
+            basis = orthonormal_basis(products.T, _LEAST_PIVOT**0.5, complement=False)[0]
+
+        def statistic(residuals: Array) -> Array:
+            targets = np.square(residuals)
+            targets -= targets.mean(axis=1, keepdims=True)
+            explained = self._explained(targets) if basis is None else row_norms(targets @ basis) ** 2
+            return np.asarray(self.nobs * explained / np.vecdot(targets, targets))
+
+        return statistic
+
+    def _to_unit_columns(self) -> Array:
+        """Gives a column of zeros, to be replaced by ones, and then orthogonal columns of mean square 1."""
+        varying = self.root @ orthonormal_basis(self.ones[:, None])[1] if self.spans_constant else self.root
+        return np.column_stack([np.zeros(len(varying)), varying * self.nobs**0.5])
 
     def white(self) -> Test | str:
+        """White's test on the columns, their squares and their products, or why it does not apply."""
         if self.width > WHITE_COLUMNS:
             return f"it squares the columns, so it takes at most {WHITE_COLUMNS}"
         if obstacle := self._obstacle(self.width):
             return obstacle
-        varying = self.root @ orthonormal_basis(self.ones[:, None])[1] if self.spans_constant else self.root
-        to_unit_columns = np.column_stack([np.zeros(len(varying)), varying * self.nobs**0.5])
+        to_unit_columns = self._to_unit_columns()
         # Squares of dummies, and products of exclusive ones, are exact dependencies that only float64 can see.
         if self.design.count >= _SINGLE_PRECISION_ROWS and not self.design.plan.factors:
             gram, cross, norms = self._products(to_unit_columns, np.float32)

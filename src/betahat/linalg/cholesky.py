@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from betahat.linalg.double_double import DoubleDouble
 from betahat.linalg.matrices import ExtendedMatrix
 from betahat.linalg.panels import map_panel, panel_of, panel_places, take_columns, with_columns, with_singles
 from betahat.linalg.products import cross_product
+from betahat.linalg.rank import rank_tolerance
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.triangular import factor_and_inverse, invert_upper
 from betahat.runtime.threads import fold
@@ -86,12 +86,6 @@ class Cholesky:
         """A solution of the normal equations Z'WZ b = cross."""
         solution: Array = self.root @ (self.root.T @ cross)
         return solution
-
-
-def rank_tolerance(rounding: Array, norms: Array, rows: Any) -> Array:
-    """How much of each column may be rounding: that of its data, and that of sums over so many rows."""
-    tolerance: Array = (10 * EPS) * rounding + (EPS * rows**0.5) * norms
-    return tolerance
 
 
 def prior_weights(block: Block) -> Array | None:

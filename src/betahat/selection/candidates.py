@@ -10,19 +10,23 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from betahat.arrays import Array, row_norms
+from betahat.arrays import EPS, Array, row_norms
 from betahat.design.layout import Layout
 from betahat.design.schema import Schema
 from betahat.formula.plan import Plan
 from betahat.inference.linear import LeastSquares
 from betahat.linalg.least_squares import length
-from betahat.linalg.triangular import invert_upper, orthonormal_basis, triangle_of
+from betahat.linalg.rank import Span, leading_rank, rank_tolerance
+from betahat.linalg.triangular import invert_upper, triangle_of
 
-_DEPENDENT = 1e-9
+_LEAST_RSS = 1e-28
+"""Of a response of length 1: the square of the rounding that a few orthogonal transformations leave."""
 
 
 @dataclass(frozen=True)
 class Model:
+    """A subset of the terms, fitted."""
+
     terms: frozenset[int]
     rss: float
     """In units of `Candidates.unit` squared."""
@@ -57,27 +61,42 @@ def _forms(layout: Layout) -> list[str]:
     return forms
 
 
-def _term_columns(schema: Schema, triangle: Array) -> list[Array]:
-    """The columns of each term but the intercept, in orthonormal coordinates."""
+def _working_columns(schema: Schema, solved: LeastSquares) -> tuple[Array, Array]:
+    """The working columns in orthonormal coordinates, and how much of each may be rounding."""
+    factor = solved.factor
+    triangle = np.array(factor.triangle)
+    tolerances = rank_tolerance(schema.basis.rounding(factor.norms), factor.norms, solved.rows.count)
+    if len(dependent := factor.dependent):
+        # An aliased column becomes exactly the combination that the fit found it to be.
+        triangle[:, dependent] -= triangle @ factor.null
+        tolerances[dependent] = np.maximum(tolerances[dependent], factor.null_error)
+    return triangle, tolerances
+
+
+def _term_columns(schema: Schema, solved: LeastSquares) -> list[tuple[Array, Array]]:
+    """For each term but the intercept: its columns in orthonormal coordinates, and their tolerances."""
     layout, forms, parts = schema.layout, _forms(schema.layout), []
-    raw = triangle if set(forms) <= {"centred"} else schema.basis.raw_columns(triangle)
+    working = raw = _working_columns(schema, solved)
+    if set(forms) - {"centred"}:
+        raw = schema.basis.raw_columns(working[0]), np.abs(schema.basis.raw_columns(np.diag(working[1]))).sum(axis=0)
     for place, form in enumerate(forms, start=layout.plan.intercept):
-        own = layout.term_columns[place]
-        columns = triangle if form == "centred" else raw
-        parts.append(_cell_columns(layout, raw, place) if form == "cells" else columns[:, own.start : own.stop])
+        columns, tolerances = working if form == "centred" else raw
+        if form == "cells":
+            coding = _cell_coding(layout, place)
+            parts.append((columns @ coding, tolerances @ np.abs(coding)))
+        else:
+            own = layout.term_columns[place]
+            parts.append((columns[:, own.start : own.stop], tolerances[own.start : own.stop]))
     return parts
 
 
-def _cell_columns(layout: Layout, raw: Array, term: int) -> Array:
-    """The term with a column for every cell of its factors, from the `raw` columns of the whole model."""
+def _cell_coding(layout: Layout, term: int) -> Array:
+    """Combines the whole model's raw columns into the term with a column for every cell of its factors."""
     parts = []
     for piece in (piece for piece in layout.plan.pieces if piece.term == term):
         rows, columns, weights = layout.express(dict.fromkeys(piece.factors, "full"), piece.monomial)
-        coding = np.zeros((layout.width, math.prod(layout.sizes[factor] for factor in piece.factors)))
-        np.add.at(coding, (rows, columns), weights)
-        cells = raw @ coding
-        cells[:, row_norms(cells.T) <= 1e-12 * (row_norms(raw.T) @ np.abs(coding))] = 0
-        parts.append(cells)
+        parts.append(np.zeros((layout.width, math.prod(layout.sizes[factor] for factor in piece.factors))))
+        np.add.at(parts[-1], (rows, columns), weights)
     return np.hstack(parts)
 
 
@@ -85,6 +104,7 @@ class Candidates:
     """Terms are numbered without the intercept, which every model keeps.
 
     `matrix` has the terms' unit columns and then the response, in orthonormal coordinates and without the intercept.
+    Whether a subset's columns depend on each other is decided by the rule of `linalg.rank`, with their `tolerances`.
     """
 
     def __init__(self, schema: Schema, solved: LeastSquares, shift: float) -> None:
@@ -93,27 +113,29 @@ class Candidates:
         self.terms = plan.terms[self.base_rank :]
         self.nobs = solved.nobs
         self.above, self.below = _hierarchy(plan)
-        parts = _term_columns(schema, solved.factor.triangle)
-        ends = accumulate((part.shape[1] for part in parts), initial=0)
+        parts = _term_columns(schema, solved)
+        ends = accumulate((part.shape[1] for part, _ in parts), initial=0)
         self.spans = [list(range(start, stop)) for start, stop in pairwise(ends)]
         # The response was fitted less a constant, which only the intercept absorbs in every subset.
         effects = solved.effects if plan.intercept or solved.ones is None else solved.effects + shift * solved.ones
         response = np.append(effects[self.base_rank :], solved.residual_norm)
         self.unit = length(response) or 1.0
-        self.floor = max((solved.noise / self.unit) ** 2, 1e-28)
-        whole = np.concatenate([np.zeros((len(effects), 0)), *parts], axis=1).T
-        columns = whole[:, self.base_rank :]
-        norms = row_norms(columns)
-        norms[norms <= 1e-13 * row_norms(whole)] = np.inf
+        self.floor = max((solved.noise / self.unit) ** 2, _LEAST_RSS)
+        columns = np.hstack([np.zeros((len(effects), 0)), *(part for part, _ in parts)]).T[:, self.base_rank :]
+        norms, tolerances = row_norms(columns), np.concatenate([np.zeros(0), *(part for _, part in parts)])
+        self.independent = len(columns) + self.base_rank == solved.factor.rank
+        varies = (norms > tolerances) | self.independent
+        norms[~varies] = np.inf
+        self.tolerances = np.where(varies, tolerances / norms, 1)
         self.matrix = np.zeros((len(response), len(columns) + 1), order="F")
         self.matrix[:-1, :-1], self.matrix[:, -1] = columns.T / norms, response / self.unit
-        self.independent = len(columns) + self.base_rank == solved.factor.rank
-        self._tolerance = 0 if self.independent else _DEPENDENT
 
     def columns(self, terms: Iterable[int]) -> list[int]:
+        """The places of the terms' columns in `matrix`."""
         return [column for term in terms for column in self.spans[term]]
 
     def model(self, terms: Iterable[int], rss: float, rank: int) -> Model:
+        """A model whose RSS is no less than rounding, so that all perfect fits tie."""
         return Model(frozenset(terms), max(rss, self.floor), rank)
 
     def triangle(self, terms: Iterable[int]) -> Array | None:
@@ -122,16 +144,25 @@ class Candidates:
         if len(columns) >= len(self.matrix):
             return None
         triangle = triangle_of(self.matrix.take([*columns, -1], axis=1))
-        return triangle if self.independent or (np.abs(triangle.diagonal()[:-1]) > 1e3 * _DEPENDENT).all() else None
+        sound = self.independent or leading_rank(triangle[:, :-1] / self.tolerances[columns])[0] == len(columns)
+        return triangle if sound else None
+
+    def span(self, terms: Iterable[int]) -> Span:
+        """Of the terms' columns."""
+        columns = self.columns(terms)
+        return self._span(self.matrix[:, columns], self.tolerances[columns], complement=True)
+
+    def _span(self, columns: Array, tolerances: Array, complement: bool) -> Span:
+        # Columns that the whole model keeps are independent in every subset, however near the limit they are.
+        return Span.of(columns, tolerances * (EPS if self.independent else 1), complement)
 
     def residualised(self, terms: Iterable[int]) -> tuple[Array, int]:
         """Every column and the response, less their projection on the terms, and the rank of that model."""
-        if not (columns := self.columns(terms)):
-            return self.matrix, self.base_rank
-        inside, outside = orthonormal_basis(self.matrix.take(columns, axis=1), self._tolerance)
-        return outside.T @ self.matrix, self.base_rank + inside.shape[1]
+        span = self.span(terms)
+        return span.outside.T @ self.matrix, self.base_rank + span.inside.shape[1]
 
     def fit(self, terms: Collection[int]) -> Model:
+        """Least squares on these terms."""
         triangle = self.triangle(terms)
         if triangle is not None:
             return self.model(terms, triangle[-1, -1] ** 2, self.base_rank + len(triangle) - 1)
@@ -159,9 +190,11 @@ class Candidates:
 
     def adds(self, model: Model, terms: Iterable[int]) -> list[Model]:
         """The model with each of `terms`."""
-        rest, rank = self.residualised(model.terms)
-        response, norms = rest[:, -1], row_norms(rest.T)
-        real = norms > (self._tolerance)
+        present = self.span(model.terms)
+        rest, rank = present.outside.T @ self.matrix[:, :-1], self.base_rank + present.inside.shape[1]
+        response, norms = present.outside.T @ self.matrix[:, -1], row_norms(rest.T)
+        tolerances = self.tolerances + (0 if self.independent else present.inherited(self.matrix[:, :-1]))
+        real = norms > (0 if self.independent else tolerances)
         unit = rest * (real / np.where(real, norms, 1))
         left = response[:, None] - unit * (response @ unit)
         single, found = np.einsum("ij,ij->j", left, left).tolist(), []
@@ -170,13 +203,15 @@ class Candidates:
             if len(span) == 1:
                 found.append(self.model(model.terms | {term}, single[span[0]], rank + int(real[span[0]])))
             else:
-                basis, _ = orthonormal_basis(unit[:, span], 100 * self._tolerance, complement=False)
+                basis = self._span(rest[:, span], tolerances[span], complement=False).inside
                 rss = length(response - basis @ (basis.T @ response)) ** 2
                 found.append(self.model(model.terms | {term}, rss, rank + basis.shape[1]))
         return found
 
     def droppable(self, terms: frozenset[int], keep: frozenset[int]) -> list[int]:
+        """The `terms` that are not in `keep` and are no margin of another."""
         return [term for term in sorted(terms - keep) if not self.above[term] & terms]
 
     def addable(self, terms: frozenset[int]) -> list[int]:
+        """The other terms whose margins are all among `terms`."""
         return [term for term in range(len(self.terms)) if term not in terms and self.below[term] <= terms]

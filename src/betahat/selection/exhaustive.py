@@ -46,7 +46,8 @@ def _simple_terms(candidates: Candidates, free: frozenset[int]) -> frozenset[int
     if not free:
         return free
     columns = candidates.matrix[:, :-1]
-    ridged = triangle_of(np.concatenate([columns, 1e-12 * np.eye(columns.shape[1])]))
+    # A ridge of the size of rounding keeps dependent columns from making the others' inflation infinite too.
+    ridged = triangle_of(np.concatenate([columns, np.diag(np.minimum(candidates.tolerances, 1 / _MOST_INFLATION))]))
     inflation = (row_norms(invert_upper(ridged)) ** 2).tolist()
     spans = candidates.spans
     return frozenset(

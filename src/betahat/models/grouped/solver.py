@@ -13,7 +13,8 @@ import numpy as np
 from betahat.arrays import EPS, Array, all_between
 from betahat.design.schema import Schema
 from betahat.linalg.batched import cholesky_batch, diagonals
-from betahat.linalg.cholesky import UNRESOLVED, rank_tolerance
+from betahat.linalg.cholesky import UNRESOLVED
+from betahat.linalg.rank import rank_tolerance
 
 FEW_PROBLEMS = 100
 """So many problems are cheap to fit singly, with every safeguard."""
