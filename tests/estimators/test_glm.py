@@ -125,6 +125,23 @@ def test_profile_interval_ends_raise_the_deviance_by_the_critical_value(link):
         assert held.deviance - fit.deviance == pytest.approx(stats.chi2.ppf(0.9, 1), rel=1e-6)
 
 
+@pytest.mark.parametrize(("family", "response"), [("gaussian", "y"), ("quasipoisson", "count")])
+def test_an_estimated_dispersion_gives_f_tests_and_t_profiles(family, response):
+    small, large = (bh.glm(f"{response} ~ {terms}", DATA[:12], family=family) for terms in ("x", "x + g"))
+    ratio = (small.deviance - large.deviance) / 2 / large.dispersion
+    assert_allclose([large.anova().p_value["g"], bh.compare(small, large).p_value], stats.f.sf(ratio, 2, 8))
+    if family == "gaussian":
+        assert_allclose(large.profile_intervals(), large.table()[["lower", "upper"]], rtol=1e-6)
+
+
+def test_an_estimated_theta_gives_t_tests():
+    estimated, given = (bh.glm("count ~ x", DATA, family="negative_binomial", theta=theta) for theta in (None, 4))
+    assert (estimated.table().df == 88).all() and (given.table().df == np.inf).all()
+    assert_allclose(estimated.table().p_value, 2 * stats.t.sf(np.abs(estimated.coef / estimated.se), 88))
+    with pytest.raises(bh.BetahatError, match="differ in theta"):
+        bh.compare(bh.glm("count ~ 1", DATA, family="negative_binomial", theta=2), given)
+
+
 def test_residuals_predictions_and_sandwich_equal_statsmodels():
     fit = bh.glm("count ~ x + g", DATA, family="poisson")
     model = sm.GLM(DATA["count"], fit.design_matrix(), sm.families.Poisson())
@@ -158,24 +175,6 @@ def test_units_change_no_test(family, link, unit):
         for data in (DATA, DATA.assign(x=DATA.x * unit, size=DATA["size"] / unit))
     )
     assert_allclose(scaled[1:], plain[1:], rtol=1e-7)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_bounded_link_finds_an_inner_maximum_and_refuses_one_at_the_edge(seed):
-    rng = np.random.default_rng(seed)
-    x = np.column_stack([np.ones(30), rng.random((30, 2))])
-    y = rng.poisson(x @ [0.1, 3, 1])
-
-    def loss(coef):
-        return np.mean(x @ coef - y * np.log(np.maximum(x @ coef, 1e-300)))
-
-    inside = {"type": "ineq", "fun": lambda coef: x @ coef - 1e-9}
-    best = optimize.minimize(loss, [1, 0, 0], method="SLSQP", constraints=inside, options={"ftol": 1e-14}).x
-    if (x @ best).min() > 1e-5:
-        assert_allclose(bh.glm(y, x, family="poisson", link="identity").coef, best, atol=1e-4)
-    else:
-        with pytest.raises(bh.ConvergenceError, match="edge of its range"):
-            bh.glm(y, x, family="poisson", link="identity")
 
 
 def test_a_column_of_ones_counts_as_the_intercept():

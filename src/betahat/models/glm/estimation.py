@@ -16,10 +16,13 @@ from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
 from betahat.linalg.bordered import Bordered
 from betahat.linalg.cholesky import Cholesky
+from betahat.linalg.matrices import DenseMatrix
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.subspace import Subspace
+from betahat.models.glm.edge import split_by_rank
 from betahat.models.glm.likelihood import Likelihood, Maximum, Outcome, Separation, State
-from betahat.models.glm.responses import Tally, Totals, theta_step
+from betahat.models.glm.responses import Totals
+from betahat.models.glm.search import find_maximum
 from betahat.models.glm.separation import (
     Divergence,
     PureLevels,
@@ -28,23 +31,28 @@ from betahat.models.glm.separation import (
     find_separation,
     suspects_at,
 )
+from betahat.models.glm.shape import estimate_shape
 from betahat.models.glm.warm_start import WarmStart
 
 _LARGE_FIT_PRECISION = 1e-17
 """The last step is still taken, so this bounds only the error of the standard errors: about 1e-8."""
-_MOST_THETA_TURNS = 200
 _FAR = 30.0
+"""A linear predictor of this size fits a separated row to 13 digits."""
+_SPANS_CONSTANT = 1e-11
+"""Columns span the constant if they leave less than this share of its sum of squares."""
 
 
 @dataclass(frozen=True)
 class Estimated:
+    """A maximised likelihood, with what is needed to make a fit of it."""
+
     design: Design
     likelihood: Likelihood
     maximum: Maximum
     totals: Totals
     iterations: int
     plain: Cholesky
-    """Of the design under its prior weights."""
+    """The factor of the design under its prior weights."""
     divergence: Divergence | None = None
 
     @property
@@ -52,7 +60,7 @@ class Estimated:
         return self.likelihood.subspace.lift(self.maximum.point)
 
     def estimates(self, covariance: Covariance) -> tuple[Estimates, Cholesky]:
-        """With the factor of the expected information."""
+        """The estimates under `covariance`, and the factor of Fisher's information at the maximum."""
         likelihood, schema = self.likelihood, self.design.schema
         outcome, subspace, coef = likelihood.outcome, likelihood.subspace, self.coef
 
@@ -66,17 +74,36 @@ class Estimated:
             factor = factor_under(self.design, likelihood.rows, information)
         return Estimates.of(schema.names, schema.basis, factor, coef, covariance), factor
 
+    def pinned_directions(self, factor: Cholesky) -> tuple[int, Array | None]:
+        """How many rows the maximum pins to the edge of the link's range, and the projection onto their loadings."""
+        likelihood, point = self.likelihood, self.maximum.point
+        if not likelihood.outcome.edge:
+            return 0, None
+
+        def products(block: Block) -> tuple[int, Any]:
+            pinned = likelihood.outcome.pinned(block, eta := likelihood.linear_predictor(block, point))
+            information = pinned * likelihood.outcome.rows(block, eta)[2]
+            return int(np.count_nonzero(information)), DenseMatrix(block.x.times(root)).gram(information)
+
+        root = np.asarray(factor.root)
+        count, gram = likelihood.rows.reduce(products)
+        span = split_by_rank(gram)[0]
+        return count, span @ span.T
+
     def null_deviance(self) -> float:
-        """Of the constant alone where the columns span it, and else of the offset alone."""
+        """The deviance of the constant alone where the columns span it, and else of the offset alone."""
         constant, rows, tally = constant_coefficients(self.design), self.likelihood.rows, self.totals.tally
-        outcome, has_offset = replace(self.likelihood.outcome, separation=None), bool(self.design.plan.offsets)
+        outcome, has_offset = (
+            replace(self.likelihood.outcome, separation=None, edge=0.0),
+            bool(self.design.plan.offsets),
+        )
         level = 0.0 if constant is None else self.totals.null_level(outcome.family)
-        if math.isinf(level):
-            return 0.0
+        if constant is not None and (math.isinf(level) or (level in outcome.family.limits and not has_offset)):
+            return 0.0  # every response lies at one end of its range
         if constant is not None and has_offset:
             null = Likelihood(rows, outcome, Subspace(len(constant), rotation=constant[:, None]), self.totals.weight)
             try:
-                return null.maximise([null.first_step(), np.array([level])], edge=True).state.deviance
+                return find_maximum(null, [null.first_step(), np.array([level])]).state.deviance
             except ConvergenceError:
                 return math.nan
         if tally is not None and not has_offset:
@@ -90,7 +117,11 @@ class Estimated:
 def estimate_glm(
     design: Design, rows: Rows, plain: Cholesky, outcome: Outcome, firth: bool, find_theta: bool
 ) -> Estimated:
-    """Fit on `rows`, whose factor under their prior weights is `plain`."""
+    """Maximise the likelihood on `rows`, whose factor under their prior weights is `plain`.
+
+    One pass checks the responses and draws a sample for a start. Newton's method follows. Rows that turn out to be
+    separated are set aside, and the rest fitted again. Last comes the negative binomial's shape, if `find_theta`.
+    """
     label, likelihood = design.plan.response_label, Likelihood(rows, outcome, Subspace.of(plain), math.nan, firth)
     warm = WarmStart.of(likelihood, plain, design.source.is_remote)
     by_level = isinstance(plain.root, Bordered) and outcome.family.can_separate and not firth
@@ -119,7 +150,7 @@ def estimate_glm(
         if (constant := constant_coefficients(design)) is not None:
             yield likelihood.subspace.locate(factor, constant * totals.null_level(outcome.family))
 
-    maximum = likelihood.maximise(starts(), precision=None if near is None else _LARGE_FIT_PRECISION)
+    maximum = find_maximum(likelihood, starts(), precision=None if near is None else _LARGE_FIT_PRECISION)
     found = Estimated(design, likelihood, maximum, totals, maximum.iterations, plain)
     if maximum.crawling:
         found = _in_the_limit(found, pure)
@@ -129,12 +160,14 @@ def estimate_glm(
         found = replace(found, divergence=separated and separated[1])
     if find_theta:
         assert totals.tally is not None
-        found = _with_theta(found, totals.tally)
-    return found
+        likelihood, maximum, turns = estimate_shape(found.likelihood, found.maximum, totals.tally)
+        found = replace(found, likelihood=likelihood, maximum=maximum, iterations=found.iterations + turns)
+    outcome = replace(found.likelihood.outcome, edge=found.maximum.edge)
+    return replace(found, likelihood=replace(found.likelihood, outcome=outcome))
 
 
 def factor_of_trials(design: Design, rows: Rows, outcome: Outcome) -> Cholesky:
-    """For counts of successes and failures. Its rank is lower where only rows of no trials tell columns apart."""
+    """The factor under the numbers of trials. Its rank is lower where only rows of no trials tell columns apart."""
     return factor_under(design, rows, lambda block: outcome.observed(block)[1])
 
 
@@ -143,7 +176,7 @@ def constant_coefficients(design: Design) -> Array | None:
     if design.schema.layout.constant is not None:
         return design.schema.layout.constant
     coef = design.factorise().solve(design.moments.totals)
-    return coef if coef @ design.moments.totals > (1 - 1e-11) * design.moments.weight else None
+    return coef if coef @ design.moments.totals > (1 - _SPANS_CONSTANT) * design.moments.weight else None
 
 
 def _without(design: Design, likelihood: Likelihood, separation: Separation) -> tuple[Likelihood, Cholesky]:
@@ -154,7 +187,7 @@ def _without(design: Design, likelihood: Likelihood, separation: Separation) -> 
 
 
 def _in_the_limit(found: Estimated, pure: PureLevels | None) -> Estimated:
-    """Newton's steps crawl. If that is from separation, fit the other rows; else keep going."""
+    """Finish a fit whose steps crawl: on the other rows alone, if some prove to be separated."""
     design, likelihood, start, divergence = found.design, found.likelihood, found.maximum.state.point, None
     coef = likelihood.subspace.lift(start)
     suspects = suspects_at(likelihood, coef)
@@ -163,24 +196,6 @@ def _in_the_limit(found: Estimated, pure: PureLevels | None) -> Estimated:
     if separated := find_separation(design, likelihood, found.plain, rest, suspects, sides, guess):
         (likelihood, rest), divergence = _without(design, likelihood, separated[0]), separated[1]
         start = likelihood.subspace.locate(rest, coef)
-    maximum = likelihood.maximise([start], patient=True)
+    maximum = find_maximum(likelihood, [start], patient=True)
     iterations = found.iterations + maximum.iterations
     return replace(found, likelihood=likelihood, maximum=maximum, iterations=iterations, divergence=divergence)
-
-
-def _with_theta(found: Estimated, tally: Tally) -> Estimated:
-    """The shape and the coefficients are orthogonal, so taking turns converges quickly."""
-    likelihood, maximum, previous = found.likelihood, found.maximum, math.inf
-    for turn in range(1, _MOST_THETA_TURNS):
-        outcome, theta = likelihood.outcome, theta_step(likelihood, maximum.point, tally)
-        if theta == math.inf:
-            return found
-        change = abs(1 - theta / outcome.family.theta)
-        likelihood = replace(likelihood, outcome=replace(outcome, family=replace(outcome.family, theta=theta)))
-        # A large shape is only known up to rounding, and then its changes stop shrinking.
-        done = change < 1e-9 or previous <= change < 1e-4
-        precision = None if done else min(change, 0.1) ** 2 / 100
-        maximum, previous = likelihood.maximise([maximum.point], patient=True, precision=precision), change
-        if done:
-            return replace(found, likelihood=likelihood, maximum=maximum, iterations=found.iterations + turn)
-    raise ConvergenceError('The negative binomial shape did not converge. Give theta=, or use family="quasipoisson".')

@@ -1,83 +1,21 @@
-"""Links and families: each row's deviance, score and information as functions of its linear predictor."""
+"""The exponential families: each row's deviance, score and information as functions of its linear predictor η."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from betahat.arrays import Array
 from betahat.errors import check_choice
+from betahat.models.glm.links import LINKS, Link
 
-Function = Callable[[Any], Any]
 _TINY = 1e-300
-_REACH = 200.0
-_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
-
-
-@dataclass(frozen=True)
-class Link:
-    forward: Function
-    inverse: Function
-    slope: Function
-    """dμ/dη."""
-    bend: Function
-    """The derivative of the slope's logarithm."""
-    logs: Function | None = None
-    """log μ, log(1 - μ) and the slope's logarithm, accurate in both tails."""
-
-
-def _cauchy(eta: Array) -> Array:
-    return np.asarray(np.arctan2(1, -eta) / np.pi)
-
-
-def _cloglog_logs(eta: Array) -> tuple[Array, Array, Array]:
-    rate = np.exp(np.minimum(eta, 700))
-    return np.where(eta < -40, eta, np.log(-np.expm1(-rate))), -rate, eta - rate
-
-
-LINKS = {
-    "identity": Link(
-        lambda mu: mu, lambda eta: eta, np.ones_like, np.zeros_like, lambda eta: (np.log(eta), np.log1p(-eta), 0)
-    ),
-    "log": Link(np.log, np.exp, np.exp, np.ones_like, lambda eta: (eta, np.log(-np.expm1(eta)), eta)),
-    "inverse": Link(lambda mu: 1 / mu, lambda eta: 1 / eta, lambda eta: -1 / (eta * eta), lambda eta: -2 / eta),
-    "inverse_squared": Link(
-        lambda mu: mu**-2.0, lambda eta: eta**-0.5, lambda eta: eta**-1.5 / -2, lambda eta: -1.5 / eta
-    ),
-    "sqrt": Link(np.sqrt, lambda eta: np.where(eta > 0, eta * eta, np.nan), lambda eta: 2 * eta, lambda eta: 1 / eta),
-    "logit": Link(
-        special.logit,
-        special.expit,
-        lambda eta: special.expit(eta) * special.expit(-eta),
-        lambda eta: -np.tanh(eta / 2),
-    ),
-    "probit": Link(
-        special.ndtri,
-        special.ndtr,
-        lambda eta: np.exp(eta * eta / -2 - _LOG_ROOT_TWO_PI),
-        np.negative,
-        lambda eta: (special.log_ndtr(eta), special.log_ndtr(-eta), eta * eta / -2 - _LOG_ROOT_TWO_PI),
-    ),
-    "cloglog": Link(
-        lambda mu: np.log(-np.log1p(-mu)),
-        lambda eta: -np.expm1(-np.exp(eta)),
-        lambda eta: np.exp(eta - np.exp(eta)),
-        lambda eta: -np.expm1(np.minimum(eta, 700)),
-        _cloglog_logs,
-    ),
-    "cauchit": Link(
-        lambda mu: np.tan(np.pi * (mu - 0.5)),
-        _cauchy,
-        lambda eta: 1 / (np.pi * (1 + eta * eta)),
-        lambda eta: -2 * eta / (1 + eta * eta),
-        lambda eta: (np.log(_cauchy(eta)), np.log(_cauchy(-eta)), -np.log(np.pi * (1 + eta * eta))),
-    ),
-}
+"""Stands in for a mean or a proportion of 0 inside a logarithm."""
+_LARGEST_LOG_MEAN = 200.0
+"""Beyond this η the cube of the mean would overflow."""
 
 _BINOMIAL_LINKS = ("logit", "probit", "cloglog", "cauchit", "log", "identity")
 _COUNT_LINKS = ("log", "identity", "sqrt")
@@ -93,10 +31,21 @@ FAMILY_LINKS = {
 }
 """The first link is the default."""
 _VARIANCE_POWERS = {"gaussian": 0, "poisson": 1, "gamma": 2, "inverse_gaussian": 3}
+_CONCAVE_LINKS = {
+    "gaussian": ("identity",),
+    "binomial": ("logit", "probit", "cloglog", "log", "identity"),
+    "poisson": _COUNT_LINKS,
+    "negative_binomial": ("log",),
+    "gamma": ("inverse", "log"),
+    "inverse_gaussian": ("inverse_squared", "inverse"),
+}
+"""The links under which the log-likelihood is concave in η (Wedderburn, 1976)."""
 
 
 @dataclass(frozen=True)
 class Family:
+    """A distribution for the response, with its link."""
+
     name: str
     link_name: str
     theta: float = math.inf
@@ -104,6 +53,7 @@ class Family:
 
     @staticmethod
     def of(name: Any, link: str | None) -> Family:
+        """The family that a user names, with its default link where `link` is None."""
         name = name.lower().replace(".", "_").replace(" ", "_") if isinstance(name, str) else name
         check_choice("family", name, FAMILY_LINKS)
         link = {None: FAMILY_LINKS[name][0], "1/mu^2": "inverse_squared"}.get(link, link)
@@ -116,10 +66,12 @@ class Family:
 
     @property
     def kind(self) -> str:
+        """The name without "quasi": a quasi family has the same estimates."""
         return self.name.removeprefix("quasi")
 
     @property
     def fixed_dispersion(self) -> bool:
+        """Whether the dispersion is 1, and not estimated."""
         return self.name in ("binomial", "poisson", "negative_binomial")
 
     @property
@@ -133,11 +85,33 @@ class Family:
         return self.kind in ("binomial", "poisson", "negative_binomial") and self.link_name not in ("identity", "sqrt")
 
     @property
-    def has_edge(self) -> bool:
-        """Whether a finite linear predictor can take the mean to an end of its range that the likelihood allows."""
+    def concave(self) -> bool:
+        """Whether the log-likelihood is concave in η, so that it has no second peak."""
+        is_poisson = self.kind == "negative_binomial" and self.theta == math.inf
+        return is_poisson or self.link_name in _CONCAVE_LINKS[self.kind]
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The range of η over which the mean is one that the family can have."""
         if self.kind == "binomial":
-            return self.link_name in ("log", "identity")
-        return self.kind in ("poisson", "negative_binomial") and self.link_name != "log"
+            return {"log": (-math.inf, 0.0), "identity": (0.0, 1.0)}.get(self.link_name, (-math.inf, math.inf))
+        return (-math.inf if self.kind == "gaussian" or self.link_name == "log" else 0.0), math.inf
+
+    @property
+    def has_edge(self) -> bool:
+        """Whether the maximum can lie where some row's η is at one of the `limits`."""
+        if self.kind in ("gamma", "inverse_gaussian"):
+            return (self.kind, self.link_name) == ("inverse_gaussian", "inverse")
+        return self.limits != (-math.inf, math.inf)
+
+    def edge_gaps(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        """How far each η is from the limit at which its row's likelihood stays finite, and the sign that leads away.
+
+        The gap is infinite for a row without such a limit, such as a positive count.
+        """
+        low, high = self.limits
+        gaps = np.where((y == 0) | (self.kind == "inverse_gaussian"), eta - low, np.inf)
+        return np.where(y == 1, np.minimum(high - eta, gaps), gaps), np.where((y == 1) & (high < math.inf), -1.0, 1.0)
 
     def escapes(self, y: Array) -> Array:
         """-1 or 1 where the response is fitted best by that infinity, and else 0."""
@@ -159,12 +133,16 @@ class Family:
         """
         if self.link_name != "log" or (self.kind not in ("gamma", "inverse_gaussian") and self.theta == math.inf):
             return None
-        if not eta.size or not _REACH + 1 < eta.max() < 1e12:
+        if not eta.size or not _LARGEST_LOG_MEAN + 1 < eta.max() < 1e12:
             return None
-        return np.asarray(np.maximum(eta - _REACH, 0))
+        return np.asarray(np.maximum(eta - _LARGEST_LOG_MEAN, 0))
 
     def rows(self, y: Array, eta: Array, observed: bool = False) -> tuple[Array, Array, Array]:
-        """Half the deviance, the score and the information of each row, at weight 1. NaN outside the family's range."""
+        """Half the deviance, the score and the information of each row, at weight 1. NaN where η is out of range.
+
+        The score and the information are with respect to η, and the information is Fisher's unless `observed`.
+        `eta` may have leading axes that `y` lacks. Call with floating-point warnings off.
+        """
         if self.kind == "binomial":
             return _logit_rows(y, eta) if self.link_name == "logit" else self._binomial_rows(y, eta, observed)
         if (beyond := self.beyond_reach(eta)) is not None:
@@ -175,7 +153,7 @@ class Family:
         if self.link_name == "log":
             slope = np.maximum(mu, _TINY, out=mu)
         else:
-            mu, slope = mu if self.kind == "gaussian" else np.where(mu > 0, mu, np.nan), link.slope(eta)
+            mu, slope = mu if self.kind == "gaussian" else np.where(eta > 0, mu, np.nan), link.slope(eta)
         residual = y - mu
         if self.kind == "poisson" and self.link_name == "log":
             return self._half_deviance(y, mu, residual), residual, mu
@@ -200,8 +178,10 @@ class Family:
             return relative - np.log(y / mu)
         if self.theta == math.inf:
             return y * np.log1p(np.maximum(relative, 2.0**-53 - 1, out=relative), out=relative) - residual
+        # This is y log(y / μ) - (y + θ) log((y + θ) / (μ + θ)), arranged so that huge counts cancel nothing.
         shifted, above = y + self.theta, mu + self.theta
-        return y * _log_ratio(np.where(y > 0, y, mu), mu, residual) - shifted * _log_ratio(shifted, above, residual)
+        first = _log_ratio(np.where(y > 0, y / shifted * (above / mu), 1), relative * (self.theta / shifted))
+        return y * first - self.theta * _log_ratio(shifted / above, residual / above)
 
     def _binomial_rows(self, y: Array, eta: Array, observed: bool) -> tuple[Array, Array, Array]:
         assert self.link.logs is not None
@@ -219,12 +199,11 @@ class Family:
         return _saturated(y) - y * log_mu - failures * log_rest, up - down, information
 
 
-def _log_ratio(top: Array, bottom: Array, difference: Array) -> Array:
-    """log(top / bottom), accurate both near 1 and near 0."""
-    relative = difference / bottom
-    logs: Array = np.log1p(np.maximum(relative, -0.999))
-    if np.count_nonzero(small := relative < -0.999):
-        logs[small] = np.log(top[small] / bottom[small])
+def _log_ratio(ratio: Array, excess: Array) -> Array:
+    """The logarithm of a ratio, accurate both near 0 and near 1. `excess` is the ratio less 1, without cancellation."""
+    logs: Array = np.log1p(np.maximum(excess, -0.999))
+    if np.count_nonzero(small := excess < -0.999):
+        logs[small] = np.log(ratio[small])
     return logs
 
 
@@ -237,7 +216,7 @@ def _saturated(y: Array) -> Any:
 
 
 def _logit_rows(y: Array, eta: Array) -> tuple[Array, Array, Array]:
-    """With one exponential, and without forming 1 - μ."""
+    """`Family.rows` for the logit, with one exponential and without forming 1 - μ."""
     odds = np.copysign(eta, -1.0)
     larger = 1 + np.exp(odds, out=odds)
     np.reciprocal(larger, out=larger)

@@ -13,7 +13,7 @@ from betahat.errors import BetahatError, check_probability
 from betahat.inference.anova import term_table
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.covariance import Covariance
-from betahat.inference.distributions import Test
+from betahat.inference.distributions import Test, t_critical
 from betahat.inference.estimates import Estimates
 from betahat.inference.sandwich.scores import Scores
 from betahat.inference.scales import Scale
@@ -25,7 +25,7 @@ from betahat.models.base.information import InformationCriteria
 from betahat.models.base.protocols import Description
 from betahat.models.glm.estimation import estimate_glm
 from betahat.models.glm.likelihood import Outcome
-from betahat.models.glm.likelihood_ratio import Profiler
+from betahat.models.glm.likelihood_ratio import Profiler, deviance_rise, deviance_slack
 from betahat.present.numbers import number
 from betahat.runtime.threads import blas_threads_for
 
@@ -41,12 +41,17 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
     """A generalised linear model, fitted by maximum likelihood."""
 
     deviance: float
+    """Twice the log-likelihood that the fit lacks beside a perfect one, at dispersion 1."""
     null_deviance: float
+    """The deviance of the constant alone, with any offset."""
     dispersion: float
     """1 for the binomial, Poisson and negative binomial; otherwise Pearson's estimate."""
     loglik: float
+    """The log-likelihood with its constants; NaN for a quasi family."""
     iterations: int
+    """The number of Newton steps."""
     firth: bool
+    """Whether the likelihood had Firth's penalty."""
     _outcome: Outcome
     _factor: Cholesky
     _weight: float
@@ -60,10 +65,12 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
 
     @property
     def family(self) -> str:
+        """The name of the response's distribution."""
         return self._outcome.family.name
 
     @property
     def link(self) -> str:
+        """The name of the link function."""
         return self._outcome.family.link_name
 
     @property
@@ -74,6 +81,11 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
     @property
     def parameter_count(self) -> int:
         return self.rank + (self._theta_estimated or not self._outcome.family.fixed_dispersion)
+
+    @property
+    def _test_df(self) -> float:
+        """n - r where the variance has an estimated parameter, for t and F tests; else infinite, for z and χ²."""
+        return self.df_resid if self.parameter_count > self.rank else math.inf
 
     @property
     def separated(self) -> list[str]:
@@ -90,7 +102,10 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
         return coef
 
     def block_fitted(self, block: Block) -> Array:
-        mean: Array = self._outcome.family.link.inverse(self.block_linear(block))
+        mean: Array = self._outcome.family.link.inverse(eta := self.block_linear(block))
+        if self._outcome.edge:
+            limit = np.inf if self.family == "inverse_gaussian" else self.block_observed(block)
+            mean = np.where(self._outcome.pinned(block, eta), limit, mean)
         if (separation := self._outcome.separation) is None:
             return mean
         return np.where(separation.sides(block) == 0, mean, self.block_observed(block))
@@ -112,10 +127,12 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
 
     @property
     def deviance_residuals(self) -> pd.Series[float]:
+        """The signed root of each row's part in the deviance."""
         return self.per_row(self.design.collect(lambda block: self._row_parts(block)[1]), "deviance_residual")
 
     @property
     def pearson_residuals(self) -> pd.Series[float]:
+        """Each residual over its standard deviation at dispersion 1."""
         return self.per_row(self.design.collect(lambda block: self._row_parts(block)[2]), "pearson_residual")
 
     def response_scale(self) -> Scale:
@@ -135,9 +152,8 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
 
     def scores(self) -> Scores:
         outcome, coef = self._outcome, self.estimates.working.coef
-        classical = Covariance(
-            math.sqrt(self.dispersion), math.inf if outcome.family.fixed_dispersion else self.df_resid
-        )
+        unknown = self.estimates.covariance.unknown if outcome.edge else None
+        classical = Covariance(math.sqrt(self.dispersion), self._test_df, unknown=unknown)
 
         def of_block(block: Block) -> tuple[Array, Array]:
             return outcome.rows(block, block.with_offset(block.x.times(coef)))[1:]
@@ -156,17 +172,26 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
         return found.estimates(self.estimates.covariance)[0]
 
     def _profiler(self) -> Profiler:
-        return Profiler(
-            self.design, self._outcome, self._weight, self.firth, self.estimates.working.coef, self.deviance
-        )
+        coef = self.estimates.working.coef
+        return Profiler(self.design, self._outcome, self._weight, self.firth, coef, self.deviance, self._slack())
+
+    def _slack(self) -> float:
+        return deviance_slack(self._outcome, self._weight / self.design.count, self.null_deviance)
+
+    def _deviance_test(self, rise: float, df: int) -> Test:
+        return Test.wald(rise / self.dispersion if self.dispersion else math.nan, df, self._test_df)
 
     def anova(self, type: int = 2) -> pd.DataFrame:
-        """The analysis of deviance: a likelihood-ratio test for each term. Under a robust covariance, Wald tests."""
+        """The analysis of deviance: a likelihood-ratio test for each term, of `type` 1, 2 or 3.
+
+        The rise in deviance without the term is referred to χ². Where a dispersion or θ is estimated, its mean over
+        the dispersion is referred to F. Under a robust covariance the tests are Wald's.
+        """
         if self.estimates.covariance.is_sandwich:
             return super().anova(type)
         with blas_threads_for(len(self.estimates.names), self.nobs), np.errstate(all="ignore"):
             dfs, changes = self._profiler().term_deviances(type, self.margins)
-        tests = [Test.chi_square(_scaled(change, self.dispersion), df) for df, change in zip(dfs, changes, strict=True)]
+        tests = [self._deviance_test(change, df) for df, change in zip(dfs, changes, strict=True)]
         columns = {
             "df": np.array([*dfs, self.df_resid]),
             "deviance": np.array([*changes, self.deviance]),
@@ -176,15 +201,19 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
         return term_table(columns, [*self.terms, "Residual"], self.design.schema.layout, type)
 
     def profile_intervals(self, level: float = 0.95) -> pd.DataFrame:
-        """The coefficients' profile-likelihood intervals, which hold up in small samples and under separation."""
+        """The coefficients' profile-likelihood intervals, which hold up in small samples and under separation.
+
+        A limit is where the deviance over the dispersion has risen by z², or by t² where `table()` uses t, for this
+        confidence `level`.
+        """
         check_probability("level", level)
         if self.estimates.covariance.is_sandwich:
             raise BetahatError(
                 "A profile likelihood trusts the family, so it cannot use a robust covariance. Use table()."
             )
-        drop = Test.chi_square(0, 1).critical_value(1 - level) * self.dispersion
+        drop = t_critical((1 - level) / 2, self._test_df) ** 2 * self.dispersion
         with blas_threads_for(len(self.estimates.names), self.nobs), np.errstate(all="ignore"):
-            lower, upper = self._profiler().intervals(self.coef_array(), self.coef_columns()["se"], self._limits, drop)
+            lower, upper = self._profiler().intervals(self.coef_array(), self._limits, drop)
         return table({"lower": lower, "upper": upper}, self.coef_index)
 
     def _likelihood_ratio(self, smaller: GlmFit) -> Test:
@@ -192,9 +221,14 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
             raise BetahatError(
                 "Firth's penalty differs between the fits. Use anova() on the larger, which keeps it the same."
             )
-        # Negative binomial deviances at different shapes are not comparable.
-        change = 2 * (self.loglik - smaller.loglik) if self.theta else smaller.deviance - self.deviance
-        return Test.chi_square(_scaled(max(change, 0), self.dispersion), self.rank - smaller.rank)
+        if self._theta_estimated and smaller._theta_estimated:  # deviances at different shapes are not comparable
+            rise = deviance_rise(-2 * smaller.loglik, -2 * self.loglik, self._slack())
+            return Test.chi_square(rise, self.rank - smaller.rank)
+        if self.theta != smaller.theta:
+            raise BetahatError("The fits differ in theta. Give both the same theta=, or let both estimate it.")
+        return self._deviance_test(
+            deviance_rise(smaller.deviance, self.deviance, self._slack()), self.rank - smaller.rank
+        )
 
     def precision_times(self, values: Array) -> Array:
         return np.asarray(
@@ -228,7 +262,3 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
         else:
             notes = describe_confounding(self.estimates, self.design)
         return Description(facts, ["   ".join(words)], notes)
-
-
-def _scaled(change: float, dispersion: float) -> float:
-    return change / dispersion if dispersion else math.nan

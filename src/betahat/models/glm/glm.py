@@ -23,6 +23,9 @@ from betahat.models.glm.families import Family
 from betahat.models.glm.fit import GlmFit
 from betahat.models.glm.likelihood import Outcome
 
+_ROUNDING = 1e-15
+"""The relative rounding error of a fitted mean. Pearson residuals within it are those of a perfect fit."""
+
 
 def glm(
     formula: Any,
@@ -38,9 +41,32 @@ def glm(
 ) -> GlmFit:
     """Fit a generalised linear model by maximum likelihood.
 
-    A binomial response is 0/1, a two-level factor, a proportion with its trials as `weights`, or
-    `cbind(successes, failures)`. `firth` gives Firth's bias-reduced estimates, which stay finite under separation.
-    `theta` fixes the negative binomial's shape, which is otherwise estimated.
+    Parameters
+    ----------
+    formula, data
+        As in `lm`. A binomial response is 0/1, a two-level factor, a proportion with its trials as `weights`, or
+        `cbind(successes, failures)`. An exposure enters as `offset(log(time))`.
+    family
+        "gaussian", "binomial", "poisson", "negative_binomial", "gamma", "inverse_gaussian", "quasibinomial" or
+        "quasipoisson".
+    link
+        One of the family's links, such as "probit" or "log". The default is its canonical link, or "log" for counts.
+    weights
+        Prior weights, which divide each row's variance: a column's name or an array.
+    freq
+        How many identical rows each row stands for.
+    firth
+        Whether to add Firth's (1993) penalty, which keeps the estimates finite under separation.
+    theta
+        The negative binomial's shape. It is estimated unless given.
+    intercept
+        Whether to add a constant column, where the design is given as an array.
+
+    Examples
+    --------
+    >>> counts = {"site": list("aaabbb"), "found": [2, 4, 3, 7, 5, 9]}
+    >>> glm("found ~ site", counts, family="poisson").coef.round(3).tolist()
+    [1.099, 0.847]
     """
     chosen = _family(family, link, firth, theta)
     response = "any" if chosen.kind == "binomial" else "numbers"
@@ -62,8 +88,8 @@ def glm(
             "The counts vary no more than Poisson counts do, so theta is infinite and this is the Poisson fit. "
             'Use family="poisson", or "quasipoisson" if they vary less.'
         )
-    if fit._separation_note:
-        warn(fit._separation_note)
+    for note in filter(None, (fit._separation_note, *fit.notes)):
+        warn(note)
     return fit
 
 
@@ -81,6 +107,7 @@ def _family(name: str, link: str | None, firth: bool, theta: float | None) -> Fa
 
 
 def _level_values(design: Design) -> tuple[float, ...]:
+    """For a response that is a factor: the 0 or 1 that each level stands for."""
     if design.plan.response_factor is None:
         return ()
     levels = design.schema.levels[-1]
@@ -99,15 +126,21 @@ def _fit(found: Estimated, theta_estimated: bool) -> GlmFit:
     estimates, factor = found.estimates(Covariance(1.0, math.inf))
     df = totals.nobs - (found.plain if found.divergence else factor).rank
     deviance, dispersion = max(found.maximum.state.deviance, 0.0), 1.0
+    covariance = Covariance(1.0, df if theta_estimated else math.inf)
     if not outcome.family.fixed_dispersion:
         square, noise = _pearson_statistic(found, factor)
         deviance, dispersion = deviance if square else 0.0, square / df if df > 0 else math.nan
-        estimates = estimates.with_covariance(Covariance(math.sqrt(dispersion), df, noise=noise))
+        covariance = Covariance(math.sqrt(dispersion), df, noise=noise)
+    pinned, unknown = found.pinned_directions(factor)
+    if unknown is not None:
+        covariance = replace(covariance, meat=np.eye(len(unknown)), unknown=unknown)
+    estimates = estimates.with_covariance(covariance)
     limits = _limits(found, estimates)
     return GlmFit(
         estimates=estimates,
         nobs=totals.nobs,
         df_resid=df,
+        notes=(_describe_edge(pinned, outcome.family),) if pinned else (),
         design=design,
         deviance=deviance,
         null_deviance=found.null_deviance(),
@@ -135,7 +168,7 @@ def _pearson_statistic(found: Estimated, factor: Cholesky) -> tuple[float, float
     square, information = found.likelihood.rows.reduce(of_block)
     # The exponential rounds even where the linear predictor is 0.
     of_link = math.sqrt(information) if outcome.family.link_name == "log" else 0
-    noise = 1e-15 * math.hypot(length(coef * factor.norms), of_link)
+    noise = _ROUNDING * math.hypot(length(coef * factor.norms), of_link)
     return square if square > noise * noise else 0.0, noise
 
 
@@ -151,6 +184,14 @@ def _limits(found: Estimated, estimates: Estimates) -> dict[int, float]:
     axes = axes - before.user.null @ axes[before.aliased]  # the aliased coefficients stay at 0
     signs = found.divergence.signs(axes, diverging)
     return dict(zip(diverging.tolist(), (signs * np.inf).tolist(), strict=True))
+
+
+def _describe_edge(rows: int, family: Family) -> str:
+    return (
+        f"The maximum lies on the edge of the {family.link_name} link's range: the fitted mean of {rows:,} "
+        f"row{'s' * (rows != 1)} is at its limit. Estimates that depend on this have no standard error. "
+        "Use profile_intervals() and anova(), or the family's default link."
+    )
 
 
 def _describe_separation(design: Design, outcome: Outcome, limits: dict[int, float]) -> str:

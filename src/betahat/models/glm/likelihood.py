@@ -11,19 +11,32 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.errors import ConvergenceError
-from betahat.linalg.matrices import QuadraticForm
+from betahat.linalg.matrices import DenseMatrix, QuadraticForm
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import cholesky_skipping, invert_upper, solve_definite
 from betahat.models.glm.families import Family
 
 _PRECISION = 1e-20
+"""The share of the deviance that the last step may still gain. The estimates then have about 10 digits before it."""
+_STALLED = 1e-13
+"""A gain below this share of the deviance that no longer shrinks is rounding."""
+_DEVIANCE_ROUNDING = 1e-11
+"""A rise in the deviance by this share may be rounding in the sum over the rows."""
+_TERM_ROUNDING = 3e-15
+"""The relative rounding error of the terms of a linear predictor."""
 _CRAWLING = 1e-7
 """A gain in deviance, per unit of a row's weight, below which only separation keeps Newton's method slow."""
 _NEAR = 0.1
+"""A start is near the maximum if Newton's step promises less than this share of the deviance."""
+_CLEAR_PIVOT = 1e-5
+"""A Cholesky pivot below this share of its column's length keeps fewer than 6 digits."""
+_ON_EDGE = 1e-11
+"""A linear predictor within this share of its usual size from a limit of its range is on that limit."""
 _MOST_FIRTH_STEPS = 2000  # its Hessian is only approximate
 _MOST_HALVINGS = 60
 _HALVINGS_AT_EDGE = 12
+_MOST_ROTATED_COLUMNS = 500
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,7 @@ class Separation:
     rows: int
 
     def sides(self, block: Block) -> Array:
+        """For each row: 1 or -1 if its linear predictor goes to that infinity, and else 0."""
         along = block.x.times(self.direction)
         return np.asarray(np.sign(along) * (np.abs(along) > self.margin))
 
@@ -47,6 +61,8 @@ class Outcome:
     level_values: tuple[float, ...] = ()
     """For a response that is a factor: the number that each level stands for."""
     separation: Separation | None = None
+    edge: float = 0.0
+    """Where the maximum pins rows to the edge of the link's range: the usual size of the linear predictor. Else 0."""
 
     def observed(self, block: Block) -> tuple[Array, Array | None]:
         """The response, as a proportion for grouped binomial data, and the weights."""
@@ -58,10 +74,16 @@ class Outcome:
             return y[0] / np.where(trials > 0, trials, 1), block.weighted(trials)
         return y, weights
 
+    def pinned(self, block: Block, eta: Array) -> Array:
+        """Which rows have their linear predictor on the edge of its range."""
+        return np.asarray(np.abs(self.family.edge_gaps(self.observed(block)[0], eta)[0]) <= _ON_EDGE * self.edge)
+
     def rows(self, block: Block, eta: Array, observed: bool = False) -> tuple[Array, Array, Array]:
         """As `Family.rows`, weighted. Separated rows contribute nothing."""
         y, weights = self.observed(block)
-        half_deviance, score, information = self.family.rows(y, eta, observed)
+        if block.response.ndim == 2 and self.family.has_edge:  # a row of no trials sets no limit to the fit
+            eta = np.where(weights == 0, self.family.start(y, 1.0), eta)
+        half_deviance, score, information = self._unweighted_rows(y, eta, observed)
         if self.separation is not None:
             separated = self.separation.sides(block) != 0
             half_deviance[separated] = score[separated] = information[separated] = 0
@@ -69,24 +91,25 @@ class Outcome:
             return half_deviance, score, information
         return half_deviance * weights, score * weights, information * weights
 
-
-@dataclass(frozen=True)
-class _Pulled(Outcome):
-    """Responses moved by the share `pull` towards 1/2, and so off the ends of their range."""
-
-    pull: float = 0.0
-
-    def observed(self, block: Block) -> tuple[Array, Array | None]:
-        y, weights = super().observed(block)
-        return y + self.pull * (0.5 - y), weights
+    def _unweighted_rows(self, y: Array, eta: Array, observed: bool) -> tuple[Array, Array, Array]:
+        if not self.edge:
+            return self.family.rows(y, eta, observed)
+        # A pinned row's information is infinite. Any finite value serves, since what depends on it gets no error.
+        gaps, away = self.family.edge_gaps(y, eta)
+        pinned = np.abs(gaps) <= _ON_EDGE * self.edge
+        half_deviance, score, information = self.family.rows(y, eta + pinned * away * (self.edge / 2), observed)
+        half_deviance[pinned], score[pinned] = 0.5 / y[pinned] if self.family.kind == "inverse_gaussian" else 0, 0
+        return half_deviance, score, information
 
 
 @dataclass(frozen=True)
 class State:
+    """The deviance at a point, with the log-likelihood's gradient and the information there."""
+
     point: Array
     deviance: float
     objective: float
-    """The deviance, less the logarithm of the information's determinant under Firth's penalty."""
+    """The deviance, less the logarithm of the information's determinant under Firth's penalty; inf out of range."""
     gradient: Array
     hessian: Array
 
@@ -100,6 +123,8 @@ class State:
 
 @dataclass(frozen=True)
 class Maximum:
+    """Where Newton's method has ended."""
+
     state: State
     point: Array
     """One step beyond `state`."""
@@ -107,10 +132,14 @@ class Maximum:
     iterations: int
     crawling: bool
     """Whether the steps stopped shrinking as they do near a finite maximum."""
+    edge: float = 0.0
+    """As in `Outcome`."""
 
 
 @dataclass(frozen=True)
 class Likelihood:
+    """The likelihood as a function of a point in `subspace`. Call its methods with floating-point warnings off."""
+
     rows: Rows
     outcome: Outcome
     subspace: Subspace
@@ -119,7 +148,12 @@ class Likelihood:
     firth: bool = False
     most_steps: int = 200
 
+    def linear_predictor(self, block: Block, point: Array) -> Array:
+        """η for the rows of a block."""
+        return block.with_offset(block.x.times(self.subspace.lift(point)))
+
     def evaluate(self, point: Array, observed: bool = True) -> State:
+        """One pass over the rows. The information is the `observed` one, or else Fisher's."""
         outcome, subspace, coef = self.outcome, self.subspace, self.subspace.spread(point)
 
         def products(block: Block) -> tuple[float, Array, Any]:
@@ -172,7 +206,12 @@ class Likelihood:
 
         cross, gram = self.rows.reduce(products)
         anchor, hessian = np.zeros(subspace.size) if anchor is None else anchor, subspace.gram(gram)
-        return np.asarray(anchor + _newton_step(hessian, subspace.cross(cross) - hessian @ anchor, free)[0])
+        return np.asarray(anchor + _solve_along(hessian, subspace.cross(cross) - hessian @ anchor, free)[0])
+
+    def first_in_range(self, starts: Iterable[Array | State]) -> State | None:
+        """The first of the starts at which every mean lies in the family's range."""
+        states = (start if isinstance(start, State) else self.evaluate(start) for start in starts)
+        return next((state for state in states if state.objective < math.inf), None)
 
     def maximise(
         self,
@@ -180,68 +219,75 @@ class Likelihood:
         free: Array | None = None,
         patient: bool = False,
         precision: float | None = None,
-        edge: bool = False,
     ) -> Maximum:
-        """From the first start that lies in the family's range, moving along `free`.
+        """Newton's method with step halving, from the first start in range. It finds a local maximum inside the range.
 
-        It stops early where the steps crawl, as they do under separation, unless told to be `patient`.
-        `precision` is the share of the deviance that the last step may still gain.
-        `edge` accepts a maximum at which some mean is at the end of its range.
+        The steps are combinations of the columns of `free`, where given. They stop early where they crawl, as they do
+        under separation, unless `patient`. `precision` is the share of the deviance that the last step may still gain.
         """
         family = self.outcome.family
-        states = (start if isinstance(start, State) else self.evaluate(start) for start in starts)
-        state = next((state for state in states if state.objective < math.inf), None)
-        if state is None:
+        if (state := self.first_in_range(starts)) is None:
             raise ConvergenceError(
-                f"No starting values keep the {family.name} mean in its range under the {family.link_name} link. "
+                f"No coefficients keep the {family.name} mean in its range under the {family.link_name} link. "
                 'Add an intercept, or use a link such as "log" or "logit".'
             )
-        found = self._newton(state, free, patient, precision)
-        if found is None and family.has_edge:
-            state = self.evaluate(self._from_inside(state.point, free))
-            found = self._newton(state, free, patient, precision)
-            if found is None and edge:
-                return Maximum(state, state.point, state.objective, 0, False)
-        if found is None:
-            place = "where a mean reaches the edge of its range" if family.has_edge else "at infinity"
-            raise ConvergenceError(
-                f"The {family.name} fit with the {family.link_name} link did not converge. "
-                f"Its maximum may lie {place}: try another link, or fewer terms."
-            )
-        return found
-
-    def _from_inside(self, point: Array, free: Array | None) -> Array:
-        """Newton's steps can jam at the edge of the mean's range. Responses pulled inwards act as a barrier there."""
-        outcome = self.outcome
-        for pull in 10.0 ** -np.arange(1, 10):
-            pulled = replace(self, outcome=_Pulled(outcome.family, outcome.level_values, outcome.separation, pull))
-            if found := pulled._newton(pulled.evaluate(point), free, True, pull / 1e4):
-                point = found.state.point
-        return point
-
-    def _newton(self, state: State, free: Array | None, patient: bool, precision: float | None) -> Maximum | None:
-        family = self.outcome.family
         watchful = family.can_separate and not self.firth and not patient
         row_weight, previous = self.weight / max(self.rows.count, 1), math.inf
         for iteration in range(1, _MOST_FIRTH_STEPS if self.firth else self.most_steps):
-            step, definite = _newton_step(state.hessian, state.gradient, free)
-            if not definite and not family.canonical:
-                step, definite = _newton_step(self.evaluate(state.point, observed=False).hessian, state.gradient, free)
-            gain = float(step @ state.gradient)
-            scale = self.weight if family.can_separate else state.deviance
-            # The squared length of the linear predictor's terms: rounding in them hides any gain far below this.
-            terms = float(np.abs(state.hessian.diagonal()) @ np.square(state.point))
-            converged = gain <= (precision or _PRECISION) * scale + 1e-29 * terms
-            stalled = previous <= gain < 1e-13 * scale + 1e-23 * terms
+            step, gain, definite = self._newton_step(state, free)
+            # Separation takes the deviance to 0, so that it cannot be the measure of a gain.
+            size, scale = abs(state.objective), self.weight if family.can_separate else state.deviance
+            # The gain that rounding in the linear predictor's terms can feign.
+            noise = _TERM_ROUNDING**2 * float(np.abs(state.hessian.diagonal()) @ np.square(state.point))
+            converged = gain <= (precision or _PRECISION) * scale + noise
+            stalled = previous <= gain < _STALLED * scale + 1e6 * noise
             crawling = watchful and gain < _CRAWLING * row_weight and (gain > 0.05 * previous or not definite)
             if converged or stalled or crawling:
                 return Maximum(state, state.point + step, state.objective - gain, iteration, crawling)
-            size = abs(state.objective)
-            rounding = 1e-11 * (size + scale) + 1e-23 * terms + 1e-15 * math.sqrt(size) * math.sqrt(terms)
+            rounding = _DEVIANCE_ROUNDING * (size + scale) + 1e6 * noise + math.sqrt(size) * math.sqrt(noise)
             if (trial := self._halving(state, step, state.objective + rounding)) is None:
                 break
             state, previous = trial, gain
-        return None
+        raise ConvergenceError(
+            f"The {family.name} fit with the {family.link_name} link did not converge. "
+            "Its maximum may lie at infinity: try another link, or fewer terms."
+        )
+
+    def _newton_step(self, state: State, free: Array | None) -> tuple[Array, float, bool]:
+        """The step, the fall in deviance that it promises, and whether the information was positive definite."""
+        rotatable = len(state.point) <= _MOST_ROTATED_COLUMNS and not self.firth
+        hessian, pivot = state.hessian, _CLEAR_PIVOT if rotatable else 1e-7
+        step, definite = _solve_along(hessian, state.gradient, free, pivot)
+        if not definite and not self.outcome.family.canonical:
+            hessian = self.evaluate(state.point, observed=False).hessian
+            step, definite = _solve_along(hessian, state.gradient, free, pivot)
+        if not definite and rotatable and (found := self._rotated_step(state.point, hessian, free)):
+            return *found, False
+        return step, float(step @ state.gradient), definite
+
+    def _rotated_step(self, point: Array, hessian: Array, free: Array | None) -> tuple[Array, float] | None:
+        """Fisher scoring's step and gain, where the rows' weights differ by too many magnitudes for their Gram matrix.
+
+        The rows are rotated by the factor of that matrix and multiplied out again (shifted Cholesky QR).
+        """
+        axes = np.eye(len(point)) if free is None else free
+        gram = axes.T @ (hessian @ axes)
+
+        def products(block: Block) -> tuple[Array, Array]:
+            x = DenseMatrix(block.x.times(self.subspace.lift(axes)))
+            _, score, information = self.outcome.rows(block, self.linear_predictor(block, point))
+            return x.cross(score), x.gram(information)
+
+        for _ in range(2):
+            triangle, kept = cholesky_skipping(gram + np.diag(1e-12 * gram.diagonal()), np.zeros(len(gram)))
+            if not kept.all():
+                return None
+            axes = axes @ invert_upper(triangle)
+            gradient, gram = self.rows.reduce(products)
+            if gram.diagonal().min() > 1e-6:
+                break
+        step, definite = solve_definite(gram, gradient)
+        return (axes @ step, float(step @ gradient)) if definite else None
 
     def _halving(self, state: State, step: Array, ceiling: float) -> State | None:
         for _ in range(_HALVINGS_AT_EDGE if self.outcome.family.has_edge else _MOST_HALVINGS):
@@ -251,8 +297,8 @@ class Likelihood:
         return None
 
 
-def _newton_step(hessian: Array, gradient: Array, free: Array | None) -> tuple[Array, bool]:
+def _solve_along(hessian: Array, gradient: Array, free: Array | None, pivot: float = 1e-7) -> tuple[Array, bool]:
     if free is None:
-        return solve_definite(hessian, gradient)
-    step, definite = solve_definite(free.T @ hessian @ free, free.T @ gradient)
+        return solve_definite(hessian, gradient, pivot)
+    step, definite = solve_definite(free.T @ (hessian @ free), free.T @ gradient, pivot)
     return free @ step, definite

@@ -19,25 +19,51 @@ from betahat.inference.terms import term_tests
 from betahat.linalg.search import root_beyond
 from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import orthonormal_basis, solve_definite
-from betahat.models.glm.estimation import constant_coefficients, factor_of_trials
+from betahat.models.glm.estimation import factor_of_trials
 from betahat.models.glm.likelihood import Likelihood, Maximum, Outcome
+from betahat.models.glm.search import find_maximum
 
 _OUT_OF_RANGE = 1e3
 """The excess where no fit keeps the means in their range: far outside any interval."""
+_REFIT_PRECISION = 1e-14
+"""The share of the deviance that a refit may leave ungained. Only its deviance is used, not its estimates."""
+_UNRESOLVED_RISE = 1e-8
+"""A difference of deviances below this share of their size may be left by the iterations, or by rounding."""
+_UNRESOLVED_UNDER_SEPARATION = 1e-5
+"""What the steps towards an infinite estimate may leave ungained, per unit of a row's weight."""
+
+
+def deviance_rise(constrained: float, free: float, slack: float = 0.0) -> float:
+    """The deviance that a constraint costs. A negative cost, beyond rounding and `slack`, exposes a false maximum."""
+    if free - constrained > _UNRESOLVED_RISE * abs(free) + slack:
+        raise ConvergenceError(
+            f"A model within this one has the lower deviance ({constrained:.6g} against {free:.6g}), so the larger fit "
+            "is only at a local maximum of its likelihood. Use the family's default link, or fewer terms."
+        )
+    return max(constrained - free, 0.0)
+
+
+def deviance_slack(outcome: Outcome, row_weight: float, null_deviance: float) -> float:
+    """How far a deviance may be above its minimum without any fault, even where that minimum is 0."""
+    of_separation = _UNRESOLVED_UNDER_SEPARATION * row_weight if outcome.family.can_separate else 0.0
+    return of_separation + _REFIT_PRECISION * float(np.nan_to_num(null_deviance))
 
 
 class Profiler:
+    """Refits a model with some functions of its coefficients held fixed."""
+
     def __init__(
-        self, design: Design, outcome: Outcome, weight: float, firth: bool, coef: Array, deviance: float
+        self, design: Design, outcome: Outcome, weight: float, firth: bool, coef: Array, deviance: float, slack: float
     ) -> None:
         schema, is_grouped = design.schema, len(design.plan.responses) == 2
         self.plain = factor_of_trials(design, design, outcome) if is_grouped else design.factorise()
-        self.layout, self.constant, subspace = schema.layout, constant_coefficients(design), Subspace.of(self.plain)
+        self.layout, subspace = schema.layout, Subspace.of(self.plain)
         self.geometry = Estimates.of(schema.names, schema.basis, self.plain, coef, Covariance(1, 1))
-        self.likelihood = Likelihood(design.for_iteration(), replace(outcome, separation=None), subspace, weight, firth)
+        fitted = Likelihood(design.for_iteration(), outcome, subspace, weight, firth)
+        self.likelihood, self.slack = replace(fitted, outcome=replace(outcome, separation=None, edge=0.0)), slack
         self.axes = subspace.locate(self.plain, self.plain.root)
         """The orthonormal coordinates, in the likelihood's."""
-        self.best = None if outcome.separation else self.likelihood.evaluate(subspace.locate(self.plain, coef))
+        self.best = None if outcome.separation else fitted.evaluate(subspace.locate(self.plain, coef), observed=False)
         self.lowest = self.best.objective if self.best else deviance
 
     def _constrained(self, anchor: Array, fixed: Array, near: Array | None = None) -> Maximum:
@@ -49,17 +75,11 @@ class Profiler:
                 hessian, target = self.best.hessian, self.best.point if near is None else near
                 yield anchor + free @ solve_definite(free.T @ hessian @ free, free.T @ hessian @ (target - anchor))[0]
             yield self.likelihood.first_step(anchor, free)
-            if self.constant is not None and self.best is not None:
-                yield self.likelihood.subspace.locate(self.plain, self.constant * self._level())
 
-        return self.likelihood.maximise(starts(), free, precision=1e-14, edge=True)
-
-    def _level(self) -> float:
-        """The mean linear predictor, which lies in the link's range if the fit does."""
-        ones = self.plain.triangle @ self.constant
-        return float(ones @ (self.plain.triangle @ self.geometry.working.coef) / (ones @ ones))
+        return find_maximum(self.likelihood, starts(), free, precision=_REFIT_PRECISION)
 
     def term_deviances(self, type: int, margins: Callable[[], Margins]) -> tuple[list[int], list[float]]:
+        """Each term's degrees of freedom, and the rise in deviance when it is left out, for this `type` of ANOVA."""
         known: dict[int, tuple[Hypothesis, float]] = {}
 
         def objective(hypothesis: Hypothesis) -> float:
@@ -71,18 +91,20 @@ class Profiler:
         dfs, changes = [], []
         for term in term_tests(self.layout, self.geometry, type, margins, self.plain):
             dfs.append(term.without.df - term.given.df)
-            changes.append(max(objective(term.without) - objective(term.given), 0) if dfs[-1] else math.nan)
+            changes.append(
+                deviance_rise(objective(term.without), objective(term.given), self.slack) if dfs[-1] else math.nan
+            )
         return dfs, changes
 
-    def intervals(self, coef: Array, se: Array, limits: dict[int, float], drop: float) -> tuple[Array, Array]:
+    def intervals(self, coef: Array, limits: dict[int, float], drop: float) -> tuple[Array, Array]:
         """Where each coefficient's profile has risen by `drop`."""
         ends = np.full((2, len(coef)), np.nan)
         for column, loadings in enumerate(self.geometry.user.root):
-            if column in limits or (math.isfinite(coef[column]) and se[column] > 0):
-                ends[:, column] = [self._end(loadings, coef[column], se[column], side, drop) for side in (-1, 1)]
+            if column in limits or (math.isfinite(coef[column]) and drop > 0):
+                ends[:, column] = [self._end(loadings, coef[column], side, drop) for side in (-1, 1)]
         return ends[0], ends[1]
 
-    def _end(self, loadings: Array, estimate: float, se: float, side: int, drop: float) -> float:
+    def _end(self, loadings: Array, estimate: float, side: int, drop: float) -> float:
         if math.isnan(estimate) or estimate == side * math.inf:
             return side * math.inf
         norm = float(np.hypot.reduce(loadings))
@@ -98,11 +120,11 @@ class Profiler:
             except ConvergenceError:
                 return _OUT_OF_RANGE
             near = found.point
-            return math.sqrt(max(found.objective - self.lowest, 0)) - math.sqrt(drop)
+            return math.sqrt(deviance_rise(found.objective, self.lowest, self.slack)) - math.sqrt(drop)
 
         if math.isfinite(estimate):
             step = 1.1 * math.sqrt(drop * self._unit_dispersion(loadings))
-            found = root_beyond(excess, estimate, side * step, estimate + side * 1e4 * step, 1e-8 * se)
+            found = root_beyond(excess, estimate, side * step, estimate + side * 1e4 * step, 1e-8 * step)
         else:
             # The estimate is infinite: walk from 0, outwards if 0 is inside the interval, and else towards it.
             sign = 1 if excess(0) < 0 else -1

@@ -12,11 +12,12 @@ from betahat.arrays import Array
 from betahat.errors import DataError
 from betahat.linalg.rows import Block
 from betahat.models.glm.families import Family
-from betahat.models.glm.likelihood import Likelihood, Outcome
+from betahat.models.glm.likelihood import Outcome
 
 _FEW_COUNTS = 1 << 16
-_POISSON_SHAPE = 1e7
-"""A shape so many times the largest count cannot be told from infinity."""
+"""Whole numbers below this are tallied by counting, without a sort."""
+_WHOLE = 1e-3
+"""Successes this near a whole number are one: a proportion is often given to few digits."""
 _RANGES = {
     "binomial": "between 0 and 1; give counts as cbind(successes, failures)",
     "poisson": "at least 0",
@@ -47,13 +48,17 @@ class Tally:
 
 @dataclass(frozen=True)
 class Totals:
+    """Sums over the responses that do not depend on the coefficients. Those of two blocks merge with `+`."""
+
     weight: float
     total: float
+    """The weighted sum of the responses."""
     nobs: int
     """Without rows of no trials."""
     saturated: float
     """Binomial and Poisson: the log-likelihood of a perfect fit. Gamma and inverse Gaussian: Σ w log y."""
     fractional: bool
+    """Whether some counts are not whole numbers."""
     tally: Tally | None
     """Of the responses: for the negative binomial, and for other counts where few are distinct."""
 
@@ -69,6 +74,7 @@ class Totals:
 
     @staticmethod
     def of(outcome: Outcome, block: Block, label: str) -> Totals:
+        """The totals of one block. A response outside the family's range is an error that names it by `label`."""
         kind, (y, weights) = outcome.family.kind, outcome.observed(block)
         _check_range(outcome.family, block, y, label)
         copies = np.ones(block.size) if block.freq is None else block.freq
@@ -79,14 +85,17 @@ class Totals:
             given, weighted = block.response, weights_or_ones[inner]
             trials = given[:, inner].sum(axis=0) if given.ndim == 2 else weighted / copies[inner]
             successes = trials * y[inner]
-            fractional = bool((np.abs(successes - successes.round()) > 1e-3).any())
-            each = _log_ratio(successes) + _log_ratio(trials - successes) - _log_ratio(trials)
+            fractional = bool((np.abs(successes - successes.round()) > _WHOLE).any())
+            each = saturated_poisson(successes) + saturated_poisson(trials - successes) - saturated_poisson(trials)
             saturated = float(each @ (weighted / trials))
         elif kind == "binomial":
             tally = Tally(np.array([0.0, 1.0]), np.array([float(weights_or_ones @ (1 - y)), total]))
         elif kind in ("poisson", "negative_binomial"):
             tally = Tally.of(y, weights)
-            saturated, fractional = float(tally.weights @ _log_ratio(tally.values)), bool((tally.values % 1).any())
+            saturated, fractional = (
+                float(tally.weights @ saturated_poisson(tally.values)),
+                bool((tally.values % 1).any()),
+            )
             if kind == "poisson" and (fractional or tally.values.max(initial=0) >= _FEW_COUNTS):
                 tally = None
         elif kind in ("gamma", "inverse_gaussian"):
@@ -104,14 +113,9 @@ class Totals:
         if family.fixed_dispersion and family.theta == math.inf:
             return self.saturated - deviance / 2
         if family.name == "negative_binomial" and self.tally is not None:
-            y, theta = self.tally.values, family.theta
-            each = (
-                -special.betaln(theta, y + 1)
-                - np.log(y + theta)
-                - theta * np.log1p(y / theta)
-                + special.xlogy(y, y / (y + theta))
+            return (
+                float(self.tally.weights @ saturated_negative_binomial(self.tally.values, family.theta)) - deviance / 2
             )
-            return float(self.tally.weights @ each) - deviance / 2
         if family.name != family.kind:
             return math.nan
         if deviance <= 0:
@@ -121,7 +125,7 @@ class Totals:
         if family.name == "inverse_gaussian":
             return -(self.weight * (math.log(2 * math.pi * deviance / self.weight) + 1) + 3 * self.saturated) / 2
         shape = self.weight / deviance
-        return self.weight * (math.log(shape) + float(_log_ratio(np.array(shape))) - 0.5) - self.saturated
+        return self.weight * (math.log(shape) + float(saturated_poisson(np.array(shape))) - 0.5) - self.saturated
 
 
 def _check_range(family: Family, block: Block, y: Array, label: str) -> None:
@@ -140,38 +144,14 @@ def _check_range(family: Family, block: Block, y: Array, label: str) -> None:
         raise DataError(f"{label} is {values} in {block.row_name(row)}. The {family.name} family needs it {wanted}.")
 
 
-def _log_ratio(count: Array) -> Array:
+def saturated_poisson(count: Array) -> Array:
     """log(k^k e^-k / k!); by Stirling's series where the terms would cancel."""
     with np.errstate(all="ignore"):
         series = -np.log(2 * np.pi * count) / 2 - 1 / (12 * count) + 1 / (360 * count**3)
     return np.asarray(np.where(count > 1000, series, special.xlogy(count, count) - count - special.gammaln(count + 1)))
 
 
-def theta_step(likelihood: Likelihood, point: Array, tally: Tally) -> float:
-    """The next shape of the negative binomial, by a Newton step in its logarithm; from the Poisson fit, by moments."""
-    outcome, coef, theta = likelihood.outcome, likelihood.subspace.lift(point), likelihood.outcome.family.theta
-
-    def sums(block: Block) -> Array:
-        y, weights = outcome.observed(block)
-        eta = block.with_offset(block.x.times(coef))
-        beyond = outcome.family.beyond_reach(eta)
-        mu = outcome.family.link.inverse(eta if beyond is None else eta - beyond)
-        if outcome.separation is not None:
-            mu = np.where(outcome.separation.sides(block) == 0, mu, 0)
-        if theta == math.inf:
-            terms = np.array([np.square(y - mu) - y, mu * mu])
-        else:
-            relative = (mu - y) / (theta + mu)
-            terms = np.array([relative - np.log1p(mu / theta), (mu / theta - relative) / (theta + mu)])
-            terms[0] -= 0 if beyond is None else beyond
-        return np.asarray(terms.sum(axis=1) if weights is None else terms @ weights)
-
-    first, second = likelihood.rows.reduce(sums)
-    if theta == math.inf:
-        new = second / first if first > 0 else math.inf
-    else:
-        y, weights = tally.values, tally.weights
-        slope = theta * (first + weights @ (special.digamma(y + theta) - special.digamma(theta)))
-        curvature = theta**2 * (second + weights @ (special.zeta(2, y + theta) - special.zeta(2, theta))) + slope
-        new = theta * math.exp(min(max(-slope / curvature if curvature < 0 else math.copysign(1, slope), -1), 1))
-    return float(new) if new < _POISSON_SHAPE * (1 + tally.values.max()) else math.inf
+def saturated_negative_binomial(y: Array, theta: float) -> Array:
+    """The log-probability of each count under the negative binomial with that count as its mean."""
+    coefficient = -special.betaln(theta, y + 1) - np.log(y + theta)
+    return np.asarray(coefficient - theta * np.log1p(y / theta) - y * np.log1p(theta / np.where(y > 0, y, 1)))
