@@ -10,6 +10,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.errors import DataError, import_extra
 from betahat.formula.syntax import quote
+from betahat.formula.terms import parse_formula
 from betahat.inference.estimates import Space
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.lm import lm
@@ -23,9 +24,18 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 class LinearModel(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     """Least squares for pipelines and cross-validation. `fit_` is the betahat fit, with all its inference.
 
-    `formula` is a right-hand side such as "x + poly(z, 2) + g", over a DataFrame's columns; by default every column is
-    a term. Unlike `fit_.predict`, `predict` gives a number for a row that is not estimable, as scikit-learn requires:
-    that of the solution with aliased coefficients at 0.
+    Unlike `fit_.predict`, `predict` gives a number for a row that is not estimable, as scikit-learn requires: that of
+    the solution with aliased coefficients at 0.
+
+    Parameters
+    ----------
+    formula
+        A right-hand side such as "x + poly(z, 2) + g", over a DataFrame's columns. By default every column is a term.
+        A left side may name the response, but not transform it.
+    fit_intercept
+        Whether the model has an intercept.
+    robust
+        The kind of sandwich covariance for `fit_`, such as "HC3".
     """
 
     def __init__(self, formula: str | None = None, *, fit_intercept: bool = True, robust: str | None = None) -> None:
@@ -42,16 +52,33 @@ class LinearModel(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         names = getattr(self, "feature_names_in_", [f"x{j + 1}" for j in range(array.shape[1])])
         return dict(zip(names, array.T.copy() if reset else array.T, strict=True))
 
+    def _sides(self, table: dict[str, Any], target: Array) -> tuple[str, str]:
+        """The name to give `y`, and the formula's right side."""
+        text = "." if self.formula is None else self.formula
+        parsed = parse_formula(text if "~" in text else f"~ {text}")
+        if parsed.left is None:
+            name = "y"
+            while name in table:
+                name += "_"
+            return name, parsed.right_text
+        if parsed.left.kind != "name":
+            raise parsed.left.error(
+                "scikit-learn predicts and scores y as it is given. Leave out this left side, and transform y with "
+                "sklearn.compose.TransformedTargetRegressor."
+            )
+        name = parsed.left.value
+        if name in table and not np.array_equal(np.asarray(table[name]), column_or_1d(target)):
+            raise parsed.left.error("This column of X differs from y, which is the response. Leave out the left side.")
+        return name, parsed.right_text
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> LinearModel:
+        """Fit `y` on the columns of `X` by least squares, with `sample_weight` as inverse variances."""
         target = validate_data(self, y=y, y_numeric=True)
         table = self._table(X, reset=True)
-        response = "y"
-        while response in table:
-            response += "_"
+        response, terms = self._sides(table, target)
         weights = None if sample_weight is None else np.array(sample_weight, np.float64)
         if weights is not None and weights.ndim != 1:
             raise DataError("sample_weight must hold one weight for each row.")
-        terms = "." if self.formula is None else self.formula.rpartition("~")[2]
         data = {**table, response: np.array(column_or_1d(target), np.float64)}
         fit = lm(f"{quote(response)} ~ {terms}", data, weights=weights, intercept=self.fit_intercept)
         self.fit_ = fit.robust(self.robust) if self.robust else fit
@@ -60,6 +87,7 @@ class LinearModel(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def predict(self, X: Any) -> Array:
+        """The fitted mean for each row of `X`."""
         check_is_fitted(self)
         return np.asarray(_with_aliased_at_zero(self.fit_).predict(self._table(X, reset=False)))
 

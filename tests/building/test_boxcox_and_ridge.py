@@ -65,6 +65,37 @@ def test_a_response_that_barely_varies_keeps_its_digits(rng):
     assert_allclose(found.predict() - 1500, 1502 * scaled.fitted ** (-1 / 200) - 1500)
 
 
+@pytest.mark.parametrize(("power", "copies"), [(-1.5, 1), (-3, 1), (-1.5, 200)])
+def test_boxcox_finds_the_highest_of_several_peaks(power, copies):
+    y = np.tile(np.arange(2.0, 50), copies)
+    found = bh.boxcox("y ~ x", {"x": np.round(1e7 * y**power), "y": y})
+    assert_allclose(found.lmbda, power, atol=0.01)
+    assert found.interval()[0] < found.lmbda < found.interval()[1]
+
+
+def test_boxcox_keeps_its_digits_where_one_group_dwarfs_the_rest():
+    groups = [np.full(15, 9.0), np.linspace(70, 110, 15), np.linspace(80, 140, 15), np.linspace(380, 470, 15)]
+
+    def deviance(lmbda):
+        rss = sum(np.var(group**lmbda / lmbda) for group in groups[1:])
+        return 60 * np.log(rss) - 2 * lmbda * np.log(groups).sum()
+
+    found = bh.boxcox("y ~ C(g)", {"y": np.ravel(groups), "g": np.arange(60) // 15})
+    best = optimize.minimize_scalar(deviance, (-9, -8))
+    assert_allclose([found.lmbda, found.test(-2).statistic], [best.x, deviance(-2) - best.fun], rtol=1e-5)
+
+
+def test_a_likelihood_without_a_maximum_is_refused_unless_the_power_is_given():
+    d = {"y": [1, 1, 1, 2, 2, 2, 50, 60, 70.0], "g": list("aaabbbccc")}
+    with pytest.raises(bh.ConvergenceError, match="Give lmbda"):
+        bh.boxcox("y ~ g", d)
+    assert "no maximum" in str(bh.boxcox("y ~ g", d, lmbda=0))
+
+
+def test_an_exact_power_is_found():
+    assert_allclose(bh.boxcox("y ~ x", {"x": np.arange(1, 9), "y": np.arange(1, 9) ** 2}).lmbda, 0.5, atol=1e-7)
+
+
 def test_a_log_response_predicts_medians(rng):
     fit, new = bh.lm("log(y) ~ x", skewed(rng, 0)), {"x": [0.5]}
     assert_allclose(fit.predict(new, scale="response"), np.exp(fit.predict(new)))

@@ -44,3 +44,13 @@ def test_a_grid_search_chooses_among_formulas(penguins):
     rows = penguins.dropna().sample(frac=1, random_state=0)
     search = GridSearchCV(LinearModel(), {"formula": ["year", FORMULA]}).fit(rows, rows.body_mass_g)
     assert search.best_params_ == {"formula": FORMULA}
+
+
+def test_a_left_side_is_the_response_or_is_refused(penguins):
+    rows = penguins[["body_mass_g", "flipper_length_mm"]].dropna()
+    model = LinearModel("body_mass_g ~ .").fit(rows, rows.body_mass_g)
+    np.testing.assert_allclose(model.coef_, np.polyfit(rows.flipper_length_mm, rows.body_mass_g, 1)[:1])
+    with pytest.raises(bh.FormulaError, match="TransformedTargetRegressor"):
+        LinearModel("log(body_mass_g) ~ flipper_length_mm").fit(rows, rows.body_mass_g)
+    with pytest.raises(bh.FormulaError, match="differs from y"):
+        LinearModel("flipper_length_mm ~ .").fit(rows, rows.body_mass_g)

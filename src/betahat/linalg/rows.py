@@ -162,6 +162,26 @@ def _quietly(task: Callable[[Block], Result], block: Block) -> Result:
         return task(block)
 
 
+class MappedRows(Rows):
+    """Other rows, with each block changed on its way, as by giving it another target."""
+
+    def __init__(self, rows: Rows, change: Callable[[Block], Block]) -> None:
+        self._rows, self._change, self.count = rows, change, rows.count
+
+    def reduce(
+        self, task: Callable[[Block], Result], merge: Callable[[Result, Result], Result] = add, **options: Any
+    ) -> Result:
+        change = self._change
+        return self._rows.reduce(lambda block: task(change(block)), merge, **options)
+
+    def with_option(self, option: str, value: Any) -> tuple[Rows, str]:
+        rows, name = self._rows.with_option(option, value)
+        return MappedRows(rows, self._change), name
+
+    def in_table(self) -> Table | None:
+        return self._rows.in_table()
+
+
 class HeldRows(Rows):
     """Blocks kept in memory, for models that pass over them often or have transformed them."""
 

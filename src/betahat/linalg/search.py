@@ -20,6 +20,22 @@ def minimise_scalar(function: Callable[[float], float], grid: Sequence[float], l
     return found if function(found) <= function(middle) else middle
 
 
+def minimise_downhill(function: Callable[[float], float], start: float, step: float, low: float, high: float) -> float:
+    """The local minimum that lies downhill from `start`, walking by doubling steps; or `low` or `high`."""
+    from scipy.optimize import minimize_scalar
+
+    function = cache(function)
+    behind, here = sorted((start, start - step if start > 0 else start + step), key=function, reverse=True)
+    while low < here < high:
+        ahead = min(max(here + 2 * (here - behind), low), high)
+        if function(ahead) >= function(here):
+            bounds = sorted((behind, ahead))
+            found = minimize_scalar(function, bounds=bounds, method="bounded", options={"xatol": 1e-9}).x
+            return min(float(found), here, key=function)
+        behind, here = here, ahead
+    return here
+
+
 def root_beyond(
     function: Callable[[float], float], start: float, step: float, limit: float, tolerance: float
 ) -> float | None:
