@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,11 @@ def all_between(vector: Array, low: float, high: float) -> bool:
     return not vector.size or bool(low < vector.min() and vector.max() < high)
 
 
-def row_norms(matrix: Array) -> Array:
+class HasRowNorms(Protocol):
+    def row_norms(self) -> Array: ...
+
+
+def row_norms(matrix: Array | HasRowNorms) -> Array:
     """The Euclidean length of each row, safe where the squares would overflow or vanish."""
     if not isinstance(matrix, np.ndarray):
         return matrix.row_norms()

@@ -13,7 +13,6 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.design.layout import Layout
 from betahat.linalg.double_double import DoubleDouble
-from betahat.linalg.panels import map_panel
 
 _DENSE_WIDTH = 150
 
@@ -65,8 +64,6 @@ class Basis:
 
     def to_user(self, coef: Array) -> Array:
         """M coef."""
-        if not isinstance(coef, np.ndarray):
-            return map_panel(self.to_user, coef)
         return self._scaled(coef if self._map is None else self._map.dot(coef))
 
     def magnitudes(self, coef: Array) -> Array:

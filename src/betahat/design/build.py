@@ -28,6 +28,7 @@ from betahat.formula.parts import Formula, parse_formula, random_nodes, refusal
 from betahat.formula.plan import Plan, names_used, parts_of, plan_of
 from betahat.formula.syntax import quote
 from betahat.formula.terms import MAX_LEVELS
+from betahat.linalg.bordered import Symmetric
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.panels import symmetric_form
 from betahat.linalg.products import cross_product
@@ -185,6 +186,7 @@ def rebuild_design(design: Design, formula: str) -> Design:
 def survey_design(reader: Reader, source: Source, frozen: Sequence[tuple[Level, ...]] | None = None) -> Design:
     """The levels are those that occur, unless they are `frozen`."""
     structure, plan = reader.structure, reader.structure.plan
+    products: Symmetric
     names = reader.columns_read(source)
     sizes = [2] * len(plan.factors)
     if isinstance(source, Table):
@@ -209,12 +211,12 @@ def survey_design(reader: Reader, source: Source, frozen: Sequence[tuple[Level, 
     if survey.tables is None and schema.layout.width > MAX_COLUMNS:
         survey = source.reduce(names, lambda chunk: Survey.of_chunk(reader, chunk, True), rows=schema.block_rows(True))
         origins = survey.final_levels(reader.factor_specs, levels)[1]
-    absorbed = schema.layout.absorbed if schema.prefers_codes(survey.counts.used) else None
+    eliminated = schema.layout.eliminated if schema.prefers_codes(survey.counts.used) else None
     if survey.tables is None:
         products = source.reduce(names, lambda chunk: _dense_products(schema, chunk), rows=schema.block_rows(False))
-        products = symmetric_form(products, absorbed)
+        products = symmetric_form(products, eliminated)
     elif plan.factors:
-        products = survey.tables.relevelled(origins).gram(schema.layout.augmented_coding, absorbed)
+        products = survey.tables.relevelled(origins).gram(schema.layout.augmented_coding, eliminated)
     else:
         products = survey.tables.tables[0]
     return _design(schema, source, survey, products)
@@ -242,7 +244,7 @@ def _warn_of_stray_words(name: str, levels: tuple[Level, ...]) -> None:
             )
 
 
-def _design(schema: Schema, source: Source, survey: Survey, products: Array) -> Design:
+def _design(schema: Schema, source: Source, survey: Survey, products: Symmetric) -> Design:
     layout = schema.layout
     target = len(products) - 1 if len(schema.plan.responses) == 1 else None
     moments = Moments.of(products, layout.width, layout.unit, target)

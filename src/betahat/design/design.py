@@ -20,7 +20,7 @@ from betahat.design.first_pass import RowCounts
 from betahat.design.parts import Parts, grouping_column
 from betahat.design.schema import Schema
 from betahat.errors import ChangedDataError, DataError
-from betahat.linalg.bordered import check_dense
+from betahat.linalg.bordered import Symmetric, check_dense, to_dense
 from betahat.linalg.cholesky import Cholesky, Weigh, factorise, prior_weights
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.rows import Block, HeldRows, Result, Rows, as_array
@@ -65,7 +65,7 @@ class Design(Rows):
     def blas_threads(self) -> AbstractContextManager[None]:
         """For work that alternates between passes and algebra. A BLAS thread once woken would spin through the pass."""
         layout = self.schema.layout
-        return blas_threads_for(layout.width - (0 if layout.absorbed is None else len(layout.absorbed)), self.count)
+        return blas_threads_for(layout.width - (0 if layout.eliminated is None else len(layout.eliminated)), self.count)
 
     def in_table(self) -> Table | None:
         return self._source if isinstance(self._source, Table) else None
@@ -195,9 +195,9 @@ class Design(Rows):
         return Design(schema, self.source, self.counts, self.moments, None, self.parts)
 
     def in_column_order(self) -> Design:
-        """The design with a factor that takes the columns from left to right, even where some could be absorbed."""
+        """The design with a factor that takes the columns from left to right, even where some could be eliminated."""
         design = copy.copy(self)
-        design.moments = replace(self.moments, gram=np.asarray(self.moments.gram))
+        design.moments = replace(self.moments, gram=to_dense(self.moments.gram))
         return design
 
     def raw_matrix(self) -> Array:
@@ -205,7 +205,9 @@ class Design(Rows):
         self.verify()
         return np.hstack(self.uncentred(unscaled=True).reduce(lambda block: [block.x.dense() + 0.0], dense=True))
 
-    def factorise(self, gram: Array | None = None, weigh: Weigh = prior_weights, rows: Rows | None = None) -> Cholesky:
+    def factorise(
+        self, gram: Symmetric | None = None, weigh: Weigh = prior_weights, rows: Rows | None = None
+    ) -> Cholesky:
         """The factor of the design, by default under its own weights."""
         gram = self.moments.gram if gram is None else gram
         counted = weigh is prior_weights and rows in (None, self) and self.schema.reader.weights is None

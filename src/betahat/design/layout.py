@@ -71,8 +71,8 @@ class Layout:
             where = tuple(j if v.factor is None else slice(None) for v, j in zip(variables, piece.choice, strict=True))
             self.piece_columns.append(np.ravel(grids[piece.term][where]))
             self.column_rows[self.piece_columns[-1]] = structure.row_of[piece.monomial]
-        self.absorbed_term = plan.absorbed_term(self.sizes)
-        self.absorbed = None if self.absorbed_term is None else as_array(self.term_columns[self.absorbed_term])
+        self.eliminated_term = plan.eliminated_term(self.sizes)
+        self.eliminated = None if self.eliminated_term is None else as_array(self.term_columns[self.eliminated_term])
         """The columns of a large factor: see `linalg.bordered`."""
         # The augmented design is Z, then the constant unless that is column 0, then the targets.
         self.unit = 0 if plan.intercept else self.width
@@ -122,7 +122,7 @@ class Layout:
     @cached_property
     def indicators(self) -> Indicators:
         coding = self.augmented_coding[:, : self.width]
-        return Indicators(self.structure.groups, self.sizes, coding, self.column_rows, self.absorbed)
+        return Indicators(self.structure.groups, self.sizes, coding, self.column_rows, self.eliminated)
 
     def express(self, wanted: dict[int, str], monomial: Monomial) -> tuple[Array, Array, Array]:
         """Factor columns times a monomial as combinations of design columns: (design column, wanted column, weight)."""

@@ -69,7 +69,9 @@ class Schema:
         width = self.layout.width
         cheaper = 1.5 * self.reader.structure.sums_per_row < 20 + 2 * width + width**2 / 100
         return (
-            bool(self.plan.factors) and (cheaper or self.layout.absorbed is not None) and not fits_densely(rows, width)
+            bool(self.plan.factors)
+            and (cheaper or self.layout.eliminated is not None)
+            and not fits_densely(rows, width)
         )
 
     def block_rows(self, coded: bool) -> int:

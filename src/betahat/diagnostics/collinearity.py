@@ -13,6 +13,7 @@ from betahat.inference.covariance import Covariance, unit_rows
 from betahat.inference.estimates import Estimates
 from betahat.inference.hypothesis import estimable_hypothesis, sort_equations
 from betahat.inference.terms import vanishing
+from betahat.linalg.bordered import to_dense
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.triangular import orthonormal_basis
 from betahat.runtime.threads import blas_threads_for
@@ -34,7 +35,7 @@ def inflation(schema: Schema, factor: Cholesky) -> pd.DataFrame:
     It is 1 / ∏(1 - ρ²) over the canonical correlations ρ of the term's columns with the others, where variables are
     centred and factors sum-coded before they interact.
     """
-    layout, estimates, triangle = schema.layout, _geometry(schema, factor), np.asarray(factor.triangle)
+    layout, estimates, triangle = schema.layout, _geometry(schema, factor), to_dense(factor.triangle)
     constant = np.zeros((factor.rank, 0))
     if layout.constant is not None:
         constant = orthonormal_basis((triangle @ layout.constant)[:, None], complement=False)[0]
@@ -89,7 +90,7 @@ def condition_indices(schema: Schema, factor: Cholesky) -> pd.DataFrame:
     """A row for each singular value of the design with columns of unit length, not centred."""
     import pandas as pd
 
-    columns: Array = schema.basis.raw_columns(factor.triangle).T
+    columns: Array = schema.basis.raw_columns(to_dense(factor.triangle)).T
     _, singular, axes = np.linalg.svd(unit_rows(columns, row_norms(columns)).T)
     singular = np.append(singular, np.zeros(len(axes) - len(singular)))
     # All the variance of a coefficient that is not estimable comes from the exact dependencies.

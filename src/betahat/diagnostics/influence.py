@@ -14,6 +14,7 @@ from betahat.design.design import Design
 from betahat.inference.covariance import unit_rows
 from betahat.inference.linear import LeastSquares
 from betahat.inference.sandwich.scores import LEVERAGE_ONE
+from betahat.linalg.bordered import Operator, to_dense
 from betahat.linalg.matrices import QuadraticForm
 from betahat.linalg.rows import Block, HeldRows, Rows
 
@@ -37,7 +38,7 @@ class Deletion:
     rows: Rows
     of_block: Callable[[Block], tuple[Array | None, Array, Array]]
     """Per row: the weight, the weighted (or deviance) residual, and the Pearson residual."""
-    root: Array
+    root: Operator
     residual_norm: float
     df: int
     scale: float
@@ -106,8 +107,8 @@ class Deletion:
             found[0] = self.leverage
         return found
 
-    def dfbetas(self, user_root: Array) -> Array:
-        directions = unit_rows(user_root, row_norms(user_root))
+    def dfbetas(self, user_root: Operator) -> Array:
+        directions = unit_rows(to_dense(user_root), row_norms(user_root))
 
         def of_block(block: Block) -> Array:
             rotated = block.x.times(self.root)

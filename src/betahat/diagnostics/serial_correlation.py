@@ -13,6 +13,7 @@ import numpy as np
 from scipy import special
 
 from betahat.arrays import Array
+from betahat.linalg.bordered import Operator
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.triangular import orthonormal_basis
@@ -27,7 +28,7 @@ _BISECTIONS = 40
 class SerialCorrelation:
     """P-values for the residuals of a fit on `rows`, where Z `root` is an orthonormal basis of the fitted space."""
 
-    def __init__(self, rows: Rows, root: Array) -> None:
+    def __init__(self, rows: Rows, root: Operator) -> None:
         self._rows, self._root = rows, root
 
     def durbin_watson(self, statistic: float) -> float:
@@ -80,7 +81,7 @@ class SerialCorrelation:
         return trace / df, 2 * (square - trace**2 / df) / (df * (df + 2))
 
 
-def _orthonormal(block: Block, root: Array) -> Array:
+def _orthonormal(block: Block, root: Operator) -> Array:
     rotated = block.x.times(root)
     return rotated if block.weights is None else rotated * np.sqrt(block.weights)
 

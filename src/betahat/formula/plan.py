@@ -170,14 +170,14 @@ class Plan:
         counts = tuple(level_counts)
         if (checked := self._checked)[0] != counts or checked[1] > MAX_COLUMNS:
             widths = [term.width(counts) for term in self.terms]
-            width, absorbed = sum(widths), self.absorbed_term(counts)
-            dense = width if absorbed is None else width - widths[absorbed]
+            width, eliminated = sum(widths), self.eliminated_term(counts)
+            dense = width if eliminated is None else width - widths[eliminated]
             if width > MAX_COLUMNS and (width > min(MAX_LEVELS, 0.75 * rows) or width * dense > MAX_COLUMNS**2):
                 raise DataError(too_large(self.terms[widths.index(max(widths))].label, f"{qualifier}{width:,}"))
             checked = self._checked = counts, width
         return checked[1]
 
-    def absorbed_term(self, level_counts: Sequence[int]) -> int | None:
+    def eliminated_term(self, level_counts: Sequence[int]) -> int | None:
         """The place of a term of indicator columns that is large enough to be worth eliminating first."""
         widths = [term.width(level_counts) for term in self.terms]
         disjoint = [

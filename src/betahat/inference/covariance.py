@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from betahat.arrays import Array, row_norms
+from betahat.linalg.bordered import Operator, Symmetric, to_dense
 from betahat.linalg.panels import blas_threads_on, form_sizes, unit_forms
 
 _NO_INFORMATION = 1e-13
@@ -54,7 +55,7 @@ class Covariance:
     df: float
     """The degrees of freedom of every test where there is no `df_rule`; infinite for z and χ² tests."""
     label: str = "classical"
-    meat: Array | None = None
+    meat: Symmetric | None = None
     """None for the identity. A model may adjust its own covariance here, as Kenward and Roger's method does."""
     unknown: Array | None = None
     """Columns that span the directions whose variance the data do not tell, or random combinations of such columns.
@@ -77,7 +78,7 @@ class Covariance:
         """Whether a test needs only a sum of squares and `df`, and not the directions of its hypothesis."""
         return self.is_spherical and self.df_rule is None and not self.is_sandwich
 
-    def se(self, loadings: Array, norms: Array | None = None) -> Array:
+    def se(self, loadings: Operator, norms: Array | None = None) -> Array:
         """The standard error of each row of `loadings`, whose lengths are `norms`."""
         norms = row_norms(loadings) if norms is None else norms
         if self.is_spherical:
@@ -88,13 +89,13 @@ class Covariance:
         se: Array = self.scale * norms * np.sqrt(share)
         return se
 
-    def _undefined(self, loadings: Array, norms: Array, share: Array) -> Array:
+    def _undefined(self, loadings: Operator, norms: Array, share: Array) -> Array:
         undefined = self.is_unknown(loadings, norms)
         if self.meat is not None:
             undefined |= share <= _NO_INFORMATION * form_sizes(loadings, norms, self.meat)
         return undefined
 
-    def is_unknown(self, loadings: Array, norms: Array) -> Array:
+    def is_unknown(self, loadings: Operator, norms: Array) -> Array:
         """Which functions depend on a direction in `unknown`."""
         if self.unknown is None:
             return np.zeros(len(norms), bool)
@@ -105,9 +106,9 @@ class Covariance:
         assert self.unknown is not None
         return probes_of(self.unknown)
 
-    def matrix(self, loadings: Array) -> Array:
+    def matrix(self, loadings: Operator) -> Array:
         """The covariance matrix of the functions with these loadings."""
-        scaled = self.scale * loadings
+        scaled = self.scale * to_dense(loadings)
         with np.errstate(over="ignore"):
             if self.is_spherical:
                 return np.asarray(np.dot(scaled, scaled.T))
@@ -116,11 +117,11 @@ class Covariance:
         product[undefined] = product[:, undefined] = np.nan
         return np.asarray((product + product.T) / 2)
 
-    def dfs(self, loadings: Array) -> float | Array:
+    def dfs(self, loadings: Operator) -> float | Array:
         """The degrees of freedom of each row of `loadings`, as one number where all have the same."""
         if self.df_rule is None:
             return self.df
-        return self.df_rule.of(unit_rows(loadings, row_norms(loadings)))
+        return self.df_rule.of(unit_rows(to_dense(loadings), row_norms(loadings)))
 
     def wald(self, directions: Array, distances: Array) -> tuple[float, float]:
         """The scaled Wald statistic of `distances` along the orthonormal columns of `directions`, and its df.
@@ -171,7 +172,7 @@ def fai_cornelius_df(dfs: Array) -> float:
 def probes_of(columns: Array) -> Array:
     """`PROBES` random combinations of `columns`, the same ones on every call; or the columns, if there are no more."""
     if columns.shape[1] <= PROBES:
-        return np.asarray(columns)
+        return to_dense(columns)
     return np.asarray(columns @ np.random.default_rng(0).standard_normal((columns.shape[1], PROBES)))
 
 

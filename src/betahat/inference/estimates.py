@@ -11,7 +11,7 @@ import numpy as np
 from betahat.arrays import EPS, Array, row_norms, unit_vectors, unrelated_weights
 from betahat.design.basis import Basis
 from betahat.inference.covariance import Covariance
-from betahat.linalg.bordered import check_dense
+from betahat.linalg.bordered import Operator, check_dense
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.echelon import echelon
 from betahat.linalg.matrices import Matrix
@@ -35,25 +35,25 @@ class Space:
     """The coefficients in one basis: coef + root u + null v, where u is random and v is unknown."""
 
     coef: Array
-    root: Array
-    null: Array
-    slack: Array
+    root: Operator
+    null: Operator
+    slack: Operator
     """How far each entry of `null` may be off."""
     fixed_below: Array | None = None
     """Under restrictions: for each coefficient, the loading that is only rounding."""
 
     @staticmethod
-    def determined(coef: Array, root: Array) -> Space:
+    def determined(coef: Array, root: Operator) -> Space:
         nothing = np.empty((len(coef), 0))
         return Space(coef, root, nothing, nothing)
 
     def with_empty(self, columns: Array, ends: Array | None = None) -> Space:
-        """With a null vector for each of these absorbed columns, which no row has."""
+        """With a null vector for each of these eliminated columns, which no row has."""
         if not len(columns):
             return self
         ends = last_entries(self.null) if ends is None else ends
-        slack = with_singles(self.slack, ends, columns, ESTIMABILITY_TOLERANCE)
-        return replace(self, null=with_singles(self.null, ends, columns), slack=slack)
+        slack = with_singles(panel_of(self.slack), ends, columns, ESTIMABILITY_TOLERANCE)
+        return replace(self, null=with_singles(panel_of(self.null), ends, columns), slack=slack)
 
     @cached_property
     def spreads(self) -> Array:
@@ -112,7 +112,7 @@ class Estimates:
         return known if isinstance(known, Covariance) else known()
 
     @staticmethod
-    def plain(names: Sequence[str], coef: Array, root: Array, covariance: Covariance) -> Estimates:
+    def plain(names: Sequence[str], coef: Array, root: Operator, covariance: Covariance) -> Estimates:
         space = Space.determined(coef, root)
         return Estimates(tuple(names), space, space, covariance)
 
@@ -126,14 +126,14 @@ class Estimates:
         user_coef: Array | None = None,
     ) -> Estimates:
         """From working coefficients and their factor. `user_coef` is M coef, where the model knows it better."""
-        root, null = factor.root, factor.null
+        root, null = factor.root, panel_of(factor.null)
         user_coef = basis.to_user(coef) if user_coef is None else user_coef
-        user_root = basis.to_user(root)
-        if not null.shape[1]:
+        user_root = map_panel(basis.to_user, root)
+        if not factor.null.shape[1]:
             return Estimates(
                 names, Space(coef, root, null, null), Space(user_coef, user_root, null, null), covariance, basis
             )
-        empty, null, dependent = single_rows(null), panel_of(null), factor.dependent
+        empty, dependent = single_rows(factor.null), factor.dependent
         slack = ESTIMABILITY_TOLERANCE * np.abs(null) + row_norms(root)[:, None] * factor.null_tolerance
         noise = row_norms(user_root)[:, None] * factor.null_error + 4 * EPS * basis.magnitudes(null)
         noise[dependent, np.arange(null.shape[1])] = 0
@@ -174,11 +174,11 @@ class Estimates:
         check_dense(len(self.names))
         kept = np.delete(np.arange(len(self.names)), self.aliased)
         functions = unit_vectors(kept, len(self.names))
-        functions[:, self.aliased] = 0.0 - self.user.null[kept]
+        functions[:, self.aliased] = 0.0 - take_rows(self.user.null, kept)
         return functions, kept
 
 
-def aliased_at_zero(coef: Array, root: Array, null: Array, noise: Array, fixed_below: Array | None = None) -> Space:
+def aliased_at_zero(coef: Array, root: Operator, null: Array, noise: Array, fixed_below: Array | None = None) -> Space:
     """R's convention: each null vector ends, with a 1, in its own aliased column, whose coefficient is then 0."""
     real = np.abs(null) > noise
     aliased = last_entries(real)

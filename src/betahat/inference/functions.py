@@ -16,6 +16,7 @@ from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import ALTERNATIVES, t_critical, t_tail
 from betahat.inference.estimates import Space
 from betahat.inference.multiplicity.adjust import Family, adjusted
+from betahat.linalg.bordered import Operator, to_dense
 from betahat.linalg.matrices import DenseMatrix
 
 Columns = dict[str, Array]
@@ -67,7 +68,7 @@ class LinearFunctions:
 
 def estimate_columns(
     values: Array,
-    loadings: Array,
+    loadings: Operator,
     estimable: Array,
     covariance: Covariance,
     level: float,
@@ -79,7 +80,7 @@ def estimate_columns(
     """The estimate table of functions with these values and loadings, each tested against its entry of `nulls`."""
     norms = row_norms(loadings) if norms is None else norms
     se = standard_errors(covariance, values, loadings, norms)
-    adjust = None if family is None else partial(adjusted, family, loadings=loadings, covariance=covariance)
+    adjust = None if family is None else partial(adjusted, family, loadings=to_dense(loadings), covariance=covariance)
     return tested_columns(
         values, se, covariance.dfs(loadings), covariance.noise * norms, estimable, level, alternative, nulls, adjust
     )
@@ -127,7 +128,7 @@ def tested_columns(
     }
 
 
-def standard_errors(covariance: Covariance, values: Array, loadings: Array, norms: Array) -> Array:
+def standard_errors(covariance: Covariance, values: Array, loadings: Operator, norms: Array) -> Array:
     """NaN where the value is not finite, and with a warning where a robust covariance has none."""
     se = covariance.se(loadings, norms)
     warn_of_undefined(covariance, values, se)

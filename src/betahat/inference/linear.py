@@ -16,6 +16,7 @@ from betahat.inference.distributions import Test
 from betahat.inference.hypothesis import Hypothesis
 from betahat.inference.restrictions import Restriction
 from betahat.inference.sandwich.scores import Scores
+from betahat.linalg.bordered import Operator
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.least_squares import Moments, length
 from betahat.linalg.rows import Block, Rows, as_array
@@ -48,7 +49,7 @@ class LeastSquares:
         return self.ones is not None
 
     @property
-    def root(self) -> Array:
+    def root(self) -> Operator:
         """Z root is an orthonormal basis of the directions in which the fit is free."""
         return self.factor.root if self.restriction is None else self.factor.root @ self.restriction.free
 
@@ -161,7 +162,7 @@ def hidden_constant(rows: Rows, factor: Cholesky, moments: Moments, ones: Array 
 
     `ones` stands for the constant on rows that have been transformed.
     """
-    along = moments.totals @ factor.root
+    along = factor.half_solve(moments.totals)
     if moments.weight - along @ along > 1e-6 * moments.weight:
         return None
     coef = factor.root @ along
@@ -171,5 +172,5 @@ def hidden_constant(rows: Rows, factor: Cholesky, moments: Moments, ones: Array 
         return block.x.cross(block.weighted(left)), float(block.weighted(left) @ left)
 
     cross, square = rows.reduce(products)
-    spanned = square - np.square(cross @ factor.root).sum() <= (1e-14 * np.abs(coef) @ factor.norms) ** 2
-    return along + cross @ factor.root if spanned else None
+    spanned = square - np.square(factor.half_solve(cross)).sum() <= (1e-14 * np.abs(coef) @ factor.norms) ** 2
+    return along + factor.half_solve(cross) if spanned else None

@@ -13,6 +13,7 @@ from betahat.inference.estimates import ESTIMABILITY_TOLERANCE, Estimates, Space
 from betahat.inference.functions import LinearFunctions
 from betahat.inference.hypothesis import Hypothesis, Sorted, estimable_hypothesis, sort_equations
 from betahat.inference.statements import Statements, read_statements
+from betahat.linalg.bordered import to_dense
 from betahat.linalg.nonnegative import nonnegative_least_squares
 from betahat.linalg.triangular import orthonormal_basis
 
@@ -79,21 +80,24 @@ def _identified(estimates: Estimates, equations: Sorted) -> Estimates:
     assert estimates.basis is not None
     user, working, basis = estimates.user, estimates.working, estimates.basis
     matrix, sides = equations.identifying[:, :-1], equations.identifying[:, -1]
-    along = user.null[:, equations.identified]
+    user_null, user_slack = to_dense(user.null), to_dense(user.slack)
+    along = user_null[:, equations.identified]
     misses, loadings = matrix @ user.coef - sides, matrix @ user.root
-    left = np.delete(user.null - along @ equations.defects, equations.identified, axis=1)
+    left = np.delete(user_null - along @ equations.defects, equations.identified, axis=1)
     noise = np.delete(
-        user.slack + user.slack[:, equations.identified] @ np.abs(equations.defects), equations.identified, axis=1
+        user_slack + user_slack[:, equations.identified] @ np.abs(equations.defects), equations.identified, axis=1
     )
     sizes = row_norms(user.root) + np.abs(along) @ row_norms(loadings)
-    new_user = aliased_at_zero(user.coef - along @ misses, user.root - along @ loadings, left, noise, user.fixed_below)
-    along, null = basis.to_working(along), basis.to_working(new_user.null)
-    slack = ESTIMABILITY_TOLERANCE * np.abs(null) + working.slack.min(axis=1, keepdims=True)
+    new_user = aliased_at_zero(
+        user.coef - along @ misses, to_dense(user.root) - along @ loadings, left, noise, user.fixed_below
+    )
+    along, null = basis.to_working(along), basis.to_working(to_dense(new_user.null))
+    slack = ESTIMABILITY_TOLERANCE * np.abs(null) + to_dense(working.slack).min(axis=1, keepdims=True)
     new_working = Space(working.coef - along @ misses, working.root, null, slack, working.fixed_below)
     return replace(
         estimates,
-        user=_with_root(new_user, new_user.root, sizes),
-        working=_with_root(new_working, working.root - along @ loadings, row_norms(working.root)),
+        user=_with_root(new_user, to_dense(new_user.root), sizes),
+        working=_with_root(new_working, to_dense(working.root) - along @ loadings, row_norms(working.root)),
     )
 
 

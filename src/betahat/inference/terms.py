@@ -16,7 +16,7 @@ from betahat.formula.plan import Term
 from betahat.inference.estimates import Estimates
 from betahat.inference.hypothesis import Hypothesis, Remainder, estimable_hypothesis, sort_equations
 from betahat.inference.means.averaging import Averaging, Margins
-from betahat.linalg.bordered import Bordered, check_dense
+from betahat.linalg.bordered import check_dense
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.panels import take_columns
 from betahat.linalg.triangular import qr
@@ -47,17 +47,17 @@ def term_tests(
     `brief` lets the hypothesis for a large factor be a `Remainder`.
     """
     check_choice("type", type, (1, 2, 3))
-    terms, absorbed = layout.plan.terms, None
+    terms, eliminated = layout.plan.terms, None
     factor = factor if estimates.working.fixed_below is None else None
-    if factor is not None and isinstance(factor.root, Bordered) and brief:
-        absorbed = layout.absorbed_term
+    if factor is not None and factor.is_blocked and brief:
+        eliminated = layout.eliminated_term
 
     @cache
     def dropping(dropped: tuple[int, ...]) -> Hypothesis:
         columns = np.array([j for t in dropped for j in layout.term_columns[t]], np.intp)
         is_confounded = layout.width <= _MOST_CONFOUNDED and not estimates.estimable[columns].all()
-        if factor is not None and (absorbed in dropped or is_confounded):
-            return _outside_the_rest(estimates, factor, layout.shift_terms, columns, brief=absorbed in dropped)
+        if factor is not None and (eliminated in dropped or is_confounded):
+            return _outside_the_rest(estimates, factor, layout.shift_terms, columns, brief=eliminated in dropped)
         return vanishing(estimates, columns)
 
     interactions = [(place, set(term.variables)) for place, term in enumerate(terms) if len(term.variables) > 1]

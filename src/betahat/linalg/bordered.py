@@ -1,24 +1,27 @@
 """The square matrices of a design with one large factor, in space that grows only linearly with its levels.
 
-That factor's columns are *absorbed*: no row has a 1 in two of them, so they are eliminated first, at no cost. What is
-left of any matrix is a dense *panel* with a column for each of the other columns of the design.
+No row has a 1 in two of that factor's columns, so they are *eliminated* first, at no cost. What is left of any matrix
+is a dense *panel* with a column for each of the design's other columns. These matrices are not arrays: they offer
+products with arrays through `@`, and anything else needs the openly expensive `to_dense`.
 """
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from betahat.arrays import MAX_COLUMNS, Array, row_norms
+from betahat.arrays import MAX_COLUMNS, Array, places_in, row_norms, unit_vectors
 from betahat.errors import DataError
+
+_NONE = np.empty(0, np.intp)
 
 
 def check_dense(columns: int) -> None:
+    """Refuse a dense square matrix of this order where it is beyond the limit."""
     if columns > MAX_COLUMNS:
         raise DataError(
             f"This needs a dense matrix over all {columns:,} columns of the design, and the limit for that is "
@@ -26,102 +29,97 @@ def check_dense(columns: int) -> None:
         )
 
 
-class Compact(NDArrayOperatorsMixin):
-    """Stands in for an array. Products use its structure, and anything else makes it dense."""
+class BlockMatrix(ABC):
+    """A matrix that is known by its blocks. It multiplies arrays from either side."""
 
     shape: tuple[int, int]
-    ndim = 2
+    rest: Array
+    """The positions of the panel's columns."""
+    panel: Array
 
-    def _times(self, right: Array) -> Array:
-        raise NotImplementedError
+    __array_ufunc__ = None  # makes NumPy hand `array @ matrix` to `__rmatmul__`
 
-    def _transposed_times(self, right: Array) -> Array:
-        raise NotImplementedError
+    if not TYPE_CHECKING:
 
-    def _whole(self) -> Array:
-        raise NotImplementedError
+        def __array__(self, *_: Any, **__: Any) -> Array:
+            raise TypeError("A block matrix is not an array. Use to_dense() where its size is acceptable.")
 
-    def as_array(self) -> Array:
-        return cast("Array", self)
+    @abstractmethod
+    def __matmul__(self, right: Array) -> Array: ...
 
-    @cached_property
-    def _dense(self) -> Array:
-        if math.prod(self.shape) > MAX_COLUMNS**2:
-            check_dense(max(self.shape))
-        return self._whole()
+    @abstractmethod
+    def __rmatmul__(self, left: Array) -> Array: ...
 
-    def __array__(self, dtype: object = None, copy: bool | None = None) -> Array:
-        return self._dense.copy() if copy else self._dense
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if ufunc is np.matmul and not options:
-            left, right = inputs
-            return self.dot(right) if left is self else self._transposed_times(np.asarray(left).T).T
-        return getattr(ufunc, method)(*(np.asarray(x) if isinstance(x, Compact) else x for x in inputs), **options)
-
-    def dot(self, right: Any) -> Array:
-        is_sparse = not isinstance(right, (np.ndarray, Compact))
-        return np.asarray(self._dense @ right) if is_sparse else self._times(np.asarray(right))
-
-    @property
-    def T(self) -> Array:
-        return _Transposed(self).as_array()
-
-    def row_norms(self) -> Array:
-        return row_norms(self._dense)
+    @abstractmethod
+    def _fill(self, dense: Array) -> None:
+        """Write the entries outside the panel."""
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, key: Any) -> Any:
-        return self._dense[key]
+    def to_dense(self) -> Array:
+        """A new array with every entry. Nothing keeps it, so its memory is freed with the caller's reference."""
+        if math.prod(self.shape) > MAX_COLUMNS**2:
+            check_dense(max(self.shape))
+        dense = np.zeros(self.shape)
+        dense[:, self.rest] = self.panel
+        self._fill(dense)
+        return dense
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(name)
-        return getattr(self._dense, name)
-
-
-class _Transposed(Compact):
-    def __init__(self, matrix: Compact) -> None:
-        self._matrix, self.shape = matrix, matrix.shape[::-1]
-
-    def _times(self, right: Array) -> Array:
-        return self._matrix._transposed_times(right)
-
-    def _transposed_times(self, right: Array) -> Array:
-        return self._matrix._times(right)
-
-    def _whole(self) -> Array:
-        return self._matrix._dense.T
+    def take_columns(self, places: Array) -> Array:
+        """Some columns, as an array."""
+        within = places_in(self.rest, self.shape[1])[places]
+        inside = within >= 0
+        if inside.all():
+            return np.asarray(self.panel[:, within])
+        taken = np.empty((len(self), len(places)))
+        taken[:, inside] = self.panel[:, within[inside]]
+        taken[:, ~inside] = self @ unit_vectors(places[~inside], self.shape[1]).T
+        return taken
 
 
 @dataclass(frozen=True, eq=False)
-class Bordered(Compact):
-    """A factor, its inverse or its null space. Each of the `columns` has one entry, and no two share a row."""
+class Bordered(BlockMatrix):
+    """A Cholesky factor, its inverse or its null space: a panel, beside columns that each have a single entry.
+
+    Column `columns[i]` holds `values[i]` in row `rows[i]`, and no two of these share a row. Any other column is 0.
+    """
 
     shape: tuple[int, int]
     rows: Array
     columns: Array
     values: Array
     rest: Array
-    """The places of the panel's columns."""
     panel: Array
 
-    def _times(self, right: Array) -> Array:
+    @staticmethod
+    def of(matrix: Operator) -> Bordered:
+        """Any operator in this form, without a copy. An array is all panel."""
+        if isinstance(matrix, Bordered):
+            return matrix
+        return Bordered((len(matrix), matrix.shape[1]), _NONE, _NONE, np.empty(0), np.arange(matrix.shape[1]), matrix)
+
+    def simplified(self) -> Operator:
+        """The inverse of `of`: the panel itself where that is the whole matrix."""
+        is_all_panel = np.array_equal(self.rest, np.arange(self.shape[1]))
+        return self.panel if is_all_panel else self
+
+    def __matmul__(self, right: Array) -> Array:
         product: Array = self.panel.dot(right[self.rest])
         product[self.rows] += (right[self.columns].T * self.values).T
         return product
 
-    def _transposed_times(self, right: Array) -> Array:
-        product = np.zeros((self.shape[1], *right.shape[1:]))
-        product[self.rest], product[self.columns] = self.panel.T.dot(right), (right[self.rows].T * self.values).T
+    def __rmatmul__(self, left: Array) -> Array:
+        product = np.zeros((*left.shape[:-1], self.shape[1]))
+        product[..., self.rest], product[..., self.columns] = left.dot(self.panel), left[..., self.rows] * self.values
         return product
 
-    def _whole(self) -> Array:
-        dense = np.zeros(self.shape)
-        dense[:, self.rest], dense[self.rows, self.columns] = self.panel, self.values
-        return dense
+    @property
+    def T(self) -> Transposed:
+        return Transposed(self)
+
+    def _fill(self, dense: Array) -> None:
+        dense[self.rows, self.columns] = self.values
 
     def __abs__(self) -> Bordered:
         return replace(self, values=np.abs(self.values), panel=np.abs(self.panel))
@@ -133,21 +131,37 @@ class Bordered(Compact):
 
     def collapsed(self) -> Array:
         """The single entries in one column, beside the panel. Its rows are as long as the matrix's."""
-        return np.column_stack([self._by_row(self.values), self.panel])
+        return np.column_stack([self._by_row(self.values), self.panel]) if len(self.rows) else self.panel
 
     def with_places(self) -> Array:
         """`collapsed`, after a column that has each single entry's number among them."""
         return np.column_stack([self._by_row(np.arange(len(self.rows))), self.collapsed()])
 
     def row_norms(self) -> Array:
+        """The Euclidean length of each row."""
         return np.asarray(np.hypot(self._by_row(self.values), row_norms(self.panel)))
 
 
-@dataclass(frozen=True, eq=False)
-class Arrowhead(Compact):
-    """A symmetric matrix that is `spread diag(weights) spread'` among the `absorbed` columns."""
+@dataclass(frozen=True)
+class Transposed:
+    """The transpose of a bordered matrix, for products alone."""
 
-    absorbed: Array
+    T: Bordered
+
+    __array_ufunc__ = None
+
+    def __matmul__(self, right: Array) -> Array:
+        return self.T.__rmatmul__(right.T).T
+
+    def __rmatmul__(self, left: Array) -> Array:
+        return (self.T @ left.T).T
+
+
+@dataclass(frozen=True, eq=False)
+class Arrowhead(BlockMatrix):
+    """A symmetric matrix that is `spread diag(weights) spread'` among the `eliminated` columns."""
+
+    eliminated: Array
     weights: Array
     rest: Array
     panel: Array
@@ -158,45 +172,55 @@ class Arrowhead(Compact):
     def shape(self) -> tuple[int, int]:  # type: ignore[override]
         return len(self.panel), len(self.panel)
 
-    def _among_absorbed(self, right: Any) -> Any:
+    def _among_eliminated(self, right: Any) -> Any:
         if self.spread is None:
             return (right.T * self.weights).T
         return self.spread @ ((self.spread.T @ right).T * self.weights).T
 
-    def _times(self, right: Array) -> Array:
+    def __matmul__(self, right: Array) -> Array:
         product: Array = self.panel.dot(right[self.rest])
         own = np.zeros(right.shape)
-        own[self.absorbed] = right[self.absorbed]
+        own[self.eliminated] = right[self.eliminated]
         product[self.rest] += self.panel.T.dot(own)
-        product[self.absorbed] += self._among_absorbed(right[self.absorbed])
+        product[self.eliminated] += self._among_eliminated(right[self.eliminated])
         return product
 
-    _transposed_times = _times
+    def __rmatmul__(self, left: Array) -> Array:
+        return (self @ left.T).T
 
-    def _whole(self) -> Array:
-        dense = np.zeros(self.shape)
-        dense[:, self.rest], dense[self.rest] = self.panel, self.panel.T
+    def _fill(self, dense: Array) -> None:
+        dense[self.rest] = self.panel.T
         if self.spread is None:
-            dense[self.absorbed, self.absorbed] = self.weights
+            dense[self.eliminated, self.eliminated] = self.weights
         else:
-            dense[np.ix_(self.absorbed, self.absorbed)] = (self.spread.multiply(self.weights) @ self.spread.T).toarray()
-        return dense
+            among = self.spread.multiply(self.weights) @ self.spread.T
+            dense[np.ix_(self.eliminated, self.eliminated)] = among.toarray()
 
     def diagonal(self) -> Array:
         diagonal = np.empty(len(self))
         diagonal[self.rest] = self.panel[self.rest, np.arange(len(self.rest))]
-        diagonal[self.absorbed] = self.weights if self.spread is None else self.spread.power(2) @ self.weights
+        diagonal[self.eliminated] = self.weights if self.spread is None else self.spread.power(2) @ self.weights
         return diagonal
 
     def trace(self) -> float:
         return float(self.diagonal().sum())
 
-    def __add__(self, other: Any) -> Any:
-        if isinstance(other, Arrowhead) and self.spread is other.spread and np.array_equal(self.rest, other.rest):
-            return replace(self, weights=self.weights + other.weights, panel=self.panel + other.panel)
-        return self._dense + other
+    def __add__(self, other: Arrowhead) -> Arrowhead:
+        """The sum with a matrix of the same structure, as from another block of rows."""
+        if not isinstance(other, Arrowhead) or self.spread is not other.spread or len(self.rest) != len(other.rest):
+            return NotImplemented
+        return replace(self, weights=self.weights + other.weights, panel=self.panel + other.panel)
 
-    def __mul__(self, other: Any) -> Any:
-        if isinstance(other, float):
-            return replace(self, weights=self.weights * other, panel=self.panel * other)
-        return self._dense * other
+    def __mul__(self, factor: float) -> Arrowhead:
+        return replace(self, weights=self.weights * factor, panel=self.panel * factor)
+
+
+Operator = Array | Bordered
+"""A Cholesky factor, a root of a covariance or a basis of a null space: dense, or bordered for a large factor."""
+Symmetric = Array | Arrowhead
+"""A Gram matrix or a sandwich's meat: dense, or an arrowhead for a large factor."""
+
+
+def to_dense(matrix: Array | BlockMatrix) -> Array:
+    """Any of these matrices as an array. For a large factor this takes memory in the square of its levels."""
+    return matrix if isinstance(matrix, np.ndarray) else matrix.to_dense()

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from betahat.arrays import EPS, MAX_COLUMNS, Array, all_between, row_norms, unrelated_weights
 from betahat.errors import DataError
-from betahat.linalg.bordered import Bordered
+from betahat.linalg.bordered import Bordered, Operator, Symmetric, to_dense
 from betahat.linalg.double_double import DoubleDouble
 from betahat.linalg.matrices import ExtendedMatrix
 from betahat.linalg.panels import map_panel, panel_of, panel_places, take_columns, with_columns, with_singles
@@ -50,26 +50,31 @@ def growth_limit(rows: int, columns: int) -> float:
 
 @dataclass(slots=True)
 class Cholesky:
-    """Z = Q triangle, with Q = Z root orthonormal under the weights."""
+    """The Cholesky factorisation Z'WZ = R'R of a design Z of any rank, dense or blocked for a large factor.
 
-    triangle: Array
-    """r x p. Its rows follow the kept columns from left to right, unless some are absorbed."""
-    root: Array
-    """p x r: root root' is a generalised inverse of Z'WZ."""
+    Z = Q R, where the columns of Q = Z root are orthonormal under the weights W.
+    """
+
+    triangle: Operator
+    """R, which is r x p. Its rows follow the kept columns from left to right, after any that are eliminated."""
+    root: Operator
+    """The inverse of R, which is p x r: root root' is a generalised inverse of Z'WZ."""
     kept: Array
     """Which columns do not depend on earlier ones."""
-    null: Array
-    """p x (p - r). An absorbed column without rows has a single entry here, and nothing in the bounds below."""
+    null: Operator
+    """The null vectors, p x (p - r). An eliminated column without rows has a single entry here, and no bounds."""
     null_error: Array
     """For each null vector v, a bound on how far Zv is from exact dependence, by what was measured."""
     null_tolerance: Array
     """The same bound by what rounding in the data could do."""
     norms: Array
+    """The columns' weighted lengths."""
     growth: float
     """The worst cancellation in any column's residual on the earlier ones."""
 
     @property
     def rank(self) -> int:
+        """The number of independent columns."""
         return int(self.root.shape[1])
 
     @property
@@ -78,14 +83,36 @@ class Cholesky:
         return np.asarray((~self.kept).nonzero()[0][panel_places(self.null)])
 
     @property
+    def is_blocked(self) -> bool:
+        """Whether a large factor was eliminated, so that the matrices are bordered and not dense."""
+        return isinstance(self.root, Bordered)
+
+    @property
     def is_mild(self) -> bool:
         """Whether cross-products of the columns as they stand can serve an iteration."""
-        return self.growth <= (_MILD_AMONG_LEVELS if isinstance(self.root, Bordered) else MILD_GROWTH)
+        return self.growth <= (_MILD_AMONG_LEVELS if self.is_blocked else MILD_GROWTH)
+
+    def half_solve(self, cross: Array) -> Array:
+        """The solution u of R'u = cross. For cross = Z'Wy it is Q'Wy, the fitted values in orthonormal coordinates."""
+        return (cross.T @ self.root).T
 
     def solve(self, cross: Array) -> Array:
         """A solution of the normal equations Z'WZ b = cross."""
-        solution: Array = self.root @ (self.root.T @ cross)
-        return solution
+        return self.root @ self.half_solve(cross)
+
+    def inverse_diagonal(self) -> Array:
+        """The diagonal of the generalised inverse of Z'WZ."""
+        return np.square(row_norms(self.root))
+
+    def logdet(self) -> float:
+        """The logarithm of det(Z'WZ) over the kept columns."""
+        blocks = Bordered.of(self.triangle)
+        pivots = blocks.panel[len(blocks.rows) :, self.kept[blocks.rest]].diagonal()
+        return 2 * float(np.log(blocks.values).sum() + np.log(np.abs(pivots)).sum())
+
+    def to_dense(self) -> Cholesky:
+        """The same factorisation with arrays for its matrices. For a large factor these take much memory."""
+        return replace(self, triangle=to_dense(self.triangle), root=to_dense(self.root))
 
 
 def prior_weights(block: Block) -> Array | None:
@@ -93,7 +120,7 @@ def prior_weights(block: Block) -> Array | None:
 
 
 def factorise(
-    rows: Rows, gram: Array, rounding: Callable[[Array], Array], weigh: Weigh, whole: Array | None
+    rows: Rows, gram: Symmetric, rounding: Callable[[Array], Array], weigh: Weigh, whole: Array | None
 ) -> Cholesky:
     """The factor of the design whose Gram matrix under `weigh` is `gram`.
 
@@ -130,7 +157,7 @@ def factorise(
 class _Basis:
     """U = Z W, where W is the identity except for `mix` in the columns `replaced`, and U's Gram matrix."""
 
-    def __init__(self, gram: Array, exact: bool = True) -> None:
+    def __init__(self, gram: Symmetric, exact: bool = True) -> None:
         self.original = self.gram = gram
         self.exact = exact
         self.replaced = _NONE
@@ -226,7 +253,7 @@ class _Attempt:
                     "describe. Leave out terms that a factor makes redundant, or slopes within levels of few rows."
                 )
             along = take_columns(self.triangle, skipped)
-            null = -inverse.dot(along)
+            null = -(inverse @ along)
             null[skipped, np.arange(len(skipped))] = 1
             self.null = basis.to_design(null)
             self.null_tolerance = tolerance.dot(np.abs(self.null))
@@ -247,7 +274,7 @@ class _Attempt:
         self.null[:, chosen], self.residual_bounds[chosen], self.solve_error[chosen] = rounded[:, proven], 0, 0
 
     def studied(self) -> Array:
-        """The kept columns that have a `growth`: all but the absorbed ones."""
+        """The kept columns that have a `growth`: all but the eliminated ones."""
         triangle = self.triangle
         return triangle.rest[self.kept[triangle.rest]] if isinstance(triangle, Bordered) else self.kept.nonzero()[0]
 
@@ -268,7 +295,7 @@ class _Attempt:
             order = basis.replaced.argsort()
             columns = basis.replaced[order]
             own = invert_upper(basis.mix[columns][:, order])
-            undone = (take_columns(triangle, columns) - triangle.dot(others[:, order])).dot(own)
+            undone = (take_columns(triangle, columns) - triangle @ others[:, order]).dot(own)
             triangle = with_columns(triangle, columns, undone)
             growth = max([1.0, *_scaled_lengths(panel_of(self.root), norms).tolist()])
         error = self.solve_error
@@ -277,8 +304,8 @@ class _Attempt:
             noise = np.abs(null) <= row_norms(self.root)[:, None] * error
             null = np.where(noise & self.kept[:, None], 0.0, null)
         tolerance = np.maximum(error, self.null_tolerance)
-        null = with_singles(null, self.skipped, self.empty)
-        return Cholesky(triangle, self.root, self.kept, null, error, tolerance, norms, growth)
+        every_null = with_singles(null, self.skipped, self.empty)
+        return Cholesky(triangle, self.root, self.kept, every_null, error, tolerance, norms, growth)
 
 
 def _all_aliased(rows: Rows, weigh: Weigh, attempt: _Attempt, suspects: Array) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array, places_in
-from betahat.linalg.bordered import Arrowhead
+from betahat.linalg.bordered import Arrowhead, Symmetric
 from betahat.linalg.panels import symmetric_form
 from betahat.linalg.products import cross_product, mixed_product
 
@@ -204,7 +204,7 @@ class CellTables:
         sizes = [size if origin is None else len(origin) for size, origin in zip(self.sizes, origins, strict=True)]
         return CellTables(self.groups, sizes, tables)
 
-    def gram(self, coding: Any, absorbed: Array | None) -> Array:
+    def gram(self, coding: Any, eliminated: Array | None) -> Symmetric:
         """The Gram matrix of the columns that the sparse matrix `coding` makes of the indicator columns."""
         from scipy.sparse import csr_array
 
@@ -212,14 +212,14 @@ class CellTables:
         if coding.nnz == coding.shape[1] and entries.max() == 1 and (coding.data == 1).all():
             places = np.full(len(entries), -1)
             places[entries == 1] = coding.indices
-            return self._selected(places, coding.shape[1], absorbed)
+            return self._selected(places, coding.shape[1], eliminated)
         parts = []
         for (a, b, factors), table in zip(group_pairs(self.groups), self.tables, strict=True):
             where = np.nonzero(table)
             parts.append((table[where] / 2 if a == b else table[where], *self._indicators(a, b, factors, where)))
         values, lefts, rights = map(np.concatenate, zip(*parts, strict=True))
         half = coding.T @ csr_array((values, (lefts, rights)), (len(entries), len(entries))) @ coding
-        return symmetric_form(half + half.T, absorbed)
+        return symmetric_form(half + half.T, eliminated)
 
     def _indicators(self, a: int, b: int, factors: Sequence[int], where: Sequence[Array]) -> list[Array]:
         """For the entries `where` of the table of groups `a` and `b`: their indicator column in each."""
@@ -230,9 +230,9 @@ class CellTables:
             for group in [self.groups[side]]
         ]
 
-    def _selected(self, places: Array, width: int, absorbed: Array | None) -> Array:
+    def _selected(self, places: Array, width: int, eliminated: Array | None) -> Symmetric:
         """Where each column is one indicator, the tables need only be laid side by side. The place -1 is a spare."""
-        rest = np.arange(width) if absorbed is None else np.delete(np.arange(width), absorbed)
+        rest = np.arange(width) if eliminated is None else np.delete(np.arange(width), eliminated)
         panel, diagonal, slots = np.zeros((width + 1, len(rest) + 1)), np.zeros(width + 1), places_in(rest, width + 1)
         for (a, b, factors), table in zip(group_pairs(self.groups), self.tables, strict=True):
             where = np.indices(table.shape, sparse=True)
@@ -243,4 +243,4 @@ class CellTables:
             if a == b:
                 diagonal[np.where(left == right, left, -1)] = table
         panel = np.ascontiguousarray(panel[:-1, :-1])
-        return panel if absorbed is None else Arrowhead(absorbed, diagonal[absorbed], rest, panel).as_array()
+        return panel if eliminated is None else Arrowhead(eliminated, diagonal[eliminated], rest, panel)

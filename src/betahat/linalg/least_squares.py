@@ -9,11 +9,11 @@ import numpy as np
 from scipy.linalg.blas import dnrm2
 
 from betahat.arrays import EPS, Array
-from betahat.linalg.bordered import Arrowhead
+from betahat.linalg.bordered import Symmetric
 from betahat.linalg.cholesky import Cholesky, growth_limit, is_small
 from betahat.linalg.double_double import DoubleDouble, power_of_two_above
 from betahat.linalg.matrices import ExtendedMatrix
-from betahat.linalg.panels import principal
+from betahat.linalg.panels import principal, take_columns
 from betahat.linalg.rows import Block, Rows
 
 _PLAIN_REFINEMENT = 2.0**14  # cancellation up to which float64 residuals keep 12 digits
@@ -24,7 +24,7 @@ _MOST_STEPS = 10
 class Moments:
     """The weighted cross-products of a design Z, the constant 1 and a target y."""
 
-    gram: Array
+    gram: Symmetric
     totals: Array
     """Z'W1."""
     weight: float
@@ -34,16 +34,10 @@ class Moments:
     target_square: float
 
     @staticmethod
-    def of(products: Array, columns: int, unit: int, target: int | None) -> Moments:
+    def of(products: Symmetric, columns: int, unit: int, target: int | None) -> Moments:
         """From the Gram matrix of Z followed by further columns, among them the constant and the target."""
-        if isinstance(products, Arrowhead):
-            gram, rows = (
-                principal(products, np.arange(columns)),
-                dict(zip(products.rest, products.panel.T, strict=True)),
-            )
-        else:
-            gram, rows = products[:columns, :columns], products
-        ones, y = rows[unit], np.zeros(len(products)) if target is None else rows[target]
+        gram, ones = principal(products, np.arange(columns)), take_columns(products, np.array([unit]))[:, 0]
+        y = np.zeros(len(products)) if target is None else take_columns(products, np.array([target]))[:, 0]
         square = 0.0 if target is None else float(y[target])
         return Moments(gram, ones[:columns], float(ones[unit]), y[:columns], float(y[unit]), square)
 
@@ -73,8 +67,8 @@ def solve(
 
     `extended` insists on refinement in extended precision.
     """
-    effects = cross @ factor.root
-    coef = factor.root.dot(effects)
+    effects = factor.half_solve(cross)
+    coef = factor.root @ effects
     size = math.hypot(length(effects), length(coef * factor.norms))
     limit = growth_limit(rows.count, len(coef))
     representable = 1e-280 < square < 1e280
@@ -97,14 +91,14 @@ def solve(
     rate = EPS * max(factor.growth, min(factor.growth, limit) ** 2)
     for _ in range(_MOST_STEPS):
         gradient, left = _residual_products(rows, refined, unit, exact)
-        step = gradient @ factor.root
-        refined = refined + DoubleDouble(factor.root.dot(step))
+        step = factor.half_solve(gradient)
+        refined = refined + DoubleDouble(factor.root @ step)
         if rate * length(step) <= (2.0**-72 if exact else EPS):
             break
     residual = unit * math.sqrt(max(left - step @ step, 0))
     coef = refined.high * unit
     if factor.growth > limit:
-        effects = factor.triangle.dot(coef)
+        effects = factor.triangle @ coef
     return _solution(coef, refined.low * unit if exact else None, effects, residual, size, raw_norm, factor)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import MAX_COLUMNS, Array
-from betahat.linalg.bordered import Bordered, check_dense
+from betahat.linalg.bordered import Bordered, Operator, Symmetric, check_dense, to_dense
 from betahat.linalg.double_double import DoubleDouble, exact_sum, leading_part
 from betahat.linalg.grouping import CellTables, Group, cell_codes, group_starts, grouped_sums
 from betahat.linalg.products import combine, cross_product, mixed_product
@@ -23,16 +23,12 @@ _FEW_COLUMNS = 48
 _MILD_CANCELLATION = 2.0**14
 
 
-@dataclass
 class QuadraticForm:
     """The map z -> ‖z'root‖², with what coded matrices work out from it once for a whole pass."""
 
-    root: Array
-    of_indicators: Array | None = None
-
-    def __post_init__(self) -> None:
-        if isinstance(self.root, Bordered):
-            self.root = self.root.collapsed()
+    def __init__(self, root: Operator) -> None:
+        self.root = Bordered.of(root).collapsed()
+        self.of_indicators: Array | None = None
 
 
 class Matrix(ABC):
@@ -45,8 +41,8 @@ class Matrix(ABC):
         return int(self.values.shape[1])
 
     @abstractmethod
-    def times(self, coef: Array) -> Array:
-        """Z coef: n values for a vector, k x n for p x k."""
+    def times(self, coef: Operator) -> Array:
+        """Z coef: n values for a vector, k x n for p x k. Since the result is dense, so is `coef` made."""
 
     @abstractmethod
     def cross(self, rows: Array) -> Array:
@@ -101,8 +97,8 @@ class DenseMatrix(Matrix):
     def __init__(self, values: Array) -> None:
         self.values = values
 
-    def times(self, coef: Array) -> Array:
-        return combine(coef, self.values)
+    def times(self, coef: Operator) -> Array:
+        return combine(to_dense(coef), self.values)
 
     def cross(self, rows: Array) -> Array:
         product: Array = self.values.dot(rows) if rows.ndim == 1 else mixed_product(self.values, rows)
@@ -146,7 +142,7 @@ class Indicators:
     """Sparse: indicator columns x design columns."""
     column_rows: Array
     """The numeric row that each design column is a multiple of."""
-    absorbed: Array | None
+    eliminated: Array | None
     starts: list[int] = field(init=False)
     transposed: Any = field(init=False)
 
@@ -168,10 +164,10 @@ class _CodedGram:
         return _CodedGram(self.tables + other.tables, self.form)
 
 
-def resolved(gram: Any) -> Array:
+def resolved(gram: Any) -> Symmetric:
     """The matrix that a sum of `Matrix.gram`s stands for."""
     matrix: Array = gram
-    return gram.tables.gram(gram.form.coding, gram.form.absorbed) if type(gram) is _CodedGram else matrix
+    return gram.tables.gram(gram.form.coding, gram.form.eliminated) if type(gram) is _CodedGram else matrix
 
 
 class CodedMatrix(Matrix):
@@ -192,8 +188,8 @@ class CodedMatrix(Matrix):
     def _scaled(self, rows: Array, row: int) -> Array:
         return rows if row == self.unit else rows * self.values[row]
 
-    def times(self, coef: Array) -> Array:
-        spread = (self.form.coding @ coef).T
+    def times(self, coef: Operator) -> Array:
+        spread = (self.form.coding @ to_dense(coef)).T
         product: Array = np.dot(spread[..., : len(self.values)], self.values)
         for start, count, cells, row in self._parts:
             product += self._scaled(spread[..., start : start + count].take(cells, axis=-1, mode="clip"), row)

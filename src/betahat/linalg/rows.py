@@ -14,6 +14,7 @@ from betahat.arrays import Array
 from betahat.data.columns import Chunk, Column
 from betahat.data.table import Table
 from betahat.errors import DataError
+from betahat.linalg.bordered import Operator
 from betahat.linalg.matrices import DenseMatrix, Matrix
 from betahat.runtime.threads import add, fold
 
@@ -143,7 +144,7 @@ class Rows(ABC):
 
         return span
 
-    def times(self, coef: Array) -> Array:
+    def times(self, coef: Operator) -> Array:
         """Z coef, as k x n."""
         return self.collect(lambda block: block.x.times(coef))
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
+from betahat.linalg.bordered import Operator, Symmetric, to_dense
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.matrices import DenseMatrix, Matrix, resolved
 from betahat.linalg.panels import panel_of, principal
@@ -25,7 +26,7 @@ class Subspace:
     def of(factor: Cholesky) -> Subspace:
         width = len(factor.kept)
         if not factor.is_mild:
-            return Subspace(width, rotation=np.asarray(factor.root))
+            return Subspace(width, rotation=to_dense(factor.root))
         return Subspace(width, None if factor.rank == width else np.flatnonzero(factor.kept))
 
     @property
@@ -49,8 +50,9 @@ class Subspace:
         """The coefficients for the design."""
         return self.spread(point) if self.rotation is None else self.rotation @ point
 
-    def locate(self, factor: Cholesky, coef: Array) -> Array:
-        """The point with the same fitted values as the design's coefficients `coef`."""
+    def locate(self, factor: Cholesky, coef: Operator) -> Array:
+        """The point with the same fitted values as the design's coefficients `coef`; one for each of its columns."""
+        coef = to_dense(coef)
         if self.rotation is None and self.kept is None:
             return coef
         effects = factor.triangle @ coef
@@ -62,5 +64,5 @@ class Subspace:
     def cross(self, products: Array) -> Array:
         return products if self.kept is None else products[self.kept]
 
-    def gram(self, products: Any) -> Array:
+    def gram(self, products: Any) -> Symmetric:
         return resolved(products) if self.kept is None else principal(resolved(products), self.kept)

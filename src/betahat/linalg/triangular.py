@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from betahat.arrays import Array
-from betahat.linalg.bordered import Arrowhead, Bordered, check_dense
+from betahat.linalg.bordered import Arrowhead, Bordered, Operator, Symmetric, check_dense
 from betahat.runtime.threads import blas_threads_for, fold, in_threads
 
 _BLOCK = 64  # columns of workspace that let LAPACK use its blocked algorithms
@@ -22,7 +22,7 @@ def cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
     Gives R (kept x all columns), and which are kept. A skipped column holds its part along the earlier kept ones.
     """
     with blas_threads_for(len(gram)):
-        return _cholesky_skipping(np.asarray(gram), floors)
+        return _cholesky_skipping(gram, floors)
 
 
 def _up_to_bad_pivot(gram: Array, floors: Array) -> tuple[Array, Array, int]:
@@ -65,10 +65,14 @@ def _cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
     return factor, np.concatenate([kept_first, kept_second])
 
 
-def factor_and_inverse(gram: Array, floors: Array) -> tuple[Array, Array, Array]:
-    """As `cholesky_skipping`, and then the inverse, all columns x kept. Absorbed columns are taken first."""
+def factor_and_inverse(gram: Symmetric, floors: Array) -> tuple[Operator, Array, Operator]:
+    """As `cholesky_skipping`, and then the inverse, all columns x kept. Eliminated columns are taken first."""
     if isinstance(gram, Arrowhead):
         return _bordered_factors(gram, floors)
+    return _dense_factors(gram, floors)
+
+
+def _dense_factors(gram: Array, floors: Array) -> tuple[Array, Array, Array]:
     triangle, kept = cholesky_skipping(gram, floors)
     if len(triangle) == len(floors):
         return triangle, kept, invert_upper(triangle)
@@ -84,26 +88,26 @@ def _runs(panel: Array) -> list[slice]:
 
 
 def _eliminated(gram: Arrowhead, floors: Array) -> tuple[Array, Array, Array]:
-    """The absorbed columns with a pivot, these pivots, and the factor's rows for them above the rest's Gram matrix."""
-    filled = gram.weights > floors[gram.absorbed] ** 2
-    absorbed, pivots = gram.absorbed[filled], np.sqrt(gram.weights[filled])
-    rows = np.empty((len(absorbed) + len(gram.rest), len(gram.rest)))
-    across = rows[: len(absorbed)]
+    """The eliminated columns with a pivot, these pivots, and their rows of R above the rest's Gram matrix."""
+    filled = gram.weights > floors[gram.eliminated] ** 2
+    eliminated, pivots = gram.eliminated[filled], np.sqrt(gram.weights[filled])
+    rows = np.empty((len(eliminated) + len(gram.rest), len(gram.rest)))
+    across = rows[: len(eliminated)]
 
     def products(run: slice) -> Array:
-        part = gram.panel.take(absorbed[run], axis=0, out=across[run], mode="clip")
+        part = gram.panel.take(eliminated[run], axis=0, out=across[run], mode="clip")
         part /= pivots[run, None]
         return np.asarray(np.dot(part.T, part))
 
     with blas_threads_for(len(gram.rest)):
-        np.subtract(gram.panel[gram.rest], fold(products, _runs(across)), out=rows[len(absorbed) :])
-    return absorbed, pivots, rows
+        np.subtract(gram.panel[gram.rest], fold(products, _runs(across)), out=rows[len(eliminated) :])
+    return eliminated, pivots, rows
 
 
-def _bordered_factors(gram: Arrowhead, floors: Array) -> tuple[Array, Array, Array]:
-    (absorbed, pivots, rows), kept = _eliminated(gram, floors), np.zeros(len(gram), bool)
-    across, reduced = rows[: len(absorbed)], rows[len(absorbed) :]
-    triangle, kept[gram.rest], inverse = factor_and_inverse(reduced, floors[gram.rest])
+def _bordered_factors(gram: Arrowhead, floors: Array) -> tuple[Bordered, Array, Bordered]:
+    (eliminated, pivots, rows), kept = _eliminated(gram, floors), np.zeros(len(gram), bool)
+    across, reduced = rows[: len(eliminated)], rows[len(eliminated) :]
+    triangle, kept[gram.rest], inverse = _dense_factors(reduced, floors[gram.rest])
     panel = np.zeros((len(gram), len(triangle)))
     panel[gram.rest] = inverse
     heights = kept[gram.rest].nonzero()[0] + 1
@@ -116,27 +120,27 @@ def _bordered_factors(gram: Arrowhead, floors: Array) -> tuple[Array, Array, Arr
             height = heights[strip][-1]
             np.matmul(across[run, :height], inverse[:height, strip], out=part[:, strip])
         part *= -1 / pivots[run, None]
-        panel[absorbed[run]] = part
+        panel[eliminated[run]] = part
 
     with blas_threads_for(len(gram.rest)):
         in_threads(fill, _runs(across))
-    first, rank, kept[absorbed] = np.arange(len(absorbed)), len(absorbed) + len(triangle), True
+    first, rank, kept[eliminated] = np.arange(len(eliminated)), len(eliminated) + len(triangle), True
     reduced[: len(triangle)] = triangle
-    factor = Bordered((rank, len(gram)), first, absorbed, pivots, gram.rest, rows[:rank])
-    root = Bordered((len(gram), rank), absorbed, first, 1 / pivots, np.arange(len(absorbed), rank), panel)
-    return factor.as_array(), kept, root.as_array()
+    factor = Bordered((rank, len(gram)), first, eliminated, pivots, gram.rest, rows[:rank])
+    root = Bordered((len(gram), rank), eliminated, first, 1 / pivots, np.arange(len(eliminated), rank), panel)
+    return factor, kept, root
 
 
-def solve_definite(matrix: Array, right: Array, tolerance: float = 1e-7) -> tuple[Array, bool]:
+def solve_definite(matrix: Symmetric, right: Array, tolerance: float = 1e-7) -> tuple[Array, bool]:
     """Solve a symmetric system, and tell whether it was positive definite. Unknowns without a pivot get 0."""
     floors = tolerance * np.sqrt(np.abs(matrix.diagonal()))
     if isinstance(matrix, Arrowhead):
-        absorbed, pivots, rows = _eliminated(matrix, floors)
-        across, reduced = rows[: len(absorbed)], rows[len(absorbed) :]
-        solution, along = np.zeros_like(right), right[absorbed] / pivots
+        eliminated, pivots, rows = _eliminated(matrix, floors)
+        across, reduced = rows[: len(eliminated)], rows[len(eliminated) :]
+        solution, along = np.zeros_like(right), right[eliminated] / pivots
         rest, definite = _solve_dense(reduced, right[matrix.rest] - along.dot(across), floors[matrix.rest])
-        solution[matrix.rest], solution[absorbed] = rest, (along - across.dot(rest)) / pivots
-        return solution, definite and len(absorbed) == len(matrix.absorbed)
+        solution[matrix.rest], solution[eliminated] = rest, (along - across.dot(rest)) / pivots
+        return solution, definite and len(eliminated) == len(matrix.eliminated)
     return _solve_dense(matrix, right, floors)
 
 

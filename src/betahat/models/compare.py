@@ -9,6 +9,7 @@ from betahat.design.design import Design
 from betahat.errors import BetahatError
 from betahat.inference.distributions import Test
 from betahat.inference.hypothesis import Hypothesis
+from betahat.linalg.bordered import Operator, to_dense
 from betahat.linalg.least_squares import length
 from betahat.linalg.triangular import orthonormal_basis
 from betahat.models.base.fit import Fit
@@ -50,7 +51,7 @@ def compare(fit_a: Fit, fit_b: Fit) -> Test:
         statistic, df = covariance.wald(np.empty(0), step)
         return Test.wald(statistic, large.rank - small.rank, df)
     # The smaller fit is not the nearest under this covariance, so the directions it leaves free are taken out.
-    directions = orthonormal_basis(coordinates(inner.times(small.estimates.working.root)))[1]
+    directions = orthonormal_basis(coordinates(inner.times(to_dense(small.estimates.working.root))))[1]
     return Hypothesis(directions, directions.T @ step).test(covariance)
 
 
@@ -103,13 +104,13 @@ def _check_same_errors(small: Projected, large: Projected) -> None:
         )
 
 
-def _span(fit: Projected) -> Array:
+def _span(fit: Projected) -> Operator:
     """A root whose image is orthonormal under the prior weights, and spans what the fit is free in."""
     if isinstance(fit, LinearFit) and not isinstance(fit, GlsFit):
         return fit.solved.root
     factor = fit.design.factorise()
     if isinstance(fit, GlsFit) and fit.solved.restriction:
-        return np.asarray(factor.root @ orthonormal_basis(factor.triangle @ fit.solved.root)[0])
+        return np.asarray(factor.root @ orthonormal_basis(factor.triangle @ to_dense(fit.solved.root))[0])
     return factor.root
 
 

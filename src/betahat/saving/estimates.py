@@ -49,7 +49,7 @@ COVARIANCE = Struct(
         "df": NUMBER,
         "label": TEXT,
         "meat": Optional(Symmetric("free")),
-        "unknown": Optional(Symmetric("free")),
+        "unknown": Optional(Symmetric("free", columns="")),
         "df_rule": Optional(DF_RULE),
         "noise": NUMBER,
         "is_sandwich": FLAG,

@@ -62,6 +62,7 @@ _OUTCOME = Struct(
     {
         "family": Struct("Family", {"name": TEXT, "link_name": TEXT, "theta": NUMBER}),
         "level_values": Several(NUMBER),
+        "edge": NUMBER,
         "separation": Optional(
             Struct("Separation", {"direction": Numbers("columns"), "margin": NUMBER, "rows": COUNT})
         ),

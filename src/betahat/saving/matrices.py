@@ -13,10 +13,10 @@ from betahat.saving.codecs import Numbers, Reading, require
 _VALUES, _POSITIONS, _PANEL = Numbers(""), Numbers("", dtype=int), Numbers("", "")
 
 
-def _require_partition(size: int, *parts: Array) -> None:
-    """The parts must hold each of `range(size)` once. Their lengths are the file's own, so this bounds `size`."""
-    joined = np.sort(np.concatenate(parts))
-    require(len(joined) == size and (joined == np.arange(size)).all(), "a matrix does not match its declared shape")
+def _require_positions(size: int, *parts: Array) -> None:
+    """Together, the parts must be distinct members of `range(size)`."""
+    steps = np.diff(np.sort(np.concatenate(parts)), prepend=-1, append=size)
+    require((steps > 0).all(), "a position is repeated or out of range")
 
 
 class Matrix:
@@ -36,19 +36,20 @@ class Matrix:
             return Numbers(*self._axes).read(saved, reading)
         rows, columns, rest = (_POSITIONS.read(saved[key], reading) for key in ("rows", "columns", "rest"))
         values, panel = _VALUES.read(saved["values"], reading), _PANEL.read(saved["panel"], reading)
-        _require_partition(saved["shape"][1], columns, rest)
+        require(max(saved["shape"]) <= max(reading.sizes.values()), "a matrix is larger than the design")
         height, width = reading.agree(self._axes, saved["shape"])
         require(panel.shape == (height, len(rest)), "a matrix does not match its declared shape")
         require(len(rows) == len(columns) == len(values), "a matrix has entries without a place")
-        require(((rows >= 0) & (rows < height)).all(), "a position is out of range")
+        _require_positions(height, rows)
+        _require_positions(width, columns, rest)
         return Bordered((height, width), rows, columns, values, rest, panel)
 
 
 class Symmetric:
-    """A dense or arrowhead matrix, with this axis both ways."""
+    """A dense or arrowhead matrix, with this axis both ways. A dense one may have another axis as its `columns`."""
 
-    def __init__(self, axis: str) -> None:
-        self._axes = axis, axis
+    def __init__(self, axis: str, columns: str | None = None) -> None:
+        self._axes = axis, axis if columns is None else columns
 
     def write(self, value: Any) -> Any:
         if not isinstance(value, Arrowhead):
@@ -57,11 +58,11 @@ class Symmetric:
         if value.spread is not None:
             if (np.diff(value.spread.indptr) > 1).any():
                 # A level's score within each cluster may be that of a single row, and the file holds no rows.
-                return _PANEL.write(np.asarray(value))
+                return _PANEL.write(value.to_dense())
             entries = value.spread.tocoo()
             arrays = {"rows": entries.row, "columns": entries.col, "values": entries.data}
             spread = {"shape": list(map(int, entries.shape)), **{k: _VALUES.write(v) for k, v in arrays.items()}}
-        arrays = {"eliminated": value.absorbed, "weights": value.weights, "rest": value.rest, "panel": value.panel}
+        arrays = {"eliminated": value.eliminated, "weights": value.weights, "rest": value.rest, "panel": value.panel}
         return {"kind": "arrowhead", **{key: _VALUES.write(array) for key, array in arrays.items()}, "spread": spread}
 
     def read(self, saved: Any, reading: Reading) -> Any:
@@ -69,7 +70,7 @@ class Symmetric:
             return Numbers(*self._axes).read(saved, reading)
         eliminated, rest = (_POSITIONS.read(saved[key], reading) for key in ("eliminated", "rest"))
         weights, panel = _VALUES.read(saved["weights"], reading), _PANEL.read(saved["panel"], reading)
-        _require_partition(reading.agree(self._axes, [len(panel)] * 2)[0], eliminated, rest)
+        _require_positions(reading.agree(self._axes, [len(panel)] * 2)[0], eliminated, rest)
         require(panel.shape[1] == len(rest), "a matrix does not match its declared shape")
         if (spread := saved["spread"]) is None:
             require(len(weights) == len(eliminated), "a matrix does not match its declared shape")

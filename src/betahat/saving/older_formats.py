@@ -25,6 +25,7 @@ _KINDS = {"satterthwaite": "cluster_quartic"}
 _ADDED: dict[str, Callable[[Record], Record]] = {
     "design": lambda old: {"effect_levels": []},
     "covariance": lambda old: {"is_sandwich": old["meat"] is not None},
+    "outcome": lambda old: {"edge": 0.0},
     "estimates": lambda old: {"in_design": old["basis"] is not None},
 }
 

@@ -15,6 +15,7 @@ from betahat.design.layout import Layout
 from betahat.design.schema import Schema
 from betahat.formula.plan import Plan
 from betahat.inference.linear import LeastSquares
+from betahat.linalg.bordered import to_dense
 from betahat.linalg.least_squares import length
 from betahat.linalg.rank import Span, leading_rank, rank_tolerance
 from betahat.linalg.triangular import invert_upper, triangle_of
@@ -64,7 +65,7 @@ def _forms(layout: Layout) -> list[str]:
 def _working_columns(schema: Schema, solved: LeastSquares) -> tuple[Array, Array]:
     """The working columns in orthonormal coordinates, and how much of each may be rounding."""
     factor = solved.factor
-    triangle = np.array(factor.triangle)
+    triangle = to_dense(factor.triangle).copy()
     tolerances = rank_tolerance(schema.basis.rounding(factor.norms), factor.norms, solved.rows.count)
     if len(dependent := factor.dependent):
         # An aliased column becomes exactly the combination that the fit found it to be.

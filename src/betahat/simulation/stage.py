@@ -17,6 +17,7 @@ from betahat.design.design import Design
 from betahat.errors import DataError
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
+from betahat.linalg.bordered import to_dense
 from betahat.models.gls.whitening import Whitening
 from betahat.simulation.engine import Projector, by_replication
 from betahat.simulation.errors import Errors
@@ -42,7 +43,7 @@ class Stage:
         columns, mean, offset = _evaluated(design, coef, 1)
         schema, factor = design.schema, design.factorise()
         estimates = Estimates.of(schema.names, schema.basis, factor, coef, Covariance(1, 1))
-        to_user = np.where(estimates.estimable[:, None], estimates.user.root, np.nan)
+        to_user = np.where(estimates.estimable[:, None], to_dense(estimates.user.root), np.nan)
         return Stage([table], factor.root.T @ columns, to_user, mean, offset, errors.covariance(design, columns))
 
     @staticmethod

@@ -16,7 +16,7 @@ from betahat.data.source import per_row_options
 from betahat.errors import BetahatError, DataError
 from betahat.inference.covariance import Covariance, DfRule, fai_cornelius_df
 from betahat.inference.sandwich.scores import LEVERAGE_ONE, Scores
-from betahat.linalg.bordered import Bordered
+from betahat.linalg.bordered import Bordered, Symmetric
 from betahat.linalg.cells import Cells
 from betahat.linalg.grouping import equal_sized_groups, grouped_grams, grouped_sums
 from betahat.linalg.products import cross_product
@@ -83,6 +83,7 @@ def _enough(count: int) -> int:
 
 def cluster_covariance(scores: Scores, kind: str, cluster: Any) -> Covariance:
     clustering = Clustering.of(scores.rows, cluster)
+    meat: Symmetric
     if kind == "CR1":
         if isinstance(scores.root, Bordered) and scores.inverse_jacobian is None:
             meat, count = _sparse_meat(scores, scores.root, clustering)
@@ -127,7 +128,7 @@ def _plain_meat(scores: Scores, clustering: Clustering) -> tuple[Array, int]:
     return scores.meat(gram), _enough(min(int(np.count_nonzero(part.sums)) for part in totals[ways : 2 * ways]))
 
 
-def _sparse_meat(scores: Scores, root: Bordered, clustering: Clustering) -> tuple[Array, int]:
+def _sparse_meat(scores: Scores, root: Bordered, clustering: Clustering) -> tuple[Symmetric, int]:
     """As `_plain_meat`, for a design with a large factor, of whose levels each cluster has few."""
     from scipy.sparse import vstack
 

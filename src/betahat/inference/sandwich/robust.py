@@ -74,7 +74,7 @@ def _heteroskedastic(scores: Scores, kind: str) -> Covariance:
     rotation, rank, nobs = scores.rotation, scores.rank, scores.nobs
     form = None if rotation else QuadraticForm(scores.outer)
 
-    def products(block: Block) -> tuple[Any, list[Array]]:
+    def products(block: Block) -> tuple[Any, list[Any]]:
         """The Gram matrix of the scores, and that of any rows of leverage 1 in orthonormal coordinates."""
         x: Any
         x, multipliers, weights = (rotation.of(block.x), *scores.scaled(block)) if rotation else scores.parts(block)
@@ -91,7 +91,7 @@ def _heteroskedastic(scores: Scores, kind: str) -> Covariance:
         squares /= leverage_divisor(kind, leverage, nobs / max(rank, 1))
         return x.gram(squares), unknown
 
-    def merge(a: tuple[Any, list[Array]], b: tuple[Any, list[Array]]) -> tuple[Any, list[Array]]:
+    def merge(a: tuple[Any, list[Any]], b: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
         return a[0] + b[0], [a[1][0] + b[1][0]] if a[1] and b[1] else a[1] or b[1]
 
     gram, unknown = scores.rows.reduce(products, merge)

@@ -10,7 +10,7 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.inference.covariance import Covariance
-from betahat.linalg.bordered import Bordered, check_dense
+from betahat.linalg.bordered import Bordered, Operator, Symmetric, check_dense, to_dense
 from betahat.linalg.cholesky import MILD_GROWTH
 from betahat.linalg.matrices import DenseMatrix, Matrix
 from betahat.linalg.rotation import Rotation
@@ -27,7 +27,7 @@ class Scores:
     rows: Rows
     of_block: Callable[[Block], tuple[Array, Array | None]]
     """u and w, frequencies included."""
-    root: Array
+    root: Operator
     classical: Covariance
     nobs: int
     growth: float = 1.0
@@ -50,10 +50,10 @@ class Scores:
     def outer(self) -> Array:
         """What takes the matrices from `parts` to orthonormal coordinates."""
         check_dense(len(self.root))
-        return np.eye(self.rank) if self.growth > MILD_GROWTH else np.asarray(self.root)
+        return np.eye(self.rank) if self.growth > MILD_GROWTH else to_dense(self.root)
 
     def parts(self, block: Block) -> tuple[Matrix, Array, Array | None]:
-        x = DenseMatrix(block.x.times(np.asarray(self.root))) if self.growth > MILD_GROWTH else block.x
+        x = DenseMatrix(block.x.times(self.root)) if self.growth > MILD_GROWTH else block.x
         return x, *self.scaled(block)
 
     def scaled(self, block: Block) -> tuple[Array, Array | None]:
@@ -71,6 +71,6 @@ class Scores:
         cheaper = self.growth > MILD_GROWTH or self.rows.count * width * (width + 100) < 6 * len(root) ** 3
         return Rotation.by(root) if cheaper else None
 
-    def meat(self, gram: Array) -> Array:
+    def meat(self, gram: Symmetric) -> Array:
         meat: Array = self.outer.T @ gram @ self.outer
         return meat if self.inverse_jacobian is None else self.inverse_jacobian @ meat @ self.inverse_jacobian.T

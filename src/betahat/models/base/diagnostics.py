@@ -9,6 +9,7 @@ import numpy as np
 
 from betahat.arrays import Array, label_index, row_norms
 from betahat.errors import BetahatError, suggestion
+from betahat.linalg.panels import take_rows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -86,7 +87,10 @@ class Diagnostics(ABC):
         if column is not None and column not in usable:
             raise BetahatError(f"There is no estimable coefficient {column!r}. {suggestion(column, usable)}")
         chosen = [estimates.names.index(name) for name in (usable[:MOST_PANELS] if column is None else [column])]
-        directions = deletion.root @ (estimates.user.root[chosen] / norms[chosen, None] / norms[chosen, None]).T
+        directions = (
+            deletion.root
+            @ (take_rows(estimates.user.root, np.array(chosen)) / norms[chosen, None] / norms[chosen, None]).T
+        )
 
         def adjusted(block: Block) -> Array:
             weights, _, residuals = deletion.of_block(block)

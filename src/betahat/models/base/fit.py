@@ -18,6 +18,7 @@ from betahat.inference.multiplicity.adjust import Family
 from betahat.inference.region import ConfidenceRegion, confidence_region
 from betahat.inference.sandwich.robust import robust_covariance
 from betahat.inference.statements import Statements, read_statements
+from betahat.linalg.bordered import to_dense
 from betahat.models.base.protocols import Description, HasScores, Resamplable, statistic_lines
 from betahat.present.summary import Summarised, Summary, estimate_grid, shortened
 
@@ -137,7 +138,7 @@ class Fit(Summarised):
         import pandas as pd
 
         return pd.DataFrame(
-            self.estimates.user.null + 0.0, self.coef_index, self.coef_index[self.estimates.aliased].tolist()
+            to_dense(self.estimates.user.null) + 0.0, self.coef_index, self.coef_index[self.estimates.aliased].tolist()
         )
 
     def estimable_functions(self) -> pd.DataFrame:

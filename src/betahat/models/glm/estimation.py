@@ -14,7 +14,6 @@ from betahat.design.design import Design
 from betahat.errors import ConvergenceError, DataError
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
-from betahat.linalg.bordered import Bordered
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.matrices import DenseMatrix
 from betahat.linalg.rows import Block, Rows
@@ -124,7 +123,7 @@ def estimate_glm(
     """
     label, likelihood = design.plan.response_label, Likelihood(rows, outcome, Subspace.of(plain), math.nan, firth)
     warm = WarmStart.of(likelihood, plain, design.source.is_remote)
-    by_level = isinstance(plain.root, Bordered) and outcome.family.can_separate and not firth
+    by_level = plain.is_blocked and outcome.family.can_separate and not firth
 
     def of_block(block: Block) -> tuple[Totals, Any, Array | None]:
         counts = PureLevels.count(outcome, block) if by_level else None

@@ -15,6 +15,7 @@ from betahat.errors import BetahatError, DataError, listing, warn
 from betahat.inference.confounding import separated_levels
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
+from betahat.linalg.bordered import Bordered
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block
@@ -179,7 +180,7 @@ def _limits(found: Estimated, estimates: Estimates) -> dict[int, float]:
     schema = found.design.schema
     before = Estimates.of(schema.names, schema.basis, found.plain, found.coef, estimates.covariance)
     newly_aliased = ~np.isin(estimates.aliased, before.aliased)
-    diverging = np.flatnonzero(abs(estimates.user.null) @ (1.0 * newly_aliased))
+    diverging = np.flatnonzero(abs(Bordered.of(estimates.user.null)) @ (1.0 * newly_aliased))
     axes = schema.basis.to_user(found.divergence.axes)
     axes = axes - before.user.null @ axes[before.aliased]  # the aliased coefficients stay at 0
     signs = found.divergence.signs(axes, diverging)

@@ -11,6 +11,7 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.errors import ConvergenceError
+from betahat.linalg.bordered import Symmetric, to_dense
 from betahat.linalg.matrices import DenseMatrix, QuadraticForm
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.subspace import Subspace
@@ -111,7 +112,7 @@ class State:
     objective: float
     """The deviance, less the logarithm of the information's determinant under Firth's penalty; inf out of range."""
     gradient: Array
-    hessian: Array
+    hessian: Symmetric
 
     @property
     def is_near_maximum(self) -> bool:
@@ -170,7 +171,7 @@ class Likelihood:
     def _penalised(self, state: State) -> State:
         """Firth's correction adds to each row its leverage's worth of data, half of it successes."""
         outcome, subspace, coef = self.outcome, self.subspace, self.subspace.spread(state.point)
-        triangle, kept = cholesky_skipping(state.hessian, 1e-7 * np.sqrt(state.hessian.diagonal()))
+        triangle, kept = cholesky_skipping(to_dense(state.hessian), 1e-7 * np.sqrt(state.hessian.diagonal()))
         if not kept.all():
             return replace(state, objective=math.inf)
         form, logit = QuadraticForm(subspace.spread(invert_upper(triangle))), outcome.family.kind == "binomial"
@@ -188,7 +189,7 @@ class Likelihood:
             state.deviance,
             objective,
             state.gradient + subspace.cross(gradient),
-            state.hessian + subspace.gram(gram),
+            to_dense(state.hessian) + to_dense(subspace.gram(gram)),
         )
 
     def first_step(self, anchor: Array | None = None, free: Array | None = None) -> Array:
@@ -265,7 +266,7 @@ class Likelihood:
             return *found, False
         return step, float(step @ state.gradient), definite
 
-    def _rotated_step(self, point: Array, hessian: Array, free: Array | None) -> tuple[Array, float] | None:
+    def _rotated_step(self, point: Array, hessian: Symmetric, free: Array | None) -> tuple[Array, float] | None:
         """Fisher scoring's step and gain, where the rows' weights differ by too many magnitudes for their Gram matrix.
 
         The rows are rotated by the factor of that matrix and multiplied out again (shifted Cholesky QR).
@@ -297,7 +298,7 @@ class Likelihood:
         return None
 
 
-def _solve_along(hessian: Array, gradient: Array, free: Array | None, pivot: float = 1e-7) -> tuple[Array, bool]:
+def _solve_along(hessian: Symmetric, gradient: Array, free: Array | None, pivot: float = 1e-7) -> tuple[Array, bool]:
     if free is None:
         return solve_definite(hessian, gradient, pivot)
     step, definite = solve_definite(free.T @ (hessian @ free), free.T @ gradient, pivot)

@@ -16,6 +16,7 @@ from betahat.inference.estimates import Estimates
 from betahat.inference.hypothesis import Hypothesis
 from betahat.inference.means.averaging import Margins
 from betahat.inference.terms import term_tests
+from betahat.linalg.bordered import to_dense
 from betahat.linalg.search import root_beyond
 from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import orthonormal_basis, solve_definite
@@ -99,7 +100,7 @@ class Profiler:
     def intervals(self, coef: Array, limits: dict[int, float], drop: float) -> tuple[Array, Array]:
         """Where each coefficient's profile has risen by `drop`."""
         ends = np.full((2, len(coef)), np.nan)
-        for column, loadings in enumerate(self.geometry.user.root):
+        for column, loadings in enumerate(to_dense(self.geometry.user.root)):
             if column in limits or (math.isfinite(coef[column]) and drop > 0):
                 ends[:, column] = [self._end(loadings, coef[column], side, drop) for side in (-1, 1)]
         return ends[0], ends[1]

@@ -43,15 +43,15 @@ class PureLevels:
     @staticmethod
     def of(design: Design, full: Cholesky, counts: Array) -> PureLevels | None:
         schema = design.schema
-        absorbed, constant = schema.layout.absorbed, schema.layout.constant
-        reference = (counts[-1] - counts[absorbed].sum(axis=0)) * (constant is not None)
-        rows, net = np.vstack([counts[absorbed], reference]).T
+        eliminated, constant = schema.layout.eliminated, schema.layout.constant
+        reference = (counts[-1] - counts[eliminated].sum(axis=0)) * (constant is not None)
+        rows, net = np.vstack([counts[eliminated], reference]).T
         ends, sides = np.sign(net) * (np.abs(net) == rows), np.zeros(schema.layout.width)
         if not ends.any():
             return None
-        sides[absorbed] = ends[:-1]
+        sides[eliminated] = ends[:-1]
         direction = sides + ends[-1] * (0 if constant is None else constant)
-        direction[absorbed] -= ends[-1]
+        direction[eliminated] -= ends[-1]
         # An aliased coefficient stays at 0, so its level diverges through others.
         sides[Estimates.of(schema.names, schema.basis, full, 0 * sides, Covariance(1, 1)).aliased] = 0
         return PureLevels(Separation(direction, 0.5, int(rows @ np.abs(ends))), sides)

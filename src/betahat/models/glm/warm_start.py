@@ -8,6 +8,7 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.errors import ConvergenceError
+from betahat.linalg.bordered import to_dense
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.rows import Block, HeldRows, join
 from betahat.linalg.triangular import solve_definite
@@ -102,7 +103,7 @@ class _PooledFits(WarmStart):
         share = min(max(_ROWS_PER_PARAMETER * size / block.size, 0.05), 1)
         if (found := _rough_fit(self.likelihood, block.sampled(share))) is None:
             return super().gather(block)
-        return [], found.state.hessian @ found.point, found.state.hessian
+        return [], found.state.hessian @ found.point, to_dense(found.state.hessian)
 
     def start(self, sample: list[Block], vector: Array | float, matrix: Array | float) -> Array | None:
         if isinstance(vector, float) or isinstance(matrix, float):

@@ -17,6 +17,7 @@ from betahat.errors import BetahatError, DataError, check_choice, listing, sugge
 from betahat.inference.estimates import Estimates
 from betahat.inference.linear import LeastSquares
 from betahat.inference.prediction import NewError
+from betahat.linalg.bordered import to_dense
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.products import combine, cross_product
 from betahat.linalg.rows import Block, HeldRows
@@ -218,7 +219,7 @@ def _orthonormal(design: Design, values: Array, restrict: Any) -> Array:
             "The terms fit the rows (almost) exactly, so the covariance cannot be estimated. Give its parameters."
         )
     mixture = np.zeros((len(values), solved.rank + 1))
-    mixture[:-2, :-1] = solved.root
+    mixture[:-2, :-1] = to_dense(solved.root)
     mixture[:, -1] = np.append(-solved.coef, [0, 1]) / solved.residual_norm
     return combine(mixture, values)
 
@@ -236,7 +237,7 @@ def _solve_whitened(design: Design, positions: Array, whitened: Array, restrict:
 
 def _restricted_loglik(solved: LeastSquares, estimates: Estimates, log_det: float) -> float:
     """The likelihood of n - r rows, less half the logarithm of det(X'Σ⁻¹X)."""
-    root = np.delete(estimates.user.root, estimates.aliased, axis=0)
+    root = np.delete(to_dense(estimates.user.root), estimates.aliased, axis=0)
     log_volume = float(np.log(np.abs(triangle_of(root).diagonal())).sum())
     return log_volume - (log_det + solved.df * (math.log(2 * math.pi) + 1 + 2 * math.log(solved.sigma))) / 2
 

@@ -19,6 +19,7 @@ from betahat.inference.hypothesis import require_estimable
 from betahat.inference.linear import LeastSquares
 from betahat.inference.prediction import NewError
 from betahat.inference.sandwich.scores import Scores
+from betahat.linalg.bordered import to_dense
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.rows import Block
 from betahat.models.base.diagnostics import Diagnostics
@@ -144,7 +145,7 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
         """A symmetric, reflexive generalised inverse of X'WX that is 0 for aliased columns, or its restricted form."""
         import pandas as pd
 
-        root = self.estimates.user.root
+        root = to_dense(self.estimates.user.root)
         return pd.DataFrame(root @ root.T, self.coef_index, self.coef_index)
 
     def precision_times(self, values: Array) -> Array:

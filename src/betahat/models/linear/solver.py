@@ -45,7 +45,7 @@ def least_squares(
     schema = design.schema
     shift, constant = schema.reader.centring.targets[0], schema.layout.constant
     factor = design.factorise(moments.gram, rows=rows)
-    level = hidden_constant(rows, factor, moments, ones) if constant is None else factor.triangle.dot(constant)
+    level = hidden_constant(rows, factor, moments, ones) if constant is None else factor.triangle @ constant
     for extended in (False, True):
         solution = solve(
             rows, factor, moments.cross, moments.target_square, abs(shift) * math.sqrt(moments.weight), extended

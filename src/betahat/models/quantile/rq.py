@@ -156,7 +156,7 @@ def _density_scores(design: Design, problem: _Problem, coef: Array, tau: float) 
     mean_rise = float(rise.dot(rising)) / (np.count_nonzero(rising) or math.nan)
     densities = block.weighted(np.divide(mean_rise, rise, out=np.zeros(len(rise)), where=rising))
     axes, scale = subspace.spread(subspace.locate(factor, factor.root)), mean_rise / (2 * width)
-    values, vectors = symmetric_eigen(axes.T.dot(resolved(problem.solver.x.gram(densities))).dot(axes))
+    values, vectors = symmetric_eigen(axes.T @ resolved(problem.solver.x.gram(densities)) @ axes)
     flat = values <= 1e-12 * values.max(initial=0)
     inverse = (vectors / np.where(flat, np.inf, values)).dot(vectors.T)
     unknown = vectors[:, flat] @ vectors[:, flat].T if np.count_nonzero(flat) else None
@@ -179,4 +179,6 @@ def _local_density_covariance(
         meat = scores.inverse_jacobian.dot(scores.inverse_jacobian)
     else:
         meat = scores.meat(resolved(scores.parts(problem.block)[0].gram(weights * weights)))
-    return Covariance(scores.scale, scores.classical.df, "local density", tau * (1 - tau) * meat, unknown)
+    return Covariance(
+        scores.scale, scores.classical.df, "local density", tau * (1 - tau) * meat, unknown, is_sandwich=True
+    )

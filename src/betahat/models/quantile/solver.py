@@ -16,6 +16,7 @@ from scipy.linalg.lapack import dgesv
 
 from betahat.arrays import Array, places_in, row_norms
 from betahat.errors import ConvergenceError
+from betahat.linalg.bordered import Symmetric, to_dense
 from betahat.linalg.matrices import DenseMatrix, Matrix, QuadraticForm
 from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import factor_and_inverse, invert_upper, qr, solve_definite
@@ -58,9 +59,9 @@ class Program:
         own = self.subspace.cross(self.x.cross(values[: self.x.size]))
         return own if self.extra is None else own + self.extra @ values[self.x.size :]
 
-    def gram(self, weights: Array) -> Array:
+    def gram(self, weights: Array) -> Symmetric:
         own = self.subspace.gram(self.x.gram(weights[: self.x.size]))
-        return own if self.extra is None else own + (self.extra * weights[self.x.size :]) @ self.extra.T
+        return own if self.extra is None else to_dense(own) + (self.extra * weights[self.x.size :]) @ self.extra.T
 
     def row(self, place: int) -> Array:
         if self.extra is not None and place >= self.x.size:
@@ -77,12 +78,12 @@ class Program:
 
     @cached_property
     def metric(self) -> Array:
-        return np.asarray(self.gram(self.weights))
+        return to_dense(self.gram(self.weights))
 
     @cached_property
     def root(self) -> Array:
         """Directions that are orthonormal under the weights."""
-        return factor_and_inverse(self.metric, 1e-7 * np.sqrt(self.metric.diagonal()))[2]
+        return to_dense(factor_and_inverse(self.metric, 1e-7 * np.sqrt(self.metric.diagonal()))[2])
 
 
 def interior_point(program: Program, tau: float, start: Array, tolerance: float) -> Array:

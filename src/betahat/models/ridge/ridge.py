@@ -19,6 +19,7 @@ from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates, Space
 from betahat.inference.linear import LeastSquares
 from betahat.inference.prediction import Predictor
+from betahat.linalg.bordered import to_dense
 from betahat.linalg.least_squares import length
 from betahat.linalg.search import minimise_scalar
 from betahat.models.base.formula_fit import FormulaFit
@@ -154,7 +155,7 @@ def _checked(penalty: Any) -> float:
 def _shrinkage_of(design: Design, solved: LeastSquares) -> tuple[Shrinkage, Array]:
     """The path, and the loadings of the response's mean, which is not shrunk."""
     schema, first, n = design.schema, int(design.plan.intercept), design.counts.nobs
-    raw, effects = schema.basis.raw_columns(solved.factor.triangle), solved.effects
+    raw, effects = schema.basis.raw_columns(to_dense(solved.factor.triangle)), solved.effects
     if solved.ones is not None:
         effects = effects + schema.reader.centring.targets[0] * solved.ones
     sizes = row_norms(raw[first:].T) / math.sqrt(n)

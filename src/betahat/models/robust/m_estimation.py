@@ -11,6 +11,7 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.errors import ConvergenceError
+from betahat.linalg.bordered import Symmetric
 from betahat.linalg.matrices import Matrix
 from betahat.linalg.rows import Block
 from betahat.linalg.subspace import Subspace
@@ -95,7 +96,7 @@ class Regression:
         fold(fill, self._parts)
         return residuals
 
-    def _products(self, residuals: Array, scale: float, loss: Loss, newton: bool) -> tuple[Array, Array]:
+    def _products(self, residuals: Array, scale: float, loss: Loss, newton: bool) -> tuple[Array, Symmetric]:
         """Z'ψ(u), and Z'WZ under the weights ψ'(u) for Newton's method, or else ψ(u) / u."""
 
         def of_part(part: _Part) -> tuple[Array, Any]:
@@ -144,7 +145,7 @@ class Regression:
         )
 
 
-def _remaining_steps(step: Array, last: Array, gram: Array) -> float:
+def _remaining_steps(step: Array, last: Array, gram: Symmetric) -> float:
     """Where steps shrink slowly along one line, as when the scale sinks to 0: their geometric series, in steps."""
     overlap, square = step @ gram @ last, last @ gram @ last
     ratio, straight = overlap / square, overlap * overlap > (1 - 1e-8) * square * (step @ gram @ step)
