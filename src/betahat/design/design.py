@@ -24,6 +24,7 @@ from betahat.linalg.bordered import Symmetric, check_dense, to_dense
 from betahat.linalg.cholesky import Cholesky, Weigh, factorise, prior_weights
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.rows import Block, HeldRows, Result, Rows, as_array
+from betahat.runtime.memory import require_memory
 from betahat.runtime.threads import add, blas_threads_for
 
 
@@ -202,6 +203,7 @@ class Design(Rows):
 
     def raw_matrix(self) -> Array:
         """X itself, p x n."""
+        require_memory(2 * self.count * self.schema.layout.width, "The design matrix")
         self.verify()
         return np.hstack(self.uncentred(unscaled=True).reduce(lambda block: [block.x.dense() + 0.0], dense=True))
 

@@ -60,7 +60,9 @@ class Deletion:
         solved: LeastSquares, design: Design, precision_times: Callable[[Array], Array], precisions: Array
     ) -> Deletion:
         """Leaving out a correlated row is leaving out its innovation given all the others."""
-        values = design.collect(lambda block: np.vstack([block.x.times(solved.root), solved.residuals(block)]))
+        values = design.collect(
+            lambda block: np.vstack([block.x.times(solved.root), solved.residuals(block)]), width=solved.rank
+        )
         innovations = precision_times(values)
         leverage = np.einsum("ij,ij->j", values[:-1], innovations[:-1])
         innovations /= np.sqrt(precisions)
@@ -117,7 +119,7 @@ class Deletion:
             changes *= residuals / (rest * without) * (1 if weights is None else np.sqrt(weights))
             return changes
 
-        return self.rows.collect(of_block)
+        return self.rows.collect(of_block, width=len(directions))
 
     def press(self) -> float:
         """The sum of squared errors in predicting each row from the others."""

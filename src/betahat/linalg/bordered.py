@@ -16,7 +16,10 @@ import numpy as np
 
 from betahat.arrays import MAX_COLUMNS, Array, places_in, row_norms, unit_vectors
 from betahat.errors import DataError
+from betahat.runtime.memory import require_memory
 
+_DENSE_COPIES = 4
+"""Algebra on a dense matrix holds about so many of its size at once."""
 _NONE = np.empty(0, np.intp)
 
 
@@ -27,6 +30,7 @@ def check_dense(columns: int) -> None:
             f"This needs a dense matrix over all {columns:,} columns of the design, and the limit for that is "
             f"{MAX_COLUMNS:,}. Pool rare levels, or see the manual on large factors for what works at any size."
         )
+    require_memory(_DENSE_COPIES * columns**2, f"A dense matrix over all {columns:,} columns")
 
 
 class BlockMatrix(ABC):
@@ -59,8 +63,8 @@ class BlockMatrix(ABC):
 
     def to_dense(self) -> Array:
         """A new array with every entry. Nothing keeps it, so its memory is freed with the caller's reference."""
-        if math.prod(self.shape) > MAX_COLUMNS**2:
-            check_dense(max(self.shape))
+        size = math.isqrt(math.prod(self.shape))
+        check_dense(max(self.shape) if size > MAX_COLUMNS else size)
         dense = np.zeros(self.shape)
         dense[:, self.rest] = self.panel
         self._fill(dense)

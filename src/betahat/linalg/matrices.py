@@ -5,6 +5,7 @@ Data lie along the last axis: a matrix of p columns and n rows is held as p x n.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from betahat.linalg.bordered import Bordered, Operator, Symmetric, check_dense, 
 from betahat.linalg.double_double import DoubleDouble, exact_sum, leading_part
 from betahat.linalg.grouping import CellTables, Group, cell_codes, group_starts, grouped_sums
 from betahat.linalg.products import combine, cross_product, mixed_product
+from betahat.runtime.memory import require_memory
 
 _FEW_COLUMNS = 48
 _MILD_CANCELLATION = 2.0**14
@@ -189,6 +191,7 @@ class CodedMatrix(Matrix):
         return rows if row == self.unit else rows * self.values[row]
 
     def times(self, coef: Operator) -> Array:
+        require_memory(3 * math.prod(coef.shape[1:]) * self.size, f"A dense form of {self.size:,} rows")
         spread = (self.form.coding @ to_dense(coef)).T
         product: Array = np.dot(spread[..., : len(self.values)], self.values)
         for start, count, cells, row in self._parts:
@@ -236,6 +239,7 @@ class CodedMatrix(Matrix):
     def dense(self) -> Array:
         if self.size > _FEW_COLUMNS:
             check_dense(len(self.form.column_rows))
+        require_memory(2 * self.form.starts[-1] * self.size, f"Dummy coding of {self.size:,} rows")
         indicators = np.zeros((self.form.starts[-1], self.size))
         indicators[: len(self.values)] = self.values
         for start, _, cells, row in self._parts:

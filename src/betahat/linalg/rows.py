@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,10 +17,12 @@ from betahat.data.table import Table
 from betahat.errors import DataError
 from betahat.linalg.bordered import Operator
 from betahat.linalg.matrices import DenseMatrix, Matrix
+from betahat.runtime.memory import require_memory
 from betahat.runtime.threads import add, fold
 
 Result = TypeVar("Result")
 _BLOCK_VALUES = 400_000
+_SLICE_VALUES = 2**22
 
 
 @dataclass(slots=True)
@@ -68,7 +71,19 @@ class Block:
         weights, freq, offset = (None if v is None else v[rows] for v in (self.weights, self.freq, self.offset))
         extra = {name: column[rows] for name, column in self.extra.items()}
         target, response = self.target[..., rows], self.response[..., rows]
-        return Block(self.x.take(rows), target, response, positions, weights, freq, offset, extra, None, self.index)
+        return Block(
+            self.x.take(rows),
+            target,
+            response,
+            positions,
+            weights,
+            freq,
+            offset,
+            extra,
+            None,
+            self.index,
+            [codes[rows] for codes in self.codes],
+        )
 
     def sampled(self, share: float) -> Block:
         """One row from each run of 1 / share. Its place there varies, so that no cycle in the data is followed."""
@@ -94,6 +109,23 @@ def join(blocks: Sequence[Block]) -> Block:
 
 def as_array(positions: range | Array) -> Array:
     return np.arange(positions.start, positions.stop, positions.step) if isinstance(positions, range) else positions
+
+
+def in_slices(
+    task: Callable[[Block], Result], width: int, merge: Callable[[Result, Result], Result] = add
+) -> Callable[[Block], Result]:
+    """A task that makes `width` values for each row, as one that needs a bounded number of bytes for any block.
+
+    Blocks are sized for their numeric columns and codes. Dummy columns and rotated rows are far wider.
+    """
+    step = max(1, _SLICE_VALUES // max(width, 1))
+
+    def sliced(block: Block) -> Result:
+        if block.size <= step:
+            return task(block)
+        return reduce(merge, (task(block.take(slice(start, start + step))) for start in range(0, block.size, step)))
+
+    return sliced
 
 
 class Rows(ABC):
@@ -125,9 +157,19 @@ class Rows(ABC):
     def in_table(self) -> Table | None:
         """The table that these rows come from, where it is in memory."""
 
-    def collect(self, task: Callable[[Block], Array], extra: Sequence[str] = ()) -> Array:
-        """Per-row results, joined along their last axis."""
-        parts = self.reduce(lambda block: [task(block)], extra=extra)
+    def collect(self, task: Callable[[Block], Array], extra: Sequence[str] = (), width: int = 1) -> Array:
+        """Per-row results, joined along their last axis.
+
+        A task that makes many values for each row gives their number as `width`, and then gets shorter blocks.
+        """
+
+        def of_block(block: Block) -> list[Array]:
+            values = task(block)
+            # The parts and their join are held together.
+            require_memory(2 * values.size / max(block.size, 1) * self.count, f"A result for {self.count:,} rows")
+            return [values]
+
+        parts = self.reduce(in_slices(of_block, width), extra=extra)
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
     def positions(self) -> Array:
@@ -146,7 +188,7 @@ class Rows(ABC):
 
     def times(self, coef: Operator) -> Array:
         """Z coef, as k x n."""
-        return self.collect(lambda block: block.x.times(coef))
+        return self.collect(lambda block: block.x.times(coef), width=math.prod(coef.shape[1:]))
 
     def cross(self, values: Array) -> Array:
         """Z'v for k x n values, one for each row. The rows have to be in memory."""
