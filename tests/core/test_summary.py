@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from oracles import mixed_frame
 
@@ -39,3 +40,23 @@ def test_names_stay_text(rng):
     assert "<script>" not in fit._repr_html_()
     assert "&lt;script&gt;" in fit._repr_html_()
     assert "\x1b" not in str(fit)
+
+
+def test_a_large_factor_takes_one_line_and_nothing_else_is_cut(rng):
+    frame = mixed_frame(rng, 3000, (200, 2, 2))
+    lines = str(bh.lm("y ~ a + x + a:z", frame)).splitlines()
+    assert [line.split()[0] for line in lines[4:8]] == ["Intercept", "a", "x", "a:z"]
+    assert "199 coefficients" in lines[5] and len(lines) < 15
+    wide = {f"x{j}": rng.normal(size=200) for j in range(150)}
+    assert "\nx149 " in str(bh.lm("x0 ~ .", wide))
+
+
+def test_a_coefficient_that_is_not_estimable_has_no_test(rng):
+    unit = np.arange(60) // 3
+    data = {"unit": unit, "fixed": rng.normal(size=20)[unit], "x": rng.normal(size=60), "y": rng.normal(size=60)}
+    fit = bh.lm("y ~ fixed + x + C(unit)", data)
+    row = fit.table().loc["fixed"]
+    assert np.isfinite([row.estimate, row.se]).all()
+    assert np.isnan([row.statistic, row.p_value, row.lower, row.upper]).all()
+    assert np.isfinite(fit.table().loc["x", "p_value"])
+    assert "\nfixed †" in str(fit) and "*" not in str(fit)

@@ -109,13 +109,16 @@ def tested_columns(
         certain = (noise > 0) & (np.abs(distances) > noise)
         with np.errstate(divide="ignore", invalid="ignore"):
             statistic = np.where((se > 0) | certain, distances / se, np.nan)
+    if not (is_whole := estimable.all()):
+        # Such a coefficient's value depends on which columns are set to zero, so a test of it would mean nothing.
+        statistic = np.where(estimable, statistic, np.nan)
     sides = 2 if alternative == "two-sided" else 1
     extremity = np.abs(statistic) if sides == 2 else statistic if alternative == "greater" else -statistic
     if adjust is None:
         p_value, critical = sides * t_tail(extremity, df), t_critical((1 - level) / sides, df)
     else:
         p_value, critical = adjust(extremity, df, sides, 1 - level)
-    margin = critical * se
+    margin = critical * (se if is_whole else np.where(estimable, se, np.nan))
     return {
         "estimate": values,
         "se": se,

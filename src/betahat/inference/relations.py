@@ -7,7 +7,7 @@ import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,11 +18,14 @@ from betahat.errors import FormulaError, suggestion
 from betahat.formula.evaluate import CONSTANTS, Evaluator
 from betahat.formula.functions import FUNCTIONS, Dual
 from betahat.formula.syntax import NAME_CHARACTER, Node, Parser, Token, pointed_error, read_token
+from betahat.inference.monotone import Monotone, as_monotone
 
 _CONTINUES_NAME = re.compile(rf"{NAME_CHARACTER}|[(\[:]")
 _NAME_LIKE = re.compile(rf"(?:{NAME_CHARACTER}|:|\[[^\]]*\]|\([^)]*\))+")
 _NUMBER_LIKE = re.compile(r"(?![eE])[\d.eE+-]*\d\.?|\s*")
-_FACTOR_CALL = re.compile(rf"(?<!{NAME_CHARACTER})(?:C|factor|as\.factor)\(({NAME_CHARACTER}+)(?:,.*?)?\)(?=\[)")
+_FACTOR_CALL = re.compile(rf"(?<!{NAME_CHARACTER})(?:C|factor|as\.factor)\(({NAME_CHARACTER}+)(?:,.*?)?\)(?=[\[:]|$)")
+# What a coefficient's name adds to a variable's. The last look-ahead lets a level itself hold "]:".
+_LEVEL = re.compile(r"(?s:\[.*?\]|(?<=\))(?:\.Linear|\.Quadratic|\.Cubic|\^\d+))(?=$|:(?![^\[]*\]))")
 _SIGNS = {"=": "=", "==": "=", "<=": "<=", "<": "<=", ">=": ">=", ">": ">="}
 _MIRRORED = {"=": "=", "<=": ">=", ">=": "<="}
 
@@ -33,12 +36,28 @@ class Relation(NamedTuple):
     """Linear, or the tangent of a non-linear function: its value at 0 and its slopes."""
     sign: str
     target: float
+    monotone: Monotone | None = None
+    """The function itself, where it is a monotone function of one linear function."""
+    stated: bool = True
+    """Whether the text gives the target."""
+
+
+@lru_cache(maxsize=32)
+def coefficients_by_term(names: tuple[str, ...]) -> dict[str, list[str]]:
+    """The names of the coefficients of each term that has levels or numbered columns, such as g or poly(x, 2)."""
+    terms: dict[str, list[str]] = {}
+    for name in names:
+        if (term := _LEVEL.sub("", name)) != name:
+            terms.setdefault(term, []).append(name)
+    coefficients = set(names)
+    return {term: own for term, own in terms.items() if term not in coefficients}
 
 
 class _Spellings:
-    """The ways to write each coefficient: exactly, or loosely where it holds a call or an interaction."""
+    """The ways to write each coefficient or term: exactly, or loosely where it holds a call or an interaction."""
 
     def __init__(self, names: tuple[str, ...]) -> None:
+        names = (*names, *coefficients_by_term(names))
         self.exact = {name: name for name in names if not _NUMBER_LIKE.fullmatch(name)}
         if "Intercept" in names:
             self.exact.setdefault("(Intercept)", "Intercept")
@@ -57,6 +76,14 @@ _spellings = lru_cache(maxsize=32)(_Spellings)
 
 def _loosely(text: str) -> str:
     return re.sub(r"[\s`]", "", text).replace("**", "^").replace("'", '"')
+
+
+class _Written(NamedTuple):
+    """One side of a relation, with its place in the text, brackets included."""
+
+    node: Node
+    start: int
+    end: int
 
 
 class _CoefficientParser(Parser):
@@ -98,12 +125,12 @@ class _CoefficientParser(Parser):
             raise pointed_error(message, source, position, whole.end())
         return token
 
-    def side(self) -> tuple[str, Node]:
+    def side(self) -> _Written:
         start = self.token.start
         node = self.arithmetic()
-        return self.source[start : self.token.start].strip(), node
+        return _Written(node, start, self.token.start)
 
-    def chain(self) -> tuple[list[tuple[str, Node]], list[str]]:
+    def chain(self) -> tuple[list[_Written], list[str]]:
         """The sides of "a = b <= c", and the signs between them."""
         sides, signs = [self.side()], []
         while self.at(*_SIGNS):
@@ -114,9 +141,10 @@ class _CoefficientParser(Parser):
 
 
 class _Parameters(Mapping[str, Dual]):
-    def __init__(self, names: tuple[str, ...], values: Array) -> None:
-        self._places = {name: j for j, name in enumerate(names)}
-        self._values = values
+    """The coefficients as numbers that carry their derivatives."""
+
+    def __init__(self, places: Mapping[str, int], values: Any) -> None:
+        self._places, self._values = places, values
 
     def __getitem__(self, name: str) -> Dual:
         place = self._places[name]
@@ -129,41 +157,88 @@ class _Parameters(Mapping[str, Dual]):
         return len(self._places)
 
 
+def _evaluate(places: Mapping[str, int], node: Node, values: Any) -> Any:
+    return Evaluator(_Parameters(places, values)).number(node)
+
+
 class _Side(NamedTuple):
     label: str
     node: Node
+    places: Mapping[str, int]
+    """The position of the coefficient that each name stands for."""
     at_zero: Any
     """A number, or a `Dual` that holds a linear function's constant exactly."""
 
 
 @lru_cache(maxsize=32)
-def _parsed(text: str, names: tuple[str, ...]) -> list[tuple[list[_Side], list[str]]]:
+def _parsed(text: str, names: tuple[str, ...]) -> list[tuple[_Side, str, _Side | None]]:
+    """Each relation's two sides and the sign between them. A bare function has no right side."""
     parser = _CoefficientParser(text, names)
     chains = [parser.chain()]
     while parser.accept(","):
         chains.append(parser.chain())
     parser.finish()
-    zero = Evaluator(_Parameters(names, np.zeros(len(names))))
-    return [([_Side(label, node, zero.number(node)) for label, node in sides], signs) for sides, signs in chains]
+    terms, zeros = coefficients_by_term(names), np.zeros(len(names))
+    places = {name: j for j, name in enumerate(names)}
+
+    def readings(side: _Written) -> list[_Side]:
+        """The side itself; or, where it names a term, the same for each of that term's coefficients."""
+        used = [node for node in side.node.walk() if node.kind == "name"]
+        uses = sorted((node for node in used if node.value in terms), key=lambda node: node.start)
+        if len({node.value for node in uses}) > 1:
+            raise uses[-1].error("A function can use only one term's name. Name the coefficients instead.")
+        cuts = [side.start, *(end for node in uses for end in (node.start, node.end)), side.end]
+        pieces = [text[start:end] for start, end in zip(cuts[::2], cuts[1::2], strict=True)]
+        own = {node.value: places[node.value] for node in used if node.value in places}
+        meanings = {name: own | {uses[0].value: places[name]} for name in terms[uses[0].value]} if uses else {"": own}
+        return [
+            _Side(name.join(pieces).strip(), side.node, meant, _evaluate(meant, side.node, zeros))
+            for name, meant in meanings.items()
+        ]
+
+    relations: list[tuple[_Side, str, _Side | None]] = []
+    for written, signs in chains:
+        sides = list(map(readings, written))
+        if not signs:
+            relations += [(side, "=", None) for side in sides[0]]
+        elif set(signs) == {"="} and 1 == min(map(len, sides)) < max(map(len, sides)):
+            # In "a = b = 0", every coefficient of a and of b equals the last side that is a single function.
+            last = next(own for own in reversed(sides) if len(own) == 1)
+            relations += [(side, "=", last[0]) for own in sides if own is not last for side in own]
+        else:
+            for (left, right), sign in zip(pairwise(sides), signs, strict=True):
+                if min(len(left), len(right)) > 1:
+                    raise right[0].node.error('Compare a term with a single value, as in "g = 0", not with a term.')
+                relations += [(first, sign, second) for first in left for second in right]
+    return relations
 
 
 def read_relations(text: str, names: tuple[str, ...], coef: Array) -> list[Relation]:
-    """A bare function is set against 0. One that is not linear is replaced by its tangent at `coef`."""
+    """A bare function is set against 0. One that is not linear is replaced by its tangent at `coef`.
+
+    A term's name stands for each of its coefficients in turn.
+    """
+
+    def is_curved(side: _Side) -> bool:
+        return isinstance(side.at_zero, Dual) and not side.at_zero.linear
 
     def evaluated(side: _Side) -> Any:
-        if not isinstance(side.at_zero, Dual) or side.at_zero.linear:
+        if not is_curved(side):
             return side.at_zero
-        value = Evaluator(_Parameters(names, coef)).number(side.node)
+        value = _evaluate(side.places, side.node, coef)
         return Dual(value.value - sum(slope * coef[j] for j, slope in value.slopes.items()), value.slopes, False)
 
     relations = []
     with np.errstate(all="ignore"):
-        for sides, signs in _parsed(text, names):
-            if not signs:
-                relations.append(_relation(sides[0].label, evaluated(sides[0]), "=", 0.0))
-            for (left, right), sign in zip(pairwise(sides), signs, strict=True):
-                label = f"{left.label} {sign} {right.label}"
-                relations.append(_relation(label, evaluated(left), sign, evaluated(right)))
+        for left, sign, right in _parsed(text, names):
+            if right is None:
+                relation = _relation(left.label, evaluated(left), sign, 0.0)._replace(stated=False)
+            else:
+                relation = _relation(f"{left.label} {sign} {right.label}", evaluated(left), sign, evaluated(right))
+            varying = [side for side in (left, right) if side is not None and isinstance(side.at_zero, Dual)]
+            if len(varying) == 1 and is_curved(side := varying[0]):
+                relation = relation._replace(monotone=as_monotone(side.node, partial(_evaluate, side.places), coef))
+            relations.append(relation)
     return relations
 
 

@@ -1,96 +1,270 @@
-"""The way back from a model's linear scale to that of its response."""
+"""The scales of a model: their names, and the way back from the linear predictor to the response."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.errors import FormulaError, listing
-from betahat.formula.arguments import bind, constant
-from betahat.formula.evaluate import CONSTANTS, Evaluator, column_nodes
-from betahat.formula.functions import Dual
-from betahat.formula.syntax import Node
+from betahat.design.schema import Schema
+from betahat.errors import BetahatError
+from betahat.formula.evaluate import CONSTANTS, column_nodes, is_logical
 from betahat.inference.functions import Columns
+from betahat.inference.inverses import Elementary, Fractional, Root, Step, Undoing, undo
+
+_MIRRORED = {"less": "greater", "greater": "less"}
+
+
+class ResponseFamily(Protocol):
+    """What the scales need to know of a generalised linear model's family."""
+
+    @property
+    def kind(self) -> str:
+        """The distribution, such as "binomial", without any "quasi"."""
+
+    @property
+    def link_name(self) -> str:
+        """The link, such as "logit"."""
+
+    @property
+    def link(self) -> Any:
+        """Has the functions `inverse`, its derivative `slope`, and `bend`, the derivative of the slope's logarithm."""
+
+
+@dataclass(frozen=True)
+class InverseLink:
+    """The step from a linear predictor to the mean."""
+
+    family: ResponseFamily
+
+    def value(self, v: Array) -> Array:
+        # A model's own inverse is NaN outside the link's range, which keeps its iteration inside.
+        positive = self.family.link_name in ("sqrt", "inverse_squared")
+        return (
+            Root(0.5 if self.family.link_name == "sqrt" else -2).value(v) if positive else self.family.link.inverse(v)
+        )
+
+    def derivatives(self, v: Array) -> tuple[Any, Any]:
+        slope = self.family.link.slope(v)
+        return slope, np.where(slope == 0, 0, slope * self.family.link.bend(v))
+
+    def limit(self, v: Array, estimate: Array) -> Array:
+        family = self.family
+        limit = Fractional(0, 1, 1, 0).limit(v, estimate) if family.link_name == "inverse" else self.value(v)
+        if family.kind == "gaussian":
+            return limit
+        mean, most = self.value(estimate), 1 if family.kind == "binomial" else math.inf
+        # An extrapolated mean can itself lie outside the family's range, and its limits must still enclose it.
+        return np.asarray(np.clip(limit, np.where(mean < 0, -np.inf, 0), np.where(mean > most, np.inf, most)))
 
 
 @dataclass(frozen=True)
 class Scale:
-    """The inverse of a link or transform, and its derivative."""
+    """A scale on which results are shown, with the steps that lead to it from the linear predictor."""
 
-    inverse: Callable[[Array], Array]
-    slope: Callable[[Array], Array]
+    quantity: str
+    """What is shown, such as "the probability of Pain"."""
+    steps: tuple[Step, ...] = ()
+    note: str = ""
+    """A sentence about the scale, for the tables."""
+
+    def inverse(self, linear: Array) -> Array:
+        """Values of the linear predictor on this scale."""
+        for step in self.steps:
+            linear = step.value(linear)
+        return linear
+
+    def derivatives(self, linear: Array) -> tuple[Any, Any]:
+        """The first and second derivatives of `inverse`, by the chain rule."""
+        if not self.steps:
+            return np.ones_like(linear), np.zeros_like(linear)
+        first, second = self.steps[0].derivatives(linear)
+        for before, step in zip(self.steps, self.steps[1:], strict=False):
+            linear = before.value(linear)
+            slope, curvature = step.derivatives(linear)
+            first, second = slope * first, curvature * first * first + slope * second
+        return first, second
+
+    def limit(self, limit: Array, estimate: Array) -> Array:
+        """A confidence limit of `estimate` on this scale. One beyond the scale's range is that range's end."""
+        for step in self.steps:
+            limit, estimate = step.limit(limit, estimate), step.value(estimate)
+        return limit
 
     def applied(self, columns: Columns) -> Columns:
         """Estimates and limits are transformed, standard errors follow the delta method, and tests stay."""
+        if not self.steps:
+            return columns
+        linear = columns["estimate"]
         with np.errstate(all="ignore"):
-            slope = self.slope(columns["estimate"])
-            lower, upper = self.inverse(columns["lower"]), self.inverse(columns["upper"])
+            first, second = self.limit(columns["lower"], linear), self.limit(columns["upper"], linear)
             return {
                 **columns,
-                "estimate": self.inverse(columns["estimate"]),
-                "se": np.abs(slope) * columns["se"],
-                "lower": np.where(slope < 0, upper, lower),
-                "upper": np.where(slope < 0, lower, upper),
+                "estimate": self.inverse(linear),
+                "se": np.abs(self.derivatives(linear)[0]) * columns["se"],
+                "lower": np.minimum(first, second),
+                "upper": np.maximum(first, second),
             }
 
-    def then(self, other: Scale | None) -> Scale:
-        if other is None:
-            return self
-        return Scale(lambda v: other.inverse(self.inverse(v)), lambda v: other.slope(self.inverse(v)) * self.slope(v))
+
+@dataclass(frozen=True)
+class Ratio:
+    """How a difference on a logarithmic linear scale becomes a ratio: exp(`factor` × difference)."""
+
+    name: str
+    """Such as "Odds ratios"."""
+    of: str
+    factor: float = 1.0
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} of {self.of}"
+
+    def side(self, alternative: str) -> str:
+        """The alternative on the linear scale that is this `alternative` for the ratio."""
+        return _MIRRORED.get(alternative, alternative) if self.factor < 0 else alternative
+
+    def applied(self, columns: Columns) -> Columns:
+        """An estimate table of differences as one of ratios, each tested against 1."""
+        ratios = Scale("", (Fractional(self.factor, 0), Elementary("exp"))).applied(columns)
+        return ratios | {"statistic": math.copysign(1, self.factor) * columns["statistic"]}
 
 
-_INVERSES = {
-    "log": Scale(np.exp, np.exp),
-    "log1p": Scale(np.expm1, np.exp),
-    "log2": Scale(np.exp2, lambda v: np.log(2) * np.exp2(v)),
-    "log10": Scale(lambda v: 10.0**v, lambda v: np.log(10) * 10.0**v),
-    "sqrt": Scale(lambda v: np.square(np.maximum(v, 0)), lambda v: 2 * np.maximum(v, 0)),
-}
+RATIO_NOTE = "Tests are against 1. They and the limits come from the log scale, and se from the delta method."
 
 
-def response_scale(response: Node) -> Scale | None:
-    """The way back from a response such as log(y + 1) to y; None where it is a plain column."""
-    scale = _undoing(response)
-    if scale is None and _bare(response).kind != "name":
-        raise response.error(f'scale="response" undoes {listing(_INVERSES)} and boxcox(y, lmbda), and not this.')
-    return scale
+@dataclass(frozen=True)
+class Scales:
+    """The scales of a fit with a linear predictor.
+
+    Parameters
+    ----------
+    schema
+        Holds the response and the constants that its transforms have learnt.
+    family
+        That of a generalised linear model.
+    quantiles
+        Whether the model is of a quantile, which a monotone transform carries over unchanged.
+    """
+
+    schema: Schema
+    family: ResponseFamily | None = None
+    quantiles: bool = False
+
+    @property
+    def _link(self) -> str:
+        return "identity" if self.family is None else self.family.link_name
+
+    @property
+    def _is_binomial(self) -> bool:
+        return self.family is not None and self.family.kind == "binomial"
+
+    @cached_property
+    def _response(self) -> str:
+        """The response in words; for a binomial one, what counts as a success."""
+        plan, levels = self.schema.plan, self.schema.levels
+        if plan.response_factor is not None and len(levels[-1]) == 2 and not isinstance(levels[-1][1], bool):
+            return f"{plan.response_label} = {self.schema.labels[-1][1]}"
+        return plan.responses[0].label if self._is_binomial and plan.responses else plan.response_label
+
+    @cached_property
+    def _undoing(self) -> Undoing | None:
+        """None where the response is a proportion or a factor, which has nothing to undo."""
+        responses = self.schema.plan.responses
+        return None if self._is_binomial or not responses else undo(responses[0], self.schema.reader.state)
+
+    @property
+    def _mean(self) -> str:
+        return f"the probability of {self._response}" if self._is_binomial else self._response
+
+    @property
+    def linear(self) -> Scale:
+        """The scale of the linear predictor, and so of the coefficients."""
+        link = self._link
+        if link == "identity":
+            return Scale(self._mean)
+        name = "log-odds" if link == "logit" else link.replace("_", " ")
+        of = self._response if link == "logit" else self._mean if self._is_binomial else f"the mean of {self._response}"
+        return Scale(f"the {name} of {of}", note=f"On the scale of the {link} link")
+
+    @property
+    def fitted(self) -> Scale:
+        """The scale of the fitted values: the link is undone, and the response is as the formula writes it."""
+        if self.family is None:
+            return self.linear
+        note = "" if self._link == "identity" else f"Back-transformed from the {self._link} scale"
+        return Scale(self._mean, (InverseLink(self.family),), note)
+
+    @property
+    def response(self) -> Scale:
+        """The scale of the data's own column. It is an error where the response cannot be undone whole."""
+        undoing, fitted = self._undoing, self.fitted
+        if undoing is None:
+            return fitted
+        inner = undoing.inner
+        if inner.kind != "name" and not is_logical(inner):
+            columns = {node.value for node in column_nodes(inner)} - CONSTANTS.keys()
+            # The response of a GLM may be a rate, such as I(claims / years).
+            if self.family is None or undoing.steps or len(columns) < 2:
+                raise inner.error(
+                    'scale="response" undoes a response that is a monotone function of one column, and cannot undo '
+                    'this. Make it a column of the data, or keep to scale="link".'
+                )
+        if not undoing.steps:
+            return fitted
+        origin = self._response if self._link == "identity" else self.linear.quantity
+        note = f"Back-transformed from {origin}"
+        if self.is_transformed and not self.quantiles:
+            geometric = self._link == "identity" and undoing.logged == inner.label and not undoing.odds
+            note += ", which gives " + ("geometric means" if geometric else "medians if the errors are symmetric")
+        if any(isinstance(step, Root) and step.power % 2 == 0 for step in undoing.steps):
+            note += "; an even power is undone by its positive root"
+        return Scale(inner.label, (*fitted.steps, *undoing.steps), note)
+
+    @property
+    def is_transformed(self) -> bool:
+        """Whether the formula applies a non-linear function to the response's column."""
+        undoing = self._undoing
+        return undoing is not None and not all(isinstance(step, Fractional) and not step.c for step in undoing.steps)
+
+    @property
+    def has_additive_errors(self) -> bool:
+        """Whether the response is the linear predictor plus an error that does not depend on it."""
+        return self.family is None or (self.family.kind, self._link) == ("gaussian", "identity")
+
+    def named(self, scale: str | None) -> Scale:
+        """The scale that the option `scale=` names; None for that of the fitted values."""
+        if scale is None:
+            return self.fitted
+        if scale == "response":
+            return self.response
+        linear = self.linear
+        return replace(linear, note=f'{linear.note}; scale="response" undoes it') if linear.note else linear
+
+    @property
+    def ratio(self) -> Ratio | None:
+        """What differences on the linear scale are as ratios, where that scale is logarithmic."""
+        if self._link == "logit":
+            return Ratio("Odds ratios", self._response)
+        if self._link == "log" and self.family is not None:
+            names = {"binomial": "Risk ratios", "poisson": "Rate ratios", "negative_binomial": "Rate ratios"}
+            return Ratio(names.get(self.family.kind, "Mean ratios"), self._response)
+        undoing = self._undoing
+        if self._link != "identity" or undoing is None or not undoing.logged:
+            return None
+        name = "Odds ratios" if undoing.odds else "Quantile ratios" if self.quantiles else "Geometric-mean ratios"
+        return Ratio(name, undoing.logged, undoing.log_factor)
 
 
-def _bare(node: Node) -> Node:
-    return _bare(node.args[0]) if node.calls("I") else node
-
-
-def _undoing(node: Node) -> Scale | None:
-    """As far inwards as there is an inverse: log(y / x) goes back to the ratio."""
-    node = _bare(node)
-    if node.calls(*_INVERSES) and len(node.args) == 1 and not node.keywords:
-        return _INVERSES[node.value].then(_undoing(node.args[0]))
-    if node.calls("boxcox"):
-        return _box_cox(constant(bind(node, ("lmbda",))["lmbda"])).then(_undoing(node.args[0]))
-    return _affine(node) if node.kind in ("chain", "prefix") else None
-
-
-def _box_cox(power: float) -> Scale:
-    def inverse(v: Array) -> Array:
-        """Past the end of the transform's range, the response is 0 or infinite."""
-        return np.asarray(np.exp(np.log1p(np.maximum(power * v, -1)) / power if power else v))
-
-    return Scale(inverse, lambda v: inverse(v) ** (1 - power))
-
-
-def _affine(node: Node) -> Scale | None:
-    """The inverse of a + b y, where the expression is of that form in one column."""
-    names = {column.value for column in column_nodes(node)} - CONSTANTS.keys()
-    if len(names) != 1:
-        return None
-    try:
-        with np.errstate(all="ignore"):
-            line = Evaluator({names.pop(): Dual(np.float64(0), {0: 1.0})}).number(node)
-    except FormulaError:  # a comparison or a learnt transform, which have no derivative
-        return None
-    if not line.linear:
-        return None
-    return Scale(lambda v: (v - line.value) / line.slopes[0], lambda v: np.full_like(v, 1 / line.slopes[0]))
+def require_ratio(scales: Scales | None) -> Ratio:
+    """The fit's kind of ratio, or the error that says why its coefficients are not ratios."""
+    if scales is None or scales.ratio is None:
+        found = "" if scales is None else f", and these coefficients are effects on {scales.linear.quantity}"
+        raise BetahatError(
+            f'ratio=True needs a log or logit link, or a response such as log(y){found}. Use estimate("exp(x)").'
+        )
+    return scales.ratio

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.data.convert import is_instance
 from betahat.errors import FormulaError, listing, suggestion
-from betahat.inference.relations import read_relations
+from betahat.inference.relations import Relation, read_relations
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Statements:
     relations: list[str]
     linear: bool = True
     """False where `matrix` is the gradient of some non-linear function at the estimates."""
+    monotone: Mapping[int, Relation] = field(default_factory=dict)
+    """The rows that are monotone functions of one linear function."""
 
     @property
     def sides(self) -> Array:
@@ -39,6 +41,30 @@ class Statements:
                     'use estimate("x = 0", alternative="greater"); to impose a bound, use restrict=.'
                 )
         return self
+
+    def untransformed(self, coef: Array) -> Statements:
+        """With each monotone function replaced by its linear function, so that "exp(x) = 2" becomes "x = log(2)".
+
+        Where the text gives no value, the linear function is set against 0.
+        """
+        if not self.monotone:
+            return self
+        matrix, constants, targets = self.matrix.copy(), self.constants.copy(), self.targets.copy()
+        for row, relation in self.monotone.items():
+            function = relation.monotone
+            assert function is not None
+            if np.isnan(constants[row]):
+                continue
+            matrix[row], constants[row] = 0, function.constant
+            matrix[row, list(function.weights)] = list(function.weights.values())
+            target = function.solve(relation.target, matrix[row] @ coef + constants[row]) if relation.stated else 0.0
+            if target is None:
+                raise FormulaError(
+                    f"{relation.label!r} cannot hold, whatever the coefficients. Give a value inside the function's "
+                    "range, or leave out the '='."
+                )
+            targets[row] = target
+        return replace(self, matrix=matrix, constants=constants, targets=targets)
 
     def take(self, rows: Sequence[int]) -> Statements:
         chosen = list(rows)
@@ -77,6 +103,7 @@ def _is_equation(left: Any, right: Any) -> bool:
 
 
 def _joined(parts: list[Statements]) -> Statements:
+    starts = np.cumsum([0, *(len(part.labels) for part in parts)]).tolist()
     return Statements(
         [label for part in parts for label in part.labels],
         np.vstack([part.matrix for part in parts]),
@@ -84,6 +111,11 @@ def _joined(parts: list[Statements]) -> Statements:
         np.concatenate([part.targets for part in parts]),
         [relation for part in parts for relation in part.relations],
         all(part.linear for part in parts),
+        {
+            start + row: found
+            for part, start in zip(parts, starts, strict=False)
+            for row, found in part.monotone.items()
+        },
     )
 
 
@@ -136,7 +168,8 @@ def _from_matrix(rows: Any, targets: Any, names: tuple[str, ...]) -> Statements:
 
 
 def _from_text(text: str, names: tuple[str, ...], coef: Array) -> Statements:
-    labels, functions, relations, targets = zip(*read_relations(text, names, coef), strict=True)
+    read = read_relations(text, names, coef)
+    labels, functions, relations, targets, *_ = zip(*read, strict=True)
     matrix = np.zeros((len(functions), len(names)))
     for row, function in zip(matrix, functions, strict=True):
         row[list(function.slopes)] = list(function.slopes.values())
@@ -146,4 +179,5 @@ def _from_text(text: str, names: tuple[str, ...], coef: Array) -> Statements:
     constants = np.array([function.value for function in functions], np.float64)
     constants[undefined.any(axis=1) | np.isinf(constants)] = np.nan
     linear = all(function.linear for function in functions)
-    return Statements(list(labels), matrix, constants, np.array(targets, np.float64), list(relations), linear)
+    monotone = {row: relation for row, relation in enumerate(read) if relation.monotone}
+    return Statements(list(labels), matrix, constants, np.array(targets, np.float64), list(relations), linear, monotone)

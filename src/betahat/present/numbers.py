@@ -50,8 +50,12 @@ def proportion(value: float) -> str:
 
 
 def on_decimal_point(texts: Sequence[str]) -> list[str]:
-    """Padded to one width, with their decimal points in line."""
-    splits = [match.end() if (match := re.match(r"[<-]?(\d+|NaN|inf)", text)) else len(text) for text in texts]
+    """Padded to one width, with their decimal points in line. Words line up on the right."""
+    splits = [match.end() if (match := re.match(r"[<(\[-]*(\d[\d,]*|NaN|inf)", text)) else 0 for text in texts]
     left = max(splits, default=0)
-    right = max((len(text) - split for text, split in zip(texts, splits, strict=True)), default=0)
-    return [(" " * (left - split) + text).ljust(left + right) for text, split in zip(texts, splits, strict=True)]
+    right = max((len(text) - split for text, split in zip(texts, splits, strict=True) if split), default=0)
+    width = max([left + right, *map(len, texts)])
+    return [
+        (text + " " * (right + split - len(text)) * bool(split)).rjust(width)
+        for text, split in zip(texts, splits, strict=True)
+    ]

@@ -20,8 +20,8 @@ def _finite(table: Any) -> tuple[Array, ...]:
     return tuple(np.where(np.isfinite(table[name]), table[name], np.nan) for name in ("estimate", "lower", "upper"))
 
 
-def _estimate_label(level: float) -> str:
-    return f"estimate, with {level * 100:g}% interval"
+def _estimate_label(level: float, quantity: str = "estimate") -> str:
+    return f"{quantity.removeprefix('the ')}, with {level * 100:g}% interval"
 
 
 def intervals(table: Any, level: float, ax: Any) -> Figure:
@@ -46,7 +46,7 @@ def _series(ax: Any, positions: Array, table: Any, shade: str, joined: bool) -> 
     return ax.plot(positions, estimate, marker="o", markersize=5, color=shade, linewidth=1 if joined else 0)[0]
 
 
-def means_plot(table: Any, title: str, level: float, ax: Any) -> Figure:
+def means_plot(table: Any, title: str, quantity: str, level: float, ax: Any) -> Figure:
     """The last variable runs along the axis, with a line for each combination of the others."""
     figure, (axes,) = panels(1, ax)
     keys = [key if isinstance(key, tuple) else (key,) for key in table.index]
@@ -60,7 +60,7 @@ def means_plot(table: Any, title: str, level: float, ax: Any) -> Figure:
         entries.append((drawn, ", ".join(map(str, line))))
     category_ticks(axes, along)
     legend(axes, entries if lines[0] else [], ", ".join(table.index.names[:-1]))
-    name_axes(axes, table.index.names[-1] or "", _estimate_label(level), title)
+    name_axes(axes, table.index.names[-1] or "", _estimate_label(level, quantity), title)
     return figure
 
 

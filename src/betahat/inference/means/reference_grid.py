@@ -14,7 +14,7 @@ from betahat.data.columns import Categories, Chunk, as_numbers, level_label
 from betahat.data.convert import to_column
 from betahat.design.schema import Schema
 from betahat.design.variables import evaluate_factor, factor_column
-from betahat.errors import BetahatError, DataError, check_choice, suggestion
+from betahat.errors import BetahatError, DataError, check_choice, listing, suggestion
 from betahat.formula.evaluate import CONSTANTS, Evaluator, column_nodes
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import LinearFunctions
@@ -38,6 +38,21 @@ def _chosen_values(at: Mapping[str, Any] | None) -> dict[str, list[Any]]:
         if not values:
             raise BetahatError(f"at= has no value for {name!r}. Give at least one.")
     return given
+
+
+def _facts(averaged: Mapping[str, Any], held: Mapping[str, list[Any]], weights: str) -> list[str]:
+    """`averaged` has the chosen levels of each factor, or None for all; `held` has the values of each covariate."""
+
+    def words(values: Sequence[Any]) -> str:
+        return listing(f"{value:.6g}" if isinstance(value, float) else value for value in values)
+
+    factors = [name if levels is None else f"{name} ({words(levels)})" for name, levels in averaged.items()]
+    factors += [f"{name} ({words(values)})" for name, values in held.items() if len(values) > 1]
+    fixed = [f"{name} = {words(values)}" for name, values in held.items() if len(values) == 1]
+    return [
+        *([f"Averaged over {listing(factors)}, with {weights} weights"] if factors else []),
+        *([f"At {listing(fixed)}"] if fixed else []),
+    ]
 
 
 class ReferenceGrid:
@@ -81,6 +96,14 @@ class ReferenceGrid:
         if not self._exists.any():
             raise BetahatError("No rows have these levels of the nested factors together. Check at=.")
         self.cells = list(compress(product(*(values[name] for name in shown)), self._exists))
+        averaged = {
+            spec.values.label: given.get(spec.values.label) or given.get(spec.label)
+            for place, spec in enumerate(schema.plan.factors)
+            if place not in focus
+        }
+        held = {name: own for name, own in values.items() if name not in shown and name not in self._factors}
+        self.facts = _facts(averaged, held, weights)
+        """What is averaged over and what is held fixed, in words."""
 
     def _check_names(self, shown: Sequence[str], given: Mapping[str, Any], covariates: list[str]) -> None:
         known = [*self._factors, *covariates]

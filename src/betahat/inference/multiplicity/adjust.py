@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from betahat.inference.distributions import f_critical, f_tail, t_critical, t_ta
 from betahat.inference.multiplicity.maxima import largest_t, studentised_range
 
 GENERAL_METHODS = ("bonferroni", "holm", "scheffe", "fdr", "sidak", "dunnett")
+_NAMES = {"scheffe": "Scheffé", "sidak": "Šidák", "fdr": "Benjamini and Hochberg"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Family:
 
     @staticmethod
     def of(method: str | None, pairwise: bool = False) -> Family | None:
+        """The family for the option `adjust=`; None for no adjustment."""
         if method is None or method == "none":
             return None
         if method == "tukey" and not pairwise:
@@ -32,13 +35,27 @@ class Family:
         check_choice("adjust", method, (*GENERAL_METHODS, *(["tukey"] if pairwise else []), None))
         return Family(method)
 
+    def facts(self, count: int | None = None, within: str = "") -> list[str]:
+        """The line of a table's caption that names the adjustment, for families of `count` tests."""
+        name = _NAMES.get(self.method, self.method.capitalize())
+        size = "" if count is None else f" for {count:,} test{'s' * (count != 1)}"
+        remarks = {"holm": "; intervals by Bonferroni's", "fdr": " (false discovery rate); intervals by Bonferroni's"}
+        return [f"{name}'s adjustment{size}{within}{remarks.get(self.method, '')}"]
+
 
 def adjusted(
-    family: Family, extremity: Array, df: Any, sides: int, alpha: float, loadings: Array, covariance: Covariance
+    family: Family,
+    extremity: Array,
+    df: Any,
+    sides: int,
+    alpha: float,
+    loadings: Array | Callable[[Array], Array],
+    covariance: Covariance,
 ) -> tuple[Array, Any]:
     """Adjusted p-values, and the multiple of the standard error that gives simultaneous intervals.
 
-    Holm's and the false discovery rate's methods have no intervals of their own, and get Bonferroni's.
+    Holm's and the false discovery rate's methods have no intervals of their own, and get Bonferroni's. `loadings` may
+    be a function that gives those of the rows that count, since few methods need them.
     """
     method, counted = family.method, ~np.isnan(extremity)
     if sides == 1 and method in ("tukey", "scheffe"):
@@ -50,14 +67,16 @@ def adjusted(
     if method == "sidak":
         with np.errstate(divide="ignore"):
             return -np.expm1(count * np.log1p(-plain)), t_critical(-math.expm1(math.log1p(-alpha) / count) / sides, df)
+    counted_loadings = loadings if callable(loadings) else loadings.__getitem__
     if method == "scheffe":
-        rank = int(np.linalg.matrix_rank(unit_rows(loadings[counted], row_norms(loadings[counted])), 1e-9))
+        own = counted_loadings(counted)
+        rank = int(np.linalg.matrix_rank(unit_rows(own, row_norms(own)), 1e-9))
         return f_tail(extremity**2 / rank, rank, df), np.sqrt(rank * f_critical(alpha, rank, df))
     if method == "tukey":
         # The number of means that has this many pairs, so that those that are not estimable do not count.
         maximum = studentised_range((1 + math.sqrt(1 + 8 * count)) / 2)
     elif method == "dunnett":
-        maximum = largest_t(_correlation(loadings[counted], covariance), sides)
+        maximum = largest_t(_correlation(counted_loadings(counted), covariance), sides)
     else:
         return _from_bonferroni(method, plain, count), t_critical(alpha / (sides * count), df)
     p_value = np.clip(maximum.tail(extremity, df), plain, np.minimum(count * plain, 1))

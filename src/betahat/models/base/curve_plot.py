@@ -36,10 +36,10 @@ def plot_curve(fit: Any, x: str | None, by: str | None, level: float, ax: Any) -
     for code, chosen in enumerate([None] if by is None else design.schema.levels[factors.index(by)]):
         own = values if groups is None else values[groups == code]
         grid = np.unique(np.linspace(own.min(), own.max(), CURVE_POINTS))
-        means = fit.means(x, at={x: grid} | ({} if by is None else {by: chosen}), scale=fit.usual_scale).table(level)
+        means = fit.means(x, at={x: grid} | ({} if by is None else {by: chosen}), scale=None).table(level)
         estimate, prediction = means["estimate"], None
         if (sigma := fit.common_sigma()) is not None:
             margin = np.hypot(means["se"], sigma) * t_critical((1 - level) / 2, means["df"].to_numpy())
             prediction = (estimate - margin, estimate + margin)
         lines.append(Curve(level_label(chosen), grid, estimate, (means["lower"], means["upper"]), prediction))
-    return curves(values, y, groups, lines, (x, design.plan.response_label, by or ""), level, ax)
+    return curves(values, y, groups, lines, (x, fit.scales().fitted.quantity.removeprefix("the "), by or ""), level, ax)

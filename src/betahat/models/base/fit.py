@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from betahat.arrays import Array, label_index, series, table
+from betahat.arrays import Array, label_index, series
 from betahat.errors import NotOfferedError, check_probability
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.distributions import Test
@@ -17,10 +17,16 @@ from betahat.inference.hypothesis import read_hypothesis
 from betahat.inference.multiplicity.adjust import Family
 from betahat.inference.region import ConfidenceRegion, confidence_region
 from betahat.inference.sandwich.robust import robust_covariance
+from betahat.inference.scales import RATIO_NOTE, Scales, require_ratio
 from betahat.inference.statements import Statements, read_statements
+from betahat.inference.tables import effects_title, function_table
 from betahat.linalg.bordered import to_dense
 from betahat.models.base.protocols import Description, HasScores, Resamplable, statistic_lines
-from betahat.present.summary import Summarised, Summary, estimate_grid, shortened
+from betahat.present.caption import covariance_facts
+from betahat.present.summary import Summarised, Summary, estimate_grid
+from betahat.present.table import result_table
+from betahat.present.terms import TermColumns, large_terms
+from betahat.present.text import shortened
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -159,28 +165,85 @@ class Fit(Summarised):
         """For each function in `what`, whether the data determine it."""
         return self._functions(self.statements(what)).estimable
 
-    def table(self, level: float = 0.95, alternative: str = "two-sided") -> pd.DataFrame:
-        """The estimate table of the coefficients."""
-        return table(self.coef_columns(level, alternative), self.coef_index)
+    def scales(self) -> Scales | None:
+        """The scales of the linear predictor and of the response, where the model has such a predictor."""
+        return None
+
+    def term_columns(self) -> list[TermColumns]:
+        """Which coefficients belong to each term."""
+        return [TermColumns(name, range(j, j + 1)) for j, name in enumerate(self.estimates.names)]
+
+    def table(self, level: float = 0.95, alternative: str = "two-sided", ratio: bool = False) -> pd.DataFrame:
+        """The estimate table of the coefficients.
+
+        Parameters
+        ----------
+        level
+            The confidence level of the intervals.
+        alternative
+            "two-sided", "less" or "greater".
+        ratio
+            Whether to show exp of the estimates and limits: odds, rate or geometric-mean ratios. This needs a log or
+            logit link, or a response such as log(y).
+        """
+        scales, notes = self.scales(), list(self.notes)
+        if ratio:
+            kind = require_ratio(scales)
+            columns, title = kind.applied(self.coef_columns(level, kind.side(alternative))), kind.title
+            notes += [
+                RATIO_NOTE,
+                *(["The Intercept is the baseline, not a ratio."] * ("Intercept" in self.estimates.names)),
+            ]
+        else:
+            columns, title = self.coef_columns(level, alternative), effects_title("Coefficients", scales)
+        return result_table(
+            columns,
+            self.coef_index,
+            title,
+            facts=covariance_facts(self.covariance_kind),
+            notes=notes,
+            level=level,
+            alternative=alternative,
+            folds=large_terms(self.term_columns()),
+        )
 
     def estimate(
         self, what: Any, level: float = 0.95, alternative: str = "two-sided", adjust: str | None = None
     ) -> pd.DataFrame:
-        """The estimate table of functions such as "x1 - 2*x2, x3 = 1", or of a matrix's rows.
+        """The estimate table of functions of the coefficients. One that is not estimable gets NaN.
 
-        A non-linear function gets the delta method, and one that is not estimable gets NaN.
+        A monotone function of one linear function, such as exp(x), gets that function's test and its limits,
+        transformed. Any other non-linear function gets the delta method.
+
+        Parameters
+        ----------
+        what
+            Text such as "x1 - 2*x2, x3 = 1", a list or dict of texts, or a matrix. A term's name stands for each of
+            its coefficients.
+        level, alternative
+            As for `table`.
+        adjust
+            A multiplicity adjustment for the rows as one family, such as "holm".
+
+        Examples
+        --------
+        >>> fit.estimate("x1 - x2, exp(x3)")
         """
-        import pandas as pd
-
         statements = self.statements(what).only_equalities("estimate()")
-        columns = self._functions(statements).columns(level, alternative, statements.targets, Family.of(adjust))
-        return table(columns, pd.Index(statements.labels, name="function"))
+        return function_table(self.estimates, statements, self.scales(), level, alternative, Family.of(adjust))
 
     def test(self, hypothesis: Any) -> Test:
-        """The joint Wald test of text such as "x1 = x2 = 0", or of `(T, t0)`."""
+        """The joint Wald test of a hypothesis: F where the model uses t, and chi-square where it uses z.
+
+        Parameters
+        ----------
+        hypothesis
+            Text such as "x1 = x2 = 0", a term's name for all of its coefficients, or `(T, t0)` for T β = t0.
+        """
         self.require_inference("A test")
         statements = self.statements(hypothesis).only_equalities("test()")
-        return read_hypothesis(self.estimates, statements).test(self.estimates.covariance)
+        linear = statements.untransformed(self.estimates.user.general_solution)
+        return read_hypothesis(self.estimates, linear).test(self.estimates.covariance)
 
     def confidence_region(self, what: Any, level: float = 0.95) -> ConfidenceRegion:
         """The ellipsoid that covers all the functions in `what` at once."""
@@ -244,8 +307,10 @@ class Fit(Summarised):
         check_probability("level", level)
         formula, described = " ".join(getattr(self, "formula", "").split()), self.describe()
         title = f"{self.model_name}: {shortened(formula, 300)}" if formula else self.model_name
-        if self.covariance_kind != "classical":
-            described.facts.append(f"Standard errors: {self.covariance_kind}")
-        names = self.estimates.names
-        grid = estimate_grid("term", names, self.coef_columns(level), level) if names else None
-        return Summary(title, described.facts, grid, described.statistics, [*described.notes, *self.notes])
+        facts, names, scales = list(described.facts), self.estimates.names, self.scales()
+        if scales is not None and scales.linear.note:
+            facts.append(f"Coefficients are effects on {scales.linear.quantity}")
+        facts += covariance_facts(self.covariance_kind)
+        folds = large_terms(self.term_columns())
+        grid = estimate_grid("term", names, self.coef_columns(level), level, folds) if names else None
+        return Summary(title, facts, grid, described.statistics, [*described.notes, *self.notes])

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from betahat.arrays import Array, series, table
+from betahat.arrays import Array, series
 from betahat.data.columns import Column
 from betahat.data.source import Source
 from betahat.data.table import reduce_chunk
@@ -23,11 +23,14 @@ from betahat.inference.means.averaging import Margins, margins_of
 from betahat.inference.means.means import Means
 from betahat.inference.means.reference_grid import ReferenceGrid, as_names
 from betahat.inference.prediction import COLUMNS, NewError, Predictor, new_rows
-from betahat.inference.scales import Scale, response_scale
+from betahat.inference.scales import Scale, Scales
+from betahat.inference.smearing import smeared
+from betahat.inference.tables import columns_by_term, prediction_table
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.rows import Block
 from betahat.models.base.fit import Fit
 from betahat.models.base.protocols import Description, statistic_lines
+from betahat.present.terms import TermColumns
 from betahat.runtime.threads import add
 
 if TYPE_CHECKING:
@@ -42,9 +45,6 @@ class FormulaFit(Fit):
 
     design: Design
     """The formula bound to the data: the columns' definitions, and the rows if the fit still has them."""
-
-    usual_scale: ClassVar[str] = "link"
-    """The scale that `predict` uses by default."""
 
     @property
     def formula(self) -> str:
@@ -96,13 +96,24 @@ class FormulaFit(Fit):
 
         return pd.DataFrame(self.design.raw_matrix().T, self.design.index(), self.coef_index.rename(None), copy=False)
 
-    def response_scale(self) -> Scale | None:
-        """The way back from the linear predictor to the response; None where they are on one scale."""
-        return response_scale(self.design.plan.responses[0])
+    def scales(self) -> Scales:
+        """The scales of the linear predictor and of the response. A model with a link adds its family."""
+        return Scales(self.design.schema)
 
-    def _scale(self, scale: str | None) -> Scale | None:
-        check_choice("scale", scale, ("link", "response", None))
-        return self.response_scale() if scale == "response" else None
+    def term_columns(self) -> list[TermColumns]:
+        """Which coefficients belong to each term."""
+        return columns_by_term(self.design.schema.layout)
+
+    def _prediction_scale(self, scale: str | None, of_new_row: bool) -> Scale:
+        check_choice("scale", scale, ("link", "response", "mean", None))
+        scales = self.scales()
+        if scale != "mean":
+            return scales.named(scale)
+        if not scales.is_transformed and not scales.quantiles:
+            return scales.response
+        if not scales.has_additive_errors:
+            self.refuse('scale="mean"', "errors that add to the transformed response, as those of lm() do")
+        return smeared(scales.response, self.design, self.block_residuals, of_new_row)
 
     def new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
         """The spread of a new row's own error, and `source` with any columns that it needs."""
@@ -124,7 +135,7 @@ class FormulaFit(Fit):
             source = new_rows(new, plan.predictor_names, plain, fitted)
         if interval == "prediction":
             error, source = self.new_error(source, weights)
-        back = self._scale(scale or self.usual_scale)
+        back = self._prediction_scale(scale, interval == "prediction")
         return Predictor(self.design.schema, self.estimates, level if interval else None, error, back), source
 
     def predict(
@@ -137,8 +148,21 @@ class FormulaFit(Fit):
     ) -> Any:
         """Predictions for `new` rows, or for those fitted: NaN where a row is incomplete or not estimable.
 
-        With `interval` ("confidence" or "prediction") the result is a table. `scale="response"` undoes a link, or a
-        transform such as log(y), where it gives medians; `scale="link"` keeps to the linear scale.
+        Parameters
+        ----------
+        new
+            A table, a file, a dict of columns or single values, or a list of dicts.
+        interval
+            "confidence" for the limits of the prediction itself, or "prediction" for those of a new row's response.
+            With either, the result is a table and not a Series.
+        level
+            The confidence level.
+        weights
+            The new rows' weights, which a prediction interval after a weighted fit needs.
+        scale
+            By default that of the fitted values. "link" keeps to the linear predictor. "response" undoes the link and
+            then a transform such as log(y), where it gives medians. "mean" gives the mean of y instead, by Duan's
+            smearing.
         """
         predictor, source = self.predictor(new, interval, level, weights, scale)
         if source is None:
@@ -152,7 +176,7 @@ class FormulaFit(Fit):
         if interval is None:
             return series(rows[0], index, "estimate", copy=False)
         warn_of_undefined(self.estimates.covariance, rows[0], rows[1])
-        return table(dict(zip(COLUMNS, rows, strict=True)), index)
+        return prediction_table(rows, index, predictor.scale, interval, level, self.covariance_kind)
 
     def predict_in_batches(
         self, new: Any, interval: str | None, level: float, weights: str | None, scale: str | None, keep: Sequence[str]
@@ -177,21 +201,54 @@ class FormulaFit(Fit):
         by: str | Sequence[str] | None = None,
         at: Mapping[str, Any] | None = None,
         weights: str = "equal",
-        scale: str = "link",
+        scale: str | None = "link",
     ) -> Means:
-        """Estimated marginal means of `factors` within each level of `by`, with covariates at their means or `at`."""
-        within, shown = as_names(by), as_names(factors)
+        """Estimated marginal means: the model's predictions, averaged over the factors that are not named.
+
+        Parameters
+        ----------
+        factors
+            The variables whose levels get a mean each.
+        by
+            Variables within whose levels the means are compared.
+        at
+            Values of covariates, which are otherwise at their means, or the levels of factors to use.
+        weights
+            "equal", or "proportional" to the rows at the levels that are averaged over.
+        scale
+            "link" for the linear scale. "response" undoes the link and then the response's transform, and turns
+            contrasts on a log or logit scale into ratios. None undoes only the link.
+
+        Examples
+        --------
+        >>> bh.lm("log(y) ~ dose * sex", trial).means("dose", by="sex", scale="response").pairs()
+        """
+        check_choice("scale", scale, ("link", "response", None))
+        within, shown, scales = as_names(by), as_names(factors), self.scales()
         grid = ReferenceGrid(self.design.schema, self.margins(), (*within, *shown), at, weights)
-        title = f"Marginal means of {self.design.plan.response_label}"
-        return Means(grid.means(self.estimates), grid.cells, shown, within, title, self._scale(scale))
+        back, ratio = scales.named(scale), scales.ratio if scale == "response" else None
+        return Means(grid.means(self.estimates), grid.cells, shown, within, scales.linear, back, ratio, grid.facts)
 
     def slopes(
         self, x: str, by: str | Sequence[str] | None = None, at: Mapping[str, Any] | None = None, weights: str = "equal"
     ) -> Means:
-        """The slope of the linear predictor in `x`, for each level of `by`. Contrasts compare these levels."""
-        grid = ReferenceGrid(self.design.schema, self.margins(), as_names(by), at, weights)
-        title = f"Slopes of {self.design.plan.response_label} in {x}"
-        return Means(grid.slopes(self.estimates, x), grid.cells, as_names(by), (), title)
+        """The derivative of the linear predictor by a covariate, on the same grid as `means`.
+
+        Parameters
+        ----------
+        x
+            The covariate.
+        by
+            The variables whose levels get a slope each. Contrasts compare these levels.
+        at, weights
+            As for `means`.
+        """
+        grid, linear = (
+            ReferenceGrid(self.design.schema, self.margins(), as_names(by), at, weights),
+            self.scales().linear,
+        )
+        functions = grid.slopes(self.estimates, x)
+        return Means(functions, grid.cells, as_names(by), (), linear, linear, None, grid.facts, x)
 
     def anova(self, type: int = 2) -> pd.DataFrame:
         """A Wald test for each term, of type 1, 2 or 3."""

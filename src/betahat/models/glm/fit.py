@@ -16,7 +16,7 @@ from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import Test, t_critical
 from betahat.inference.estimates import Estimates
 from betahat.inference.sandwich.scores import Scores
-from betahat.inference.scales import Scale
+from betahat.inference.scales import Scales
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.rows import Block, Rows
 from betahat.models.base.diagnostics import Diagnostics
@@ -61,7 +61,6 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
     _separation_note: str
 
     saved_as: ClassVar[str] = "glm"
-    usual_scale: ClassVar[str] = "response"
 
     @property
     def family(self) -> str:
@@ -135,9 +134,8 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
         """Each residual over its standard deviation at dispersion 1."""
         return self.per_row(self.design.collect(lambda block: self._row_parts(block)[2]), "pearson_residual")
 
-    def response_scale(self) -> Scale:
-        link = self._outcome.family.link
-        return Scale(link.inverse, link.slope)
+    def scales(self) -> Scales:
+        return Scales(self.design.schema, self._outcome.family)
 
     def weighted_cholesky(self) -> Cholesky:
         return self._factor

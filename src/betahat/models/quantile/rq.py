@@ -18,6 +18,7 @@ from betahat.errors import BetahatError
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
 from betahat.inference.sandwich.scores import Scores
+from betahat.inference.scales import Scales
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.matrices import resolved
 from betahat.linalg.rows import Block, Rows
@@ -65,6 +66,9 @@ class QuantileFit(FormulaFit):
     @property
     def model_name(self) -> str:
         return f"Quantile regression (tau = {self.tau:g})"
+
+    def scales(self) -> Scales:
+        return Scales(self.design.schema, quantiles=True)
 
     def statistics(self) -> dict[str, float]:
         return {"objective": self.objective}
