@@ -1,6 +1,7 @@
 """The package as a whole: its layers, its imports, and its manners in other people's programs."""
 
 import ast
+import graphlib
 import pickle
 import re
 import subprocess
@@ -45,6 +46,21 @@ def test_imports_run_one_way():
             }
     assert len(uses) > 40
     assert [(part, used) for part, used in sorted(uses) if layer[used] >= layer[part]] == []
+
+
+def module_name(path):
+    return ".".join(("betahat", *path.relative_to(PACKAGE).with_suffix("").parts)).removesuffix(".__init__")
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions, and those for type checking alone, count too."""
+    paths, uses = {module_name(path): path for path in PACKAGE.rglob("*.py")}, {}
+    for name, path in paths.items():
+        imports = [n for n in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if isinstance(n, ast.ImportFrom)]
+        named = {each for node in imports for each in (node.module, *(f"{node.module}.{a.name}" for a in node.names))}
+        uses[name] = named & paths.keys() - {name}
+    assert sum(map(len, uses.values())) > 500
+    graphlib.TopologicalSorter(uses).prepare()  # raises a CycleError that lists the circle
 
 
 def test_every_public_name_is_in_the_reference():

@@ -12,9 +12,13 @@ from betahat.arrays import Array, places_in
 from betahat.data.columns import Categories, as_categories, concatenate
 from betahat.linalg.grouping import cell_codes, membership
 
+_LEAST_BACKLOG = 2**19  # a speed threshold: cells that may wait before the parts are merged
+
 
 @dataclass(frozen=True)
 class Cells:
+    """Sums by cell, in parts from several blocks of rows. A cell may occur in more than one part until `total`."""
+
     ways: list[list[Categories]]
     """For each factor, its level in each cell of each part."""
     parts: list[Any]
@@ -33,7 +37,7 @@ class Cells:
         joined = Cells([a + b for a, b in zip(self.ways, other.ways, strict=True)], self.parts + other.parts)
         waiting = sum(part.shape[0] for part in joined.parts[1:])
         # Settling only when the backlog has grown keeps both the time and the memory linear in the cells.
-        return joined._settled() if waiting > max(4 * joined.parts[0].shape[0], 2**19) else joined
+        return joined._settled() if waiting > max(4 * joined.parts[0].shape[0], _LEAST_BACKLOG) else joined
 
     def __reduce__(self) -> tuple[object, ...]:
         settled = self._settled()
@@ -52,4 +56,5 @@ class Cells:
         return Cells.of(list(map(concatenate, self.ways)), grouped)
 
     def total(self) -> Any:
+        """The sums, with one row for each occupied cell."""
         return self._settled().parts[0]

@@ -1,4 +1,4 @@
-"""The triangular factor of a design, its rank and its null space, to the accuracy of a QR decomposition.
+"""The Cholesky factor of a design, its rank and its null space, to the accuracy of a QR decomposition.
 
 Cholesky of the Gram matrix is kept for every column where cancellation is provably mild. Any other column is
 replaced by its residual on the earlier ones, computed from the rows, and the factor is taken again. This is
@@ -27,13 +27,24 @@ from betahat.runtime.threads import fold
 
 Weigh = Callable[[Block], Array | None]
 
+# A column's *growth* is the size of the terms that cancel in its residual on the earlier columns, over that residual's
+# length. Arithmetic on the Gram matrix has relative errors of 2⁻⁵³ times its square.
 MILD_GROWTH = 128.0
-"""The cancellation up to which cross-products of the columns as they stand keep about 12 digits."""
-_MILD_AMONG_LEVELS = 2.0**13  # the intercept alone has the growth √(2n / rows of the reference level)
-_SMALL_PROBLEM = 2**15
-UNRESOLVED = 2.0**15  # cancellation beyond which a pivot from the Gram matrix may be mere rounding
+"""The growth up to which cross-products of the columns as they stand keep about 12 digits."""
+_MILD_AMONG_LEVELS = 2.0**13
+"""The same beside a large factor, where the intercept alone has the growth √(2n / rows of the reference level)."""
+_SMALL_GROWTH = 16.0
+"""The growth allowed in a small problem, where all the digits come cheaply."""
+UNRESOLVED = 2.0**15
+"""The growth beyond which a pivot from the Gram matrix may be mere rounding."""
+_WHOLE_NUMBER = 1e-7
+"""How near to whole numbers a null vector must be for an exact check of them to be worth trying."""
 _MOST_PASSES = 12
-_RUN_VALUES = 2**16
+
+# Speed thresholds.
+_SMALL_PROBLEM = 2**15  # values in the design
+_RUN_VALUES = 2**16  # values whose temporary arrays stay in cache
+
 _NONE = np.empty(0, np.intp)
 
 
@@ -45,7 +56,7 @@ def is_small(rows: int, columns: int) -> bool:
 def growth_limit(rows: int, columns: int) -> float:
     """The cancellation up to which the Gram matrix is trusted: relative errors are 2⁻⁵³ times its square."""
     # The last dummy column of a balanced factor has the growth 2√levels by itself.
-    return 16.0 if is_small(rows, columns) else max(MILD_GROWTH, 4 * math.sqrt(min(columns, MAX_COLUMNS)))
+    return _SMALL_GROWTH if is_small(rows, columns) else max(MILD_GROWTH, 4 * math.sqrt(min(columns, MAX_COLUMNS)))
 
 
 @dataclass(slots=True)
@@ -70,7 +81,7 @@ class Cholesky:
     norms: Array
     """The columns' weighted lengths."""
     growth: float
-    """The worst cancellation in any column's residual on the earlier ones."""
+    """The largest growth of any column: a condition number that ignores the columns' units."""
 
     @property
     def rank(self) -> int:
@@ -116,6 +127,7 @@ class Cholesky:
 
 
 def prior_weights(block: Block) -> Array | None:
+    """The weights that the user gave, as against a model's working weights."""
     return block.weights
 
 
@@ -215,7 +227,7 @@ def _down_columns(matrix: Array, scales: Array, measure: Callable[[Array, Array]
 
 
 class _Attempt:
-    """What the Gram matrix of one basis tells."""
+    """The Cholesky factor of one basis's Gram matrix, with bounds that tell which of its columns can be trusted."""
 
     def __init__(self, basis: _Basis, tolerance: Array) -> None:
         self.basis = basis
@@ -269,7 +281,7 @@ class _Attempt:
             return
         null = self.null[:, suspects]
         rounded = null.round() * whole[:, None] + 0.0
-        proven = (np.abs(null - rounded) <= 1e-7).all(axis=0) & ~(self.basis.gram @ rounded)[whole].any(axis=0)
+        proven = (np.abs(null - rounded) <= _WHOLE_NUMBER).all(axis=0) & ~(self.basis.gram @ rounded)[whole].any(axis=0)
         chosen = suspects[proven]
         self.null[:, chosen], self.residual_bounds[chosen], self.solve_error[chosen] = rounded[:, proven], 0, 0
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import accumulate, combinations_with_replacement
 from typing import Any
 
@@ -16,9 +15,10 @@ from betahat.linalg.bordered import Arrowhead, Symmetric
 from betahat.linalg.panels import symmetric_form
 from betahat.linalg.products import cross_product, mixed_product
 
-_SPARSE_ROWS = 12_000
-_FEW_ROWS = 7
-_TINY_WORK = 2**17
+# Speed thresholds.
+_SPARSE_ROWS = 12_000  # from which a sparse product repays its set-up
+_FEW_ROWS = 7  # up to which Gram matrices within groups are summed entry by entry
+_LARGE_TABLE = 2**17  # cells from which a table is copied by slices
 _BATCH_VALUES = 2**18
 
 
@@ -26,6 +26,7 @@ def grouped_sums(codes: Array, size: int, rows: Sequence[Array] | Array, weights
     """For each of `rows`, its weighted sum within each code: len(rows) x size. Codes must lie in `range(size)`."""
     count, height = len(codes), len(rows)
     if isinstance(rows, np.ndarray) and size * (12 + height) <= 16 * height:
+        # With few groups, a dense product with their indicators is quickest.
         indicators = (codes == np.arange(size)[:, None]).astype(np.float64)
         if weights is not None:
             indicators *= weights
@@ -47,12 +48,7 @@ def membership(codes: Array, size: int, weights: Array | None = None) -> Any:
     from scipy.sparse import csc_array
 
     entries = np.ones(len(codes)) if weights is None else np.asarray(weights, np.float64)
-    return csc_array((entries, np.ascontiguousarray(codes, np.intp), _counting(len(codes) + 1)), (size, len(codes)))
-
-
-@lru_cache(maxsize=4)
-def _counting(count: int) -> Array:
-    return np.arange(count)
+    return csc_array((entries, np.ascontiguousarray(codes, np.intp), np.arange(len(codes) + 1)), (size, len(codes)))
 
 
 def equal_sized_groups(codes: Array, count: int, width: int) -> Iterator[tuple[Array, Array]]:
@@ -80,9 +76,6 @@ def sort_by_code(codes: Array, count: int) -> Array:
 def grouped_grams(codes: Array, count: int, rows: Array, weights: Array | None = None) -> Array:
     """The Gram matrix of `rows` within each code: k x k x count."""
     height = len(rows)
-    if height * height * len(codes) * (count + 8) <= _TINY_WORK:
-        products = (rows[:, None] * (rows if weights is None else rows * weights)).reshape(height * height, len(codes))
-        return np.asarray(products.dot(np.eye(count).take(codes, axis=0)).reshape(height, height, count))
     if height <= _FEW_ROWS:
         grams = np.empty((height, height, count))
         for i, row in enumerate(rows):
@@ -130,7 +123,7 @@ def group_starts(groups: Sequence[Group], sizes: Sequence[int]) -> list[int]:
 
 def _place(matrix: Array, rows: Array, columns: Array, table: Array) -> None:
     """`matrix[rows, columns] = table`, by whole runs of columns where the table crosses two large factors."""
-    if table.size > _TINY_WORK and rows.size * columns.size == table.size == math.prod(table.shape[-2:]):
+    if table.size > _LARGE_TABLE and rows.size * columns.size == table.size == math.prod(table.shape[-2:]):
         used = columns.ravel()[(spare := int(columns.item(0) < 0)) :]
         if rows.size > 1 and len(used) > 1 and used[0] >= 0 and (np.diff(used) == 1).all():
             square = table.reshape(table.shape[-2:])

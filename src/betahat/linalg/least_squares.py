@@ -16,7 +16,12 @@ from betahat.linalg.matrices import ExtendedMatrix
 from betahat.linalg.panels import principal, take_columns
 from betahat.linalg.rows import Block, Rows
 
-_PLAIN_REFINEMENT = 2.0**14  # cancellation up to which float64 residuals keep 12 digits
+_PLAIN_REFINEMENT = 2.0**14
+"""The cancellation up to which float64 residuals keep 12 digits."""
+_SAFE_SQUARES = 1e-280, 1e280
+"""Between these, a sum of squares has neither underflowed nor overflowed."""
+_EXTENDED_EPS = 2.0**-72
+"""The precision of `ExtendedMatrix`'s products."""
 _MOST_STEPS = 10
 
 
@@ -44,6 +49,8 @@ class Moments:
 
 @dataclass(slots=True)
 class Solution:
+    """Least-squares coefficients, with bounds on their rounding error."""
+
     coef: Array
     low: Array | None
     """What rounding took from `coef`, after refinement in extended precision."""
@@ -57,6 +64,7 @@ class Solution:
 
 
 def length(vector: Array) -> float:
+    """The Euclidean length, safe where the squares would overflow or vanish."""
     return float(dnrm2(vector)) if len(vector) else 0.0
 
 
@@ -71,7 +79,7 @@ def solve(
     coef = factor.root @ effects
     size = math.hypot(length(effects), length(coef * factor.norms))
     limit = growth_limit(rows.count, len(coef))
-    representable = 1e-280 < square < 1e280
+    representable = _SAFE_SQUARES[0] < square < _SAFE_SQUARES[1]
     if representable:
         residual = math.sqrt(max(square - effects.dot(effects), 0))
         size = math.hypot(size, residual)
@@ -93,7 +101,7 @@ def solve(
         gradient, left = _residual_products(rows, refined, unit, exact)
         step = factor.half_solve(gradient)
         refined = refined + DoubleDouble(factor.root @ step)
-        if rate * length(step) <= (2.0**-72 if exact else EPS):
+        if rate * length(step) <= (_EXTENDED_EPS if exact else EPS):
             break
     residual = unit * math.sqrt(max(left - step @ step, 0))
     coef = refined.high * unit

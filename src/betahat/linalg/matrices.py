@@ -22,7 +22,9 @@ from betahat.linalg.products import combine, cross_product, mixed_product
 from betahat.runtime.memory import require_memory
 
 _FEW_COLUMNS = 48
+"""A speed threshold: up to so many columns, rotating the rows beats a table of the levels' products."""
 _MILD_CANCELLATION = 2.0**14
+"""The terms of a quadratic form may exceed their sum so many times before fewer than 12 digits are left."""
 
 
 class QuadraticForm:
@@ -87,15 +89,19 @@ class Matrix(ABC):
         return csr_array(self.grouped(weights, codes, count).T)
 
     def row(self, place: int) -> Array:
+        """One row of Z."""
         return self.take(slice(place, place + 1)).dense()[:, 0]
 
     def quadratic(self, form: QuadraticForm) -> Array:
+        """‖z'root‖² for each row z."""
         rotated = self.times(form.root)
         squares: Array = np.einsum("ij,ij->j", rotated, rotated)
         return squares
 
 
 class DenseMatrix(Matrix):
+    """A design whose columns are all written out."""
+
     def __init__(self, values: Array) -> None:
         self.values = values
 

@@ -13,7 +13,8 @@ from betahat.linalg.grouping import grouped_sums
 from betahat.linalg.matrices import Matrix
 from betahat.linalg.products import cross_product
 
-_SMALL_MATRIX = 250_000
+# Speed thresholds.
+_SMALL_MATRIX = 250_000  # entries up to which a dense matrix is quicker than its blocks
 _BLOCK_VALUES = 2**20
 
 
@@ -28,9 +29,11 @@ class RotatedRows:
     """Its value, and then the other coordinates."""
 
     def squares(self) -> Array:
+        """Each row's squared length: its leverage, before weighting."""
         return np.asarray(np.einsum("ij,ij->j", self.values, self.values))
 
     def gram(self, weights: Array) -> Arrowhead:
+        """The weighted Gram matrix of the rows."""
         sums = grouped_sums(self.places, len(self.root.columns), self.values, self.values[0] * weights)
         panel = np.concatenate([sums[1:].T, cross_product(self.values[1:], weights)])
         return Arrowhead(self.root.columns, sums[0], self.root.rest, panel)
@@ -44,6 +47,8 @@ class RotatedRows:
 
 @dataclass(frozen=True)
 class Rotation:
+    """Takes blocks of rows to the orthonormal coordinates of a bordered `root`."""
+
     root: Bordered
     with_places: Array
 

@@ -1,19 +1,25 @@
-"""Factorisations of small matrices, through LAPACK directly."""
+"""Cholesky and QR decompositions of matrices that may be singular."""
 
 from __future__ import annotations
 
 import numpy as np
+import scipy.linalg
 from scipy.linalg import blas, lapack
 
 from betahat.arrays import Array
 from betahat.linalg.bordered import Arrowhead, Bordered, Operator, Symmetric, check_dense
 from betahat.runtime.threads import blas_threads_for, fold, in_threads
 
-_BLOCK = 64  # columns of workspace that let LAPACK use its blocked algorithms
-_FEW_COLUMNS = 24
-_RUN_WORK = 2**27
-_STRIP = 192
-_BELOW = np.tri(_BLOCK, k=-1, dtype=bool)
+# Speed thresholds.
+_WORKSPACE = 64  # columns of workspace that let LAPACK use its blocked algorithms
+_RUN_WORK = 2**27  # multiplications that are worth a thread
+_STRIP = 192  # columns of a triangle that are multiplied at once
+
+# Tolerances.
+PIVOT_TOLERANCE = 1e-7
+"""A pivot this small, against its column's length, is the rounding in a Gram matrix: its square is about 2⁻⁴⁶."""
+_DEPENDENT = 1e-9
+"""A QR pivot this small, for columns whose largest entry is 1, shows a column that the others span."""
 
 
 def cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
@@ -42,15 +48,7 @@ def _cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
     factor, kept, bad = _up_to_bad_pivot(gram, floors)
     if bad == size:
         return factor, kept
-    if size <= _FEW_COLUMNS:
-        # A huge pivot takes a column's effect on the later ones away, and leaves its part along the earlier ones.
-        gram, floors, kept = gram.copy(), floors.copy(), np.ones(size, bool)
-        while bad < size and kept[bad]:
-            gram[bad, bad], floors[bad], kept[bad] = 1e308, 0, False
-            factor, _, bad = _up_to_bad_pivot(gram, floors)
-        kept[bad:] = False
-        return factor[kept], kept
-    if not (gram.diagonal() > floors * floors).any():
+    if size == 1 or not (gram.diagonal() > floors * floors).any():
         return np.zeros((0, size)), np.zeros(size, bool)
     # Cutting at the first bad pivot is quickest for a few of them; halving bounds the work for many.
     half = max(bad, size // 2)
@@ -131,7 +129,7 @@ def _bordered_factors(gram: Arrowhead, floors: Array) -> tuple[Bordered, Array, 
     return factor, kept, root
 
 
-def solve_definite(matrix: Symmetric, right: Array, tolerance: float = 1e-7) -> tuple[Array, bool]:
+def solve_definite(matrix: Symmetric, right: Array, tolerance: float = PIVOT_TOLERANCE) -> tuple[Array, bool]:
     """Solve a symmetric system, and tell whether it was positive definite. Unknowns without a pivot get 0."""
     floors = tolerance * np.sqrt(np.abs(matrix.diagonal()))
     if isinstance(matrix, Arrowhead):
@@ -155,55 +153,40 @@ def _solve_dense(matrix: Array, right: Array, floors: Array) -> tuple[Array, boo
 
 
 def invert_upper(triangle: Array) -> Array:
+    """The inverse of an upper triangular matrix."""
     with blas_threads_for(len(triangle)):
         inverse: Array = lapack.dtrtri(triangle)[0] if len(triangle) else triangle
     return inverse
 
 
 def symmetric_eigen(matrix: Array) -> tuple[Array, Array]:
-    """As `numpy.linalg.eigh`, in half the time for a small matrix. It gives NaN where that raises."""
+    """The eigenvalues, in rising order, and eigenvectors. Unlike `numpy.linalg.eigh`, it lets NaN pass through."""
     with blas_threads_for(len(matrix)):
         values, vectors, _ = lapack.dsyevd(matrix) if len(matrix) else (np.empty(0), matrix, 0)
     return values, vectors
 
 
 def solve_upper_transposed(triangle: Array, right: Array) -> Array:
+    """The solution x of triangle' x = right."""
     solution: Array = blas.dtrsv(triangle, right, trans=1) if len(right) else right
     return solution
 
 
 def qr(columns: Array, mode: str = "economic", pivoting: bool = False) -> tuple[Array, ...]:
-    """As `scipy.linalg.qr`, whose own checks cost more than a small factorisation."""
-    (height, width), full = columns.shape, mode == "full"
-    size = height if full else min(height, width)
+    """`scipy.linalg.qr`, refused where Q would be beyond the limit for dense matrices."""
+    size = len(columns) if mode == "full" else min(columns.shape)
     check_dense(size)
-    if not columns.size:
-        return (np.eye(height, size), np.zeros((size, width)), np.arange(width))[: 2 + pivoting]
     with blas_threads_for(size):
-        if pivoting:
-            packed, order, reflectors, _, _ = lapack.dgeqp3(columns, lwork=_BLOCK * (width + 2))
-        else:
-            packed, reflectors, _, _ = lapack.dgeqrf(columns, lwork=_BLOCK * width)
-        frame = np.zeros((height, size), order="F")
-        frame[:, :width] = packed[:, :size]
-        basis = lapack.dorgqr(frame, reflectors, lwork=_BLOCK * size, overwrite_a=1)[0]
-    triangle = _upper(packed[:size])
-    return (basis, triangle, order - 1) if pivoting else (basis, triangle)
-
-
-def _upper(packed: Array) -> Array:
-    height, width = packed.shape
-    below = _BELOW[:height, :width] if max(height, width) <= _BLOCK else np.tri(height, width, -1, bool)
-    return np.where(below, 0.0, packed)
+        return tuple(scipy.linalg.qr(columns, mode=mode, pivoting=pivoting, check_finite=False))
 
 
 def triangle_of(columns: Array) -> Array:
-    """R alone, with no more rows than columns."""
+    """The R of a QR decomposition, with no more rows than columns."""
     if not columns.size:
         return np.zeros((0, columns.shape[1]))
     with blas_threads_for(columns.shape[1]):
-        packed: Array = lapack.dgeqrf(columns, lwork=_BLOCK * columns.shape[1])[0]
-    return _upper(packed[: columns.shape[1]])
+        packed: Array = lapack.dgeqrf(columns, lwork=_WORKSPACE * columns.shape[1])[0]
+    return np.triu(packed[: columns.shape[1]])
 
 
 def residual_square(columns: Array) -> float:
@@ -212,7 +195,7 @@ def residual_square(columns: Array) -> float:
     return float(lapack.dgeqrf(columns)[0][last, last]) ** 2
 
 
-def orthonormal_basis(columns: Array, tolerance: float = 1e-9, complement: bool = True) -> tuple[Array, Array]:
+def orthonormal_basis(columns: Array, tolerance: float = _DEPENDENT, complement: bool = True) -> tuple[Array, Array]:
     """An orthonormal basis of the span of `columns`, and of its `complement`."""
     if not columns.size:
         return np.zeros((len(columns), 0)), np.eye(len(columns), len(columns) if complement else 0)
