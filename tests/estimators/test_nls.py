@@ -5,6 +5,7 @@ import pytest
 from estimators.trial_data import trial
 from numpy import linspace
 from numpy.testing import assert_allclose
+from scipy import stats
 from scipy.optimize import least_squares
 
 import betahat as bh
@@ -79,6 +80,65 @@ def test_an_exact_curve_is_recovered():
     x = linspace(0, 3, 10)
     fit = bh.nls("y ~ a * exp(b * x)", {"x": x, "y": 2 * np.exp(-x)}, start={"a": 1, "b": 0})
     assert_allclose([*fit.coef, fit.sigma], [2, -1, 0], atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    "curve", ["a / (1 + (m / x)^h)", "a * (x / m)^h / (1 + (x / m)^h)", "a / (1 + exp(h * (log(m) - log(x))))"]
+)
+def test_infinite_intermediate_values_do_no_harm(curve):
+    data, start = {"x": [0, 0.2, 1, 2, 5, 20, 90], "y": [0.4, 9, 26, 33, 52, 71, 90]}, {"a": 80, "m": 2, "h": 0.7}
+    fit = bh.nls(f"y ~ {curve}", data, start=start)
+    near = bh.nls("y ~ a * x^h / (m^h + x^h)", {**data, "x": [1e-40, *data["x"][1:]]}, start=start)
+    assert_allclose([fit.coef, fit.se], [near.coef, near.se], rtol=1e-7)
+    assert_allclose(fit.predict({"x": [0]}, "confidence"), 0, atol=1e-12)
+
+
+ASSAY = {"x": [0.02, 0.06, 0.11, 0.22, 0.56, 1.1], "y": [61, 102, 131, 155, 196, 203], "w": [1, 2, 1, 3, 1, 2]}
+
+
+def test_profile_limits_raise_the_sum_of_squares_by_t_squared():
+    fit = bh.nls("y ~ a * x / (b + x)", ASSAY, start={"a": 200, "b": 0.1}, weights="w")
+    for name, other in ("ab", "ba"):
+        for limit in fit.profile_intervals(0.9).loc[name]:
+            held = bh.nls(fit.formula, {**ASSAY, name: [limit] * 6}, start={other: fit.coef[other]}, weights="w")
+            assert (held.rss - fit.rss) / fit.sigma**2 == pytest.approx(stats.t.ppf(0.95, 4) ** 2, rel=1e-6)
+
+
+def test_a_profile_that_levels_off_has_an_infinite_limit():
+    data = {"x": [1, 2, 3, 4, 5, 6], "y": [1.3, 1.7, 3.2, 3.6, 4.9, 5.2]}
+    limits = bh.nls("y ~ a * x / (b + x)", data, start={"a": 20, "b": 20}).profile_intervals()
+    assert (limits.lower > 0).all() and (limits.upper == np.inf).all()
+
+
+@pytest.mark.parametrize("terms", [("0 + x", "a * x"), ("x", "a + b * x")])
+def test_profiles_and_f_tests_of_linear_models_equal_lm(terms):
+    line, large = bh.lm(f"y ~ {terms[0]}", ASSAY), bh.lm("y ~ x + w", ASSAY)
+    fit = bh.nls(f"y ~ {terms[1]}", ASSAY, start=dict.fromkeys("ab"[: line.rank], 1))
+    wide = bh.nls("y ~ a + b * x + c * w", ASSAY, start=dict.fromkeys("abc", 1))
+    assert_allclose(fit.profile_intervals(), line.table()[["lower", "upper"]], rtol=1e-6)
+    ours, theirs = bh.compare(wide, fit), bh.compare(line, large)
+    assert ours.df == theirs.df and ours.p_value == pytest.approx(theirs.p_value)
+
+
+def test_comparisons_that_make_no_sense_are_refused():
+    curve = bh.nls("y ~ a * x / (b + x)", ASSAY, start={"a": 200, "b": 0.1})
+    for formula, names, options, message in [
+        ("y ~ a + b * x", "ab", {}, "equally many"),
+        ("y ~ a * x", "a", {"weights": "w"}, "differ in their rows"),
+        ("y ~ a + b * x + c * w", "abc", {}, "not nested"),
+    ]:
+        with pytest.raises(bh.BetahatError, match=message):
+            bh.compare(curve, bh.nls(formula, ASSAY, start=dict.fromkeys(names, 1), **options))
+
+
+def test_plot_fit_draws_a_curve_for_each_level():
+    fit = bh.nls('size ~ (a + c * (g == "b")) * exp(b * x) + k * w', trial(), start=dict.fromkeys("abck", 1))
+    lines = [
+        line for line in fit.plot_fit("x").axes[0].lines if line.get_linewidth() > 1.5 and len(line.get_xdata()) > 99
+    ]
+    grid, drawn = lines[1].get_data()
+    assert len(lines) == 3
+    assert_allclose(drawn, fit.predict({"x": grid, "g": ["b"] * len(grid), "w": np.full(len(grid), 1.5)}))
 
 
 def test_no_finite_minimum_is_an_error():

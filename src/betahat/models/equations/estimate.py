@@ -13,7 +13,7 @@ import numpy as np
 from betahat.arrays import Array, row_norms
 from betahat.data.opening import open_source
 from betahat.data.table import Table
-from betahat.errors import BetahatError, DataError, listing, suggestion
+from betahat.errors import BetahatError, DataError, listing
 from betahat.inference.covariance import Covariance, unit_rows
 from betahat.inference.estimates import Estimates
 from betahat.inference.sandwich.scores import Scores
@@ -22,6 +22,7 @@ from betahat.linalg.rows import HeldRows
 from betahat.models.base.fit import Fit
 from betahat.models.equations.minimum import minimise
 from betahat.models.equations.objective import Objective
+from betahat.models.equations.parameters import named_start, read_bounds
 from betahat.models.equations.root import RootFinder
 
 if TYPE_CHECKING:
@@ -93,7 +94,10 @@ class UserFunction:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class EquationFit(Fit):
+    """An M- or Z-estimate with its sandwich covariance A⁻¹BA⁻ᵀ / n."""
+
     iterations: int
+    """The number of steps that the search took."""
     objective: float | None
     """The mean loss of an M-estimate."""
     _function: UserFunction
@@ -154,18 +158,6 @@ class EquationFit(Fit):
         return {} if self.objective is None else {"mean_loss": self.objective}
 
 
-def named_start(start: Any) -> tuple[tuple[str, ...], Array]:
-    """The parameters' names and first values. A dict or a Series gives the names."""
-    named = dict(start) if hasattr(start, "keys") else None
-    try:
-        values = np.array(start if named is None else list(named.values()), np.float64, ndmin=1)
-    except (TypeError, ValueError):
-        values = np.empty(0)
-    if values.ndim != 1 or not len(values) or not np.isfinite(values).all():
-        raise BetahatError(f'start={start!r} must hold a finite number for each parameter, as in {{"a": 1, "b": 0.5}}.')
-    return tuple(map(str, named or (f"theta{j + 1}" for j in range(len(values))))), values
-
-
 def _fit(
     names: tuple[str, ...], point: Array, influence: Array | None, note: str, count: int, **fields: Any
 ) -> EquationFit:
@@ -193,9 +185,25 @@ def z_estimate(
     *,
     jacobian: Callable[[Array, Any], Any] | None = None,
 ) -> EquationFit:
-    """Solve mean `psi(theta, data)` = 0, where `psi` gives an n x k array. A dict `start` names the parameters.
+    """Solve the estimating equations mean `psi(theta, data)` = 0, with the sandwich covariance.
 
-    `jacobian(theta, data)` gives the mean derivative, k x k with a row for each equation, or each row's, n x k x k.
+    Parameters
+    ----------
+    psi
+        A function of a float array and `data`. It gives an n x k array: a row for each observation and a column for
+        each parameter.
+    start
+        The first values, as a list, or as a dict that names the parameters.
+    data
+        Anything. It is handed to `psi` untouched.
+    jacobian
+        A function like `psi` that gives the mean derivative, k x k with a row for each equation, or each
+        observation's, n x k x k. Without it, derivatives are central differences.
+
+    Examples
+    --------
+    >>> z_estimate(lambda theta, y: y - theta[0], {"mean": 0}, np.array([1.0, 2, 6])).coef.round(3).tolist()
+    [3.0]
     """
     names, values = named_start(start)
     mean_jacobian = None if jacobian is None else partial(_mean_jacobian, jacobian, data)
@@ -218,12 +226,26 @@ def _mean_jacobian(jacobian: Callable[[Array, Any], Any], data: Any, theta: Arra
 
 
 def m_estimate(loss: Callable[[Array, Any], Any], start: Any, data: Any = None, *, bounds: Any = None) -> EquationFit:
-    """Minimise the mean of `loss(theta, data)`, a vector of n losses. A dict `start` names the parameters.
+    """Minimise the mean of `loss(theta, data)`, with the sandwich covariance.
 
-    `bounds` has a `(low, high)` pair for each parameter, or for some by name; None is no limit.
+    Parameters
+    ----------
+    loss
+        A function of a float array and `data`. It gives n losses, one for each observation.
+    start
+        The first values, as a list, or as a dict that names the parameters.
+    data
+        Anything. It is handed to `loss` untouched.
+    bounds
+        A `(low, high)` pair for each parameter, or a dict of pairs for some. None is no limit.
+
+    Examples
+    --------
+    >>> m_estimate(lambda theta, y: (y - theta[0]) ** 2, {"mean": 0}, np.array([1.0, 2, 6])).coef.round(3).tolist()
+    [3.0]
     """
     names, values = named_start(start)
-    low, high = _read_bounds(bounds, names)
+    low, high = read_bounds(bounds, names)
     values = np.clip(values, low, high)
     with np.errstate(all="ignore"):
         function, first = UserFunction(loss, data, "loss", None).checked(values)
@@ -236,18 +258,3 @@ def m_estimate(loss: Callable[[Array, Any], Any], start: Any, data: Any = None, 
         )
     fields = {"iterations": found.iterations, "objective": found.value, "_function": function, "_bounds": (low, high)}
     return _fit(names, found.point, found.influence, note, len(first), _at_bounds=bool(held), **fields)
-
-
-def _read_bounds(bounds: Any, names: tuple[str, ...]) -> tuple[Array, Array]:
-    if bounds is None or isinstance(bounds, Mapping):
-        given = bounds or {}
-        if unknown := [str(name) for name in given if name not in names]:
-            raise BetahatError(f"bounds names {unknown[0]!r}, which is not in start. {suggestion(unknown[0], names)}")
-        bounds = [given.get(name, (None, None)) for name in names]
-    try:
-        limits = np.array(bounds, np.float64, ndmin=2)
-    except (TypeError, ValueError):
-        limits = np.empty(0)
-    if limits.shape != (len(names), 2) or (limits[:, 0] >= limits[:, 1]).any():
-        raise BetahatError(f"bounds must hold a pair (low, high) with low < high for each of: {listing(names)}.")
-    return np.fmax(limits[:, 0], -np.inf), np.fmin(limits[:, 1], np.inf)

@@ -1,6 +1,6 @@
 """Minimise the mean of a user's losses, for parameters of any scale and losses with or without kinks.
 
-BFGS comes close. Newton's method then proves the minimum smooth and gives its sandwich; where it cannot, the
+SciPy's SLSQP comes close. Newton's method then proves the minimum smooth and gives its sandwich; where it cannot, the
 ellipsoid method finishes, and the result is checked to be no mere stop on an endless flat.
 """
 
@@ -17,19 +17,26 @@ from betahat.arrays import Array
 from betahat.errors import ConvergenceError
 from betahat.linalg.least_squares import length
 from betahat.linalg.products import cross_product
-from betahat.linalg.triangular import solve_definite, symmetric_eigen
-from betahat.models.equations.damped import not_identified
+from betahat.linalg.triangular import symmetric_eigen
 from betahat.models.equations.differences import nudged
 from betahat.models.equations.objective import STEP, Objective, root_mean_square
+from betahat.models.equations.parameters import not_identified
 
 _MOST_ROUNDS = 30
 _MOST_NEWTON_STEPS = 40
 _MOST_TURNS = 4
+_CLOSE = 1e-12
+"""A gain below this share of the losses' spread ends a search."""
+_FLATTEST_SCORE = 1e-12
+"""No direction's scores are taken to have less than this share of the usual variance."""
 _FLAT = 1e-3
+"""A curvature below this share of what the rows have one by one is none."""
 
 
 @dataclass(frozen=True)
 class Minimum:
+    """A local minimum of the mean loss."""
+
     point: Array
     value: float
     iterations: int
@@ -38,7 +45,7 @@ class Minimum:
 
 
 def minimise(objective: Objective, names: Sequence[str]) -> Minimum:
-    """Call with floating-point warnings off."""
+    """The minimum; an error where there is none, or no single one. Call with floating-point warnings off."""
     start = objective.point
     try:
         return _minimise(objective, names)
@@ -63,48 +70,49 @@ def _minimise(objective: Objective, names: Sequence[str]) -> Minimum:
             return Minimum(objective.point, objective.value, objective.iterations)
         before = objective.value
         _shrink_ellipsoid(objective)
-        settled = before - objective.value <= 1e-12 * objective.size
+        settled = before - objective.value <= _CLOSE * objective.size
     raise _running_away()
 
 
 def _descend(objective: Objective) -> None:
-    """BFGS, started from the scores' own cross-products, which carry the parameters' scales and correlations.
-
-    It works in units of the tuned steps and of the losses' size, which both change along the way.
-    """
-    count = len(objective.point)
-    hessian, slow = np.eye(count), 0
-    last: tuple[Array, Array, Array, float] | None = None
-    for _ in range(200 + 20 * count):
-        scores = objective.scores() / (objective.size * STEP)
-        point, units, size = objective.point, objective.steps / STEP, objective.size
-        gradient = scores.sum(axis=1) / scores.shape[1]
-        if last is not None:
-            last_point, last_gradient, last_units, last_size = last
-            rescale, growth = units / last_units, last_size / size
-            hessian = hessian * rescale[:, None] * (rescale * growth)
-            hessian = _bfgs_update(hessian, (point - last_point) / units, gradient - last_gradient * rescale * growth)
-        if fresh := last is None or not math.isfinite(hessian.sum()):
-            hessian = np.nan_to_num(cross_product(scores)) / scores.shape[1] + 1e-12 * np.eye(count)
-        direction, definite = solve_definite(hessian, -gradient)
-        if (held := objective.held(gradient)) is not None or not definite:
-            free, direction = np.ones(count, bool) if held is None else ~held, np.zeros(count)
-            direction[free] = -np.linalg.lstsq(hessian[np.ix_(free, free)], gradient[free], rcond=1e-15)[0]
-        before = objective.value
-        found = objective.line_search(direction * units) if direction.dot(gradient) < -1e-14 else None
-        if found is not None:
-            objective.move(found)
-        slow += before - objective.value < 1e-9 * size
-        if slow > 3 or (found is None and fresh):
+    """Runs of SciPy's quasi-Newton method, until one gains next to nothing. The units are chosen anew for each."""
+    for _ in range(_MOST_ROUNDS):
+        before, size, point = objective.value, objective.size, objective.point
+        if (found := objective.line_search(_quasi_newton(objective) - point)) is None:
             return
-        last = None if found is None else (point, gradient, units, size)
+        objective.move(found)
+        if objective.size > size / 10 and before - objective.value < size:
+            return
 
 
-def _bfgs_update(hessian: Array, moved: Array, turned: Array) -> Array:
-    if not (bend := moved.dot(turned)) > 1e-10 * length(moved) * length(turned):
-        return hessian
-    pushed = hessian.dot(moved)
-    return np.asarray(hessian + turned[:, None] * (turned / bend) - pushed[:, None] * (pushed / moved.dot(pushed)))
+def _quasi_newton(objective: Objective) -> Array:
+    """SLSQP, in coordinates where the scores are uncorrelated and of one size. It steps back from undefined losses."""
+    from scipy.optimize import LinearConstraint, minimize
+
+    scores, count = np.nan_to_num(objective.scores() / (objective.size * STEP)), len(objective.point)
+    origin, value, size, units = objective.point, objective.value, objective.size, objective.steps / STEP
+    spreads, turn = symmetric_eigen(cross_product(scores) / scores.shape[1])
+    whitening = turn / np.sqrt(np.maximum(spreads, _FLATTEST_SCORE))
+    axes, first = units[:, None] * whitening, scores.mean(axis=1) @ whitening
+
+    def loss(move: Array) -> float:
+        change = (objective.value_at(objective.within(origin + axes @ move)) - value) / size if move.any() else 0.0
+        return min(max(change, -1e100), 1e100)
+
+    def slopes(move: Array) -> Array:
+        return (
+            objective.slopes_at(objective.within(origin + axes @ move)) / (size * STEP) @ whitening
+            if move.any()
+            else first
+        )
+
+    limits = (np.array([objective.low, objective.high]) - origin) / units
+    bounded = np.isfinite(limits).any(axis=0)
+    inside = LinearConstraint(whitening[bounded], *limits[:, bounded]) if bounded.any() else ()
+    options = {"ftol": _CLOSE, "maxiter": 30 + 5 * count}
+    found = minimize(loss, np.zeros(count), jac=slopes, method="SLSQP", constraints=inside, options=options)
+    objective.iterations += found.nit
+    return objective.within(origin + axes @ np.nan_to_num(found.x))
 
 
 def _polish(objective: Objective, names: Sequence[str]) -> Array | None:
@@ -168,7 +176,7 @@ def _shrink_ellipsoid(objective: Objective) -> None:
         objective.iterations += 1
     near = 1e-4 * steps
     on_bounds = np.where(best - low < near, low, np.where(high - best < near, high, best))
-    objective.move(on_bounds if objective.value_at(on_bounds) <= lowest + 1e-12 * objective.size else best)
+    objective.move(on_bounds if objective.value_at(on_bounds) <= lowest + _CLOSE * objective.size else best)
 
 
 def _rise(objective: Objective, point: Array, value: float, step: Array) -> float:
@@ -186,7 +194,7 @@ def _check_isolated(objective: Objective, start: Array, names: Sequence[str]) ->
     rays = [*np.diag(reach), *np.diag(-reach)]
     if (travelled := np.abs((point - start) / reach).max()) > 0:
         rays.append((point - start) / travelled)
-    level = objective.value + 1e-12 * objective.size
+    level = objective.value + _CLOSE * objective.size
     if any(objective.allows(point + ray) and objective.value_at(point + ray) <= level for ray in rays):
         raise _running_away()
     if objective.jumps:

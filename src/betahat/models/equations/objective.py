@@ -18,6 +18,7 @@ from betahat.models.equations.differences import LEEWAY, first_steps, nudged, re
 STEP = 1e-4
 """A parameter's step changes the rows' losses by this share of their spread."""
 _CLEAR_OF_ROUNDING = 1e6
+"""A second difference is at least this many times the rounding of a loss."""
 _MOST_STRETCH = 1e8
 _WIDE = 4
 _LINE_TRIES = 40
@@ -36,7 +37,7 @@ class Curvature:
 
 
 class Objective:
-    """Call with floating-point warnings off."""
+    """The losses at the current `point`, within bounds. Call with floating-point warnings off."""
 
     def __init__(self, loss: Callable[[Array], Array], start: Array, low: Array, high: Array) -> None:
         self.loss, self.low, self.high = loss, low, high
@@ -45,6 +46,7 @@ class Objective:
         self.move(start)
 
     def move(self, point: Array) -> None:
+        """Make `point` the current one, and measure the `size` of the losses there."""
         self.point, self.losses, self.iterations = point, self.loss(point), self.iterations + 1
         self.value = float(self.losses.sum()) / len(self.losses)
         # A constant added to all losses changes their spread little. In an exact fit, their terms' size has to serve.
@@ -60,22 +62,25 @@ class Objective:
         return max(EPS * root_mean_square(self.losses), self._effect_of_nudge(4 * EPS) / 4, EPS * self.size / 100)
 
     def within(self, point: Array) -> Array:
+        """The nearest point inside the bounds."""
         return np.minimum(np.maximum(point, self.low), self.high) if self._bounded else point
 
     def allows(self, point: Array) -> bool:
         return not self._bounded or bool((self.within(point) == point).all())
 
-    def held(self, gradient: Array) -> Array | None:
-        """Which parameters the slope presses against their bounds; None where there are no bounds."""
-        if not self._bounded:
-            return None
-        return np.asarray(((self.point <= self.low) & (gradient >= 0)) | ((self.point >= self.high) & (gradient <= 0)))
-
     def value_at(self, point: Array) -> float:
+        """The mean loss; infinite where it is undefined."""
         value = float(self.loss(point).sum()) / len(self.losses)
         return math.inf if math.isnan(value) else value
 
+    def slopes_at(self, point: Array) -> Array:
+        """The mean loss's change per step of each parameter, by central differences; 0 where it is undefined."""
+        ahead, behind = self.within(point + np.diag(self.steps)), self.within(point - np.diag(self.steps))
+        rises = np.array([self.value_at(up) - self.value_at(down) for up, down in zip(ahead, behind, strict=True)])
+        return np.asarray(np.nan_to_num(rises * self.steps / (ahead - behind).diagonal(), posinf=0, neginf=0))
+
     def change_at(self, point: Array) -> Array:
+        """Each row's loss there, less its current one."""
         return np.asarray(self.loss(point) - self.losses)
 
     def scores(self) -> Array:

@@ -1,6 +1,7 @@
 """Solve mean ψ(θ) = 0, for equations and parameters of any scale.
 
-Damped Newton steps do the work. Where they stall, as on a plateau or where ψ jumps, each equation in turn is solved
+Powell's hybrid method (MINPACK's, through SciPy) does the work, on equations and parameters that are rescaled in
+every round. Where it stalls, as on a plateau or where ψ jumps, each equation in turn is solved
 for its own parameter by bisection.
 """
 
@@ -12,35 +13,42 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import lapack
-from scipy.linalg.blas import dger
 
 from betahat.arrays import Array, row_norms
 from betahat.errors import ConvergenceError, warn
 from betahat.linalg.least_squares import length
-from betahat.models.equations.damped import damped_step, not_identified
 from betahat.models.equations.differences import first_steps
+from betahat.models.equations.parameters import not_identified
 from betahat.models.equations.tangent import STEP, Equations, Tangent
 
-# Residuals are relative to the size of ψ across the rows.
 _NEAR = 1e-6
+"""A mean of ψ below this share of its spread across the rows is near enough for a check by central differences."""
 _SOLVED = 1e-8
+"""A root is confirmed when Newton's step from it changes ψ by less than this share of its spread."""
+_SINGULAR = 1e-8
+"""A scaled Jacobian with this reciprocal condition number is singular, as far as differences can tell."""
 _MOST_ROUNDS = 150
 _ROUNDS_PER_SWEEP = 12
 _MOST_SWEEPS = 12
-_BROYDEN_STEPS = 30
+_STEPS_PER_ROUND = 30
 
 
 @dataclass(frozen=True)
 class Root:
+    """A solution of the equations."""
+
     point: Array
     inverse: Array | None
     """The inverse of the mean Jacobian, or None where ψ jumps and the user gave none."""
     iterations: int
 
 
+class _RoundOver(Exception):
+    """Ends a run of SciPy's solver, which has no other way to be stopped."""
+
+
 class RootFinder:
-    """Call with floating-point warnings off."""
+    """The search for a root of `psi`, whose values at `start` are `at_start`. Call with floating-point warnings off."""
 
     def __init__(
         self,
@@ -57,6 +65,7 @@ class RootFinder:
         self._radius, self._iterations = 1 / STEP, 0
 
     def solve(self) -> Root:
+        """The root; an error where there is none, or no single one."""
         start = self._point
         try:
             return self._search()
@@ -85,7 +94,9 @@ class RootFinder:
                     break
                 central = stalled = False
                 continue
-            reached = self._descend(weights.dot(self._slopes(tangent)), weights, 1 if tangent.jumps else _BROYDEN_STEPS)
+            reached = self._descend(
+                weights.dot(self._slopes(tangent)), weights, 1 if tangent.jumps else _STEPS_PER_ROUND
+            )
             stalled = not reached < 0.99 * residual
             central = stalled or reached < _NEAR
         if flat is not None:
@@ -124,31 +135,34 @@ class RootFinder:
         return np.asarray(self._steps.T @ directions / np.abs(self._steps).max(axis=0)[:, None])
 
     def _descend(self, jacobian: Array, weights: Array, most: int) -> float:
-        """Damped steps, with Broyden's updates of the Jacobian while they make good progress. Gives the residual."""
-        equations, steps = self._equations, self._steps
-        point, trial = self._point, self._here
-        after = residuals = weights.dot(self._mean)
-        size = reached = length(residuals)
+        """At most so many steps, until the method needs a new Jacobian. Gives the length of the `weights` mean ψ."""
+        from scipy.optimize import root
 
-        def size_at(step: Array) -> float:
-            nonlocal point, trial, after, reached
-            trial = equations.at(point := self._point + step.dot(steps))
+        equations, origin, first = self._equations, self._point, weights.dot(self._mean)
+        size, moves, farthest = length(first), 0, 0.0
+
+        def residuals(step: Array) -> Array:
+            nonlocal size, moves, farthest
+            if not step.any():
+                return np.asarray(first)
+            trial = equations.at(point := origin + step.dot(self._steps))
             reached = length(after := weights.dot(equations.mean(trial)))
-            return reached
+            if is_better := reached < size:
+                self._move(point, trial)
+                before, size, moves, farthest = size, reached, moves + 1, length(step)
+            if moves and (not is_better or moves == most or not _SOLVED / 10 < size < 0.8 * before):
+                raise _RoundOver
+            # Where ψ is undefined or huge, its values would only spoil the updates of the Jacobian.
+            return np.asarray(after if reached < 10 * size else 2 * first)
 
-        for moves in range(most):
-            found = damped_step(jacobian, residuals, self._radius, size, size_at, tries=2 if moves else 30)
-            if found is None:
-                self._radius = self._radius if moves else 1 / STEP
+        # The method gives up after its trust region has shrunk a thousandfold.
+        for radius in self._radius * 1e-3 ** np.arange(4 if size > 0 and np.isfinite(jacobian).all() else 0):
+            options = {"factor": radius, "diag": np.ones(len(origin)), "xtol": 0}
+            with suppress(_RoundOver):
+                root(residuals, np.zeros(len(origin)), jac=lambda _: jacobian, method="hybr", options=options)
+            if moves:
                 break
-            step, self._radius = found
-            self._point, self._here, self._iterations = point, trial, self._iterations + 1
-            before, size = size, reached
-            if not _SOLVED / 10 < size < 0.8 * before:
-                break
-            jacobian = dger(1 / step.dot(step), after - residuals - jacobian.dot(step), step, 1, 1, jacobian)
-            residuals = after
-        self._move(self._point, self._here)
+        self._iterations, self._radius = self._iterations + moves, max(3 * farthest, 1 / STEP)
         return size
 
     def _sweep(self) -> bool:
@@ -172,8 +186,8 @@ class RootFinder:
     def _confirmed(self, tangent: Tangent, weights: Array, flat: Array | None, stalled: bool) -> Root | None:
         """The root, if a fresh Jacobian is regular and leaves only a negligible step."""
         jacobian = weights.dot(self._slopes(tangent))
-        left, singular, axes, _ = lapack.dgesvd(jacobian if math.isfinite(jacobian.sum()) else np.nan_to_num(jacobian))
-        if flat is not None or singular[-1] <= 1e-8 * singular[0]:
+        left, singular, axes = np.linalg.svd(np.nan_to_num(jacobian))
+        if flat is not None or singular[-1] <= _SINGULAR * singular[0]:
             raise not_identified(self._comparable(axes[-1:].T) if flat is None else flat, self._names)
         if tangent.one_sided:
             raise _root_at_infinity()
@@ -212,6 +226,8 @@ def _root_at_infinity() -> ConvergenceError:
 
 def _sign_change(function: Callable[[float], float], start: float) -> float | None:
     """A place near `start` between values of opposite sign, or None. The function is NaN where it is undefined."""
+    from scipy.optimize import bisect
+
     sign, reach = np.sign(function(start)), 1e-12 * (abs(start) or 1)
     for _ in range(60):
         values = {far: function(far) for far in (start + reach, start - reach)}
@@ -222,11 +238,9 @@ def _sign_change(function: Callable[[float], float], start: float) -> float | No
         reach *= 4
     else:
         return None
-    near, far = start, beyond[0]
-    for _ in range(60):
-        if (middle := (near + far) / 2) in (near, far):
-            break
-        if (value := function(middle)) == 0:
-            return middle
-        near, far = (near, middle) if sign * value < 0 else (middle, far)
-    return far
+
+    def side(value: float) -> float:
+        """Where the function is undefined, it counts as not having crossed yet."""
+        return float(np.nan_to_num(sign * np.sign(function(value)), nan=1))
+
+    return float(bisect(side, start, beyond[0], xtol=1e-18 * reach, disp=False))

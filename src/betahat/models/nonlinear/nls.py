@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from betahat.arrays import EPS, Array, series, table
+from betahat.arrays import Array, series, table
 from betahat.data.columns import Column, as_numbers
 from betahat.data.opening import open_source
 from betahat.data.table import Table
@@ -18,30 +18,29 @@ from betahat.design.build import build_design
 from betahat.design.design import Design
 from betahat.errors import (
     BetahatError,
+    ConvergenceError,
     DataError,
     FormulaError,
     check_choice,
     check_probability,
     suggestion,
 )
-from betahat.formula.evaluate import CONSTANTS, Evaluator, not_finite
-from betahat.formula.functions import Dual
+from betahat.formula.evaluate import CONSTANTS, not_finite
 from betahat.formula.terms import Formula, parse_formula
 from betahat.inference.covariance import Covariance
-from betahat.inference.distributions import t_critical
+from betahat.inference.distributions import Test, t_critical
 from betahat.inference.estimates import Estimates
 from betahat.inference.linear import normal_loglik
 from betahat.inference.prediction import COLUMNS, new_rows
 from betahat.inference.sandwich.scores import Scores
 from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block, HeldRows
-from betahat.models.base.curve_plot import CURVE_POINTS
 from betahat.models.base.fit import Fit
 from betahat.models.base.information import InformationCriteria
 from betahat.models.base.protocols import Description, statistic_lines
-from betahat.models.equations.differences import first_steps
-from betahat.models.equations.estimate import named_start
-from betahat.models.nonlinear.solver import CurveProblem, CurveSolution
+from betahat.models.equations.parameters import named_start
+from betahat.models.nonlinear.mean_function import MeanFunction
+from betahat.models.nonlinear.profile import profile_limits
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,78 +49,36 @@ if TYPE_CHECKING:
 
     from betahat.resampling.draws import Resampler
 
-
-@dataclass(frozen=True)
-class Curve:
-    """A formula's right side on some rows."""
-
-    formula: Formula
-    names: tuple[str, ...]
-    columns: Mapping[str, Column]
-    size: int
-
-    def values(self, point: Array) -> Array:
-        with np.errstate(all="ignore"):
-            value = Evaluator({**self.columns, **dict(zip(self.names, point, strict=True))}).number(self.formula.right)
-        return np.broadcast_to(value, self.size)
-
-    def with_slopes(self, point: Array) -> Array:
-        """The derivative by each parameter, and last the values."""
-        parameters = {name: Dual(point[j], {j: 1.0}) for j, name in enumerate(self.names)}
-        rows = np.empty((len(point) + 1, self.size))
-        with np.errstate(all="ignore"):
-            value = Evaluator({**self.columns, **parameters}).number(self.formula.right)
-            for j, row in (*value.slopes.items(), (-1, value.value)):
-                rows[j] = row
-            if not math.isfinite(np.vdot(rows, rows)):
-                self._mend_slopes(point, rows)
-        return rows
-
-    def _mend_slopes(self, point: Array, rows: Array) -> None:
-        """The chain rule gives 0 x inf where a curve has levelled off, as a dose-response curve in log(0) has."""
-        for j, step in enumerate(np.diag(first_steps(point, 1e-6))):
-            if (undefined := ~np.isfinite(rows[j]) & np.isfinite(rows[-1])).any():
-                slopes = (self.values(point + step) - self.values(point - step)) / (2 * step[j])
-                rows[j, undefined] = slopes[undefined]
-
-    def fit(self, y: Array, weights: Array | None, start: Array, at_start: Array | None = None) -> CurveSolution:
-        """`at_start` is `with_slopes(start)`, if at hand."""
-        roots = 1.0 if weights is None else np.sqrt(weights)
-
-        def with_slopes(point: Array) -> Array:
-            rows = at_start.copy() if point is start and at_start is not None else self.with_slopes(point)
-            rows[-1] -= y
-            return rows if weights is None else rows * roots
-
-        rounding = 4 * EPS * length(y * roots)
-        with np.errstate(all="ignore"):
-            return CurveProblem(with_slopes, rounding, self.names).solve(start)
-
-    def take(self, rows: Array) -> Curve:
-        return Curve(self.formula, self.names, {name: column[rows] for name, column in self.columns.items()}, len(rows))
+_ROUNDING = 1e-13
+"""The share of the response's length by which rounding can move an exact fit."""
+_SAME_FIT = 1e-8
+"""Residual norms that differ by less than this share are equal, as far as the iteration can tell."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class NonlinearFit(InformationCriteria, Fit):
-    """Inference rests on the curve's tangent plane at the estimate."""
+    """A curve fitted by least squares. Standard errors rest on its tangent plane at the estimate."""
 
     formula: str
     iterations: int
     _residual_norm: float
     design: Design
     """Of the response alone: it knows the rows used and their weights."""
-    _curve: Curve | None
+    _curve: MeanFunction | None
 
     @property
     def rss(self) -> float:
+        """The weighted residual sum of squares."""
         return self._residual_norm * self._residual_norm
 
     @property
     def sigma(self) -> float:
+        """The residual standard deviation, on `df_resid` degrees of freedom."""
         return self._residual_norm / math.sqrt(self.df_resid)
 
     @property
     def loglik(self) -> float:
+        """The log-likelihood under normal errors."""
         return float(normal_loglik(self._residual_norm, self.nobs, self.design.counts.log_weights))
 
     @property
@@ -134,21 +91,27 @@ class NonlinearFit(InformationCriteria, Fit):
         return _variables(parse_formula(self.formula), self.estimates.names, self.design.schema.reader.required)
 
     @cached_property
-    def _observed(self) -> tuple[Curve, Array, Array | None]:
+    def _observed(self) -> tuple[MeanFunction, Array, Array | None]:
         block = self.design.joined()
         assert self._curve is not None
         return self._curve, block.response, block.weights
 
     @property
     def fitted(self) -> pd.Series[float]:
+        """The curve at each row used."""
         return series(self._observed[0].values(self.estimates.user.coef), self.design.index(), "fitted")
 
     @property
     def residuals(self) -> pd.Series[float]:
+        """The response minus the fitted values."""
         return series(self._observed[1] - self.fitted.to_numpy(), self.design.index(), "residual")
 
     def predict(self, new: Any = None, interval: str | None = None, level: float = 0.95, weights: Any = None) -> Any:
-        """The curve at `new` rows, or at those fitted. Intervals are by the delta method."""
+        """The curve at `new` rows, or at those fitted.
+
+        With `interval` ("confidence" or "prediction") the result is a table with limits at this `level`, by the delta
+        method. A prediction interval after a weighted fit needs the new rows' `weights`.
+        """
         check_choice("interval", interval, ("confidence", "prediction", None))
         check_probability("level", level)
         estimates, own = self.estimates, self.design.schema.reader.weights
@@ -165,17 +128,25 @@ class NonlinearFit(InformationCriteria, Fit):
                 weights = own
             rows = source.load([*self.terms, *([weights] if isinstance(weights, str) else [])])
             weights = as_numbers(rows.column(weights), weights) if isinstance(weights, str) else weights
-            curve = Curve(parse_formula(self.formula), estimates.names, rows.chunk(self.terms).columns, rows.size)
+            curve = MeanFunction(
+                parse_formula(self.formula), estimates.names, rows.chunk(self.terms).columns, rows.size
+            )
             index = rows.labels(np.ones(rows.size, bool))
         if interval is None:
             return series(curve.values(estimates.user.coef), index, "estimate")
-        *slopes, values = curve.with_slopes(estimates.user.coef)
+        own_weights = None if interval == "confidence" else np.asarray(1.0 if weights is None else weights, np.float64)
+        return table(dict(zip(COLUMNS, self._intervals(curve, level, own_weights), strict=True)), index)
+
+    def _intervals(self, mean: MeanFunction, level: float, weights: Any) -> Array:
+        """Estimates, standard errors and limits: for new rows with these `weights`, or without any for their means."""
+        estimates = self.estimates
+        *slopes, values = mean.with_slopes(estimates.user.coef)
         loadings = np.nan_to_num(np.array(slopes).T) @ estimates.user.root
         se = np.where(np.isnan(values), np.nan, estimates.covariance.se(loadings))
-        if interval == "prediction":
-            se = np.hypot(se, self.sigma / np.sqrt(1.0 if weights is None else np.asarray(weights, np.float64)))
+        if weights is not None:
+            se = np.hypot(se, self.sigma / np.sqrt(weights))
         margin = se * t_critical((1 - level) / 2, estimates.covariance.dfs(loadings))
-        return table(dict(zip(COLUMNS, (values, se, values - margin, values + margin), strict=True)), index)
+        return np.array([values, se, values - margin, values + margin])
 
     def predict_in_batches(
         self, new: Any, interval: str | None, level: float, weights: str | None, scale: str | None, keep: Sequence[str]
@@ -211,30 +182,77 @@ class NonlinearFit(InformationCriteria, Fit):
 
         (curve, y, weights), start = self._observed, self.estimates.user.coef
         roots, fitted = np.ones(len(y)) if weights is None else np.sqrt(weights), curve.values(start)
-        return Resampler(
-            self.design,
-            len(start),
-            lambda rows: curve.take(rows).fit(y[rows], None if weights is None else weights[rows], start).point,
-            lambda errors: curve.fit(fitted + errors / roots, weights, start).point,
-            (y - fitted) * roots,
-        )
+
+        def on_rows(rows: Array) -> Array:
+            return curve.take(rows).residuals(y[rows], None if weights is None else weights[rows]).minimise(start).point
+
+        def with_errors(errors: Array) -> Array:
+            return curve.residuals(fitted + errors / roots, weights).minimise(start).point
+
+        return Resampler(self.design, len(start), on_rows, with_errors, (y - fitted) * roots)
+
+    def profile_intervals(self, level: float = 0.95) -> pd.DataFrame:
+        """Intervals that follow the curvature of the model, and so can be lopsided or unbounded.
+
+        A limit is where the residual sum of squares, with the other parameters refitted, has risen by s²t², for the
+        t quantile of this confidence `level`.
+        """
+        check_probability("level", level)
+        self._refuse_robust("A profile", "table()")
+        (mean, y, weights), user = self._observed, self.estimates.user
+        reach = self.sigma * t_critical((1 - level) / 2, self.df_resid)
+        lower, upper = profile_limits(mean.residuals(y, weights), user.coef, user.root, self._residual_norm, reach)
+        return table({"lower": lower, "upper": upper}, self.coef_index)
+
+    def compare(self, other: NonlinearFit) -> Test:
+        """The F test of the extra sum of squares. The fit with fewer parameters must be a special case of the other."""
+        small, large = sorted((self, other), key=lambda fit: fit.rank)
+        for fit in (small, large):
+            fit._refuse_robust("The F test of two fits", "test() on the larger")
+        a, b = (np.array([y, np.ones(len(y)) if w is None else w]) for _, y, w in (small._observed, large._observed))
+        if a.shape != b.shape or not np.allclose(a, b, rtol=1e-14, atol=0):
+            raise BetahatError("The fits differ in their rows, response or weights. Fit both to the same data.")
+        if not (extra := large.rank - small.rank):
+            raise BetahatError("The fits have equally many parameters, so they are not nested. Compare their aic.")
+        if small._residual_norm < (1 - _SAME_FIT) * large._residual_norm:
+            raise ConvergenceError(
+                "The fit with more parameters has the larger residual sum of squares. Either the curves are not "
+                "nested, or it is at a local minimum: start it from the smaller fit's estimates, or compare their aic."
+            )
+        with np.errstate(all="ignore"):
+            rise = max(np.square(np.float64(small._residual_norm) / large._residual_norm) - 1, 0)
+        return Test.f(rise * large.df_resid / extra, extra, large.df_resid)
+
+    def _refuse_robust(self, what: str, remedy: str) -> None:
+        if self.estimates.covariance.is_sandwich:
+            raise BetahatError(f"{what} assumes equal variances, so it cannot use a robust covariance. Use {remedy}.")
+
+    def plot_fit(
+        self, x: str | None = None, by: str | None = None, level: float = 0.95, ax: Axes | None = None
+    ) -> Figure:
+        """The fitted curve in `x` over the data, with its bands at this `level`, for each value of `by`.
+
+        By default `x` is the first numeric variable, and `by` the model's factor if it has just one. Other numeric
+        variables are held at their means, and other factors at their commonest level.
+        """
+        from betahat.models.nonlinear.plots import plot_mean
+
+        check_probability("level", level)
+        mean, y, weights = self._observed
+
+        def bands(grid: MeanFunction) -> tuple[Array, Array, Array | None]:
+            confidence = self._intervals(grid, level, None)
+            return confidence[0], confidence[2:], self._intervals(grid, level, 1.0)[2:] if weights is None else None
+
+        return plot_mean(mean, y, bands, x, by, level, ax)
 
     def plot(self, ax: Axes | None = None) -> Figure:
         """The curve over the data where it has one variable, and else residuals against fitted values."""
-        from betahat.present.residual_plots import Curve as Line
-        from betahat.present.residual_plots import curves, residual_scatter
+        from betahat.present.residual_plots import residual_scatter
 
-        curve, y, weights = self._observed
-        if len(self.terms) != 1 or not isinstance(values := curve.columns[self.terms[0]], np.ndarray):
-            return residual_scatter(self.fitted, self.residuals, ax)
-        grid = np.linspace(values.min(), values.max(), CURVE_POINTS)
-        new = {self.terms[0]: grid}
-
-        def band(interval: str) -> Any:
-            return self.predict(new, interval)[["lower", "upper"]].to_numpy().T
-
-        line = Line("", grid, self.predict(new), band("confidence"), band("prediction") if weights is None else None)
-        return curves(values, y, None, [line], (self.terms[0], self.design.plan.response_label, ""), 0.95, ax)
+        if len(self.terms) == 1 and isinstance(self._observed[0].columns[self.terms[0]], np.ndarray):
+            return self.plot_fit(ax=ax)
+        return residual_scatter(self.fitted, self.residuals, ax)
 
     @property
     def model_name(self) -> str:
@@ -253,7 +271,25 @@ def _variables(formula: Formula, parameters: tuple[str, ...], available: Any) ->
 
 
 def nls(formula: str, data: Any, *, start: Mapping[str, float], weights: Any = None) -> NonlinearFit:
-    """Fit a curve such as "y ~ a * x / (b + x)" by least squares. `start` names the parameters."""
+    """Fit a curve by least squares.
+
+    Parameters
+    ----------
+    formula
+        The response, and arithmetic in columns and parameters, as in "y ~ a * x / (b + x)".
+    data
+        As in `lm`.
+    start
+        A first value for each parameter, by name.
+    weights
+        Inverse variances: a column's name or an array.
+
+    Examples
+    --------
+    >>> assay = {"dose": [0.02, 0.06, 0.11, 0.22, 0.56, 1.1], "rate": [61, 102, 131, 155, 196, 203]}
+    >>> nls("rate ~ top * dose / (half + dose)", assay, start={"top": 1, "half": 1}).coef.round(3).tolist()
+    [212.39, 0.064]
+    """
     if not isinstance(formula, str) or not hasattr(start, "keys") or (parsed := parse_formula(formula)).left is None:
         raise BetahatError('nls() takes a formula such as "y ~ a * exp(b * x)", and start={"a": 1, "b": 0.1}.')
     names, point = named_start(start)
@@ -268,9 +304,10 @@ def nls(formula: str, data: Any, *, start: Mapping[str, float], weights: Any = N
     block = design.joined()
     # The fit keeps its own copy, since these columns are not among those that the design watches for changes.
     columns = {name: column[np.arange(design.count)] for name, column in design.columns(variables).items()}
-    curve = Curve(parsed, names, columns, design.count)
-    found = curve.fit(block.response, block.weights, point, _defined_slopes(curve, point, block))
-    covariance = Covariance(found.residual_norm / math.sqrt(df), df, noise=1e-13 * length(block.response))
+    curve = MeanFunction(parsed, names, columns, design.count)
+    _check_defined(curve, point, block)
+    found = curve.residuals(block.response, block.weights).minimise(point)
+    covariance = Covariance(found.residual_norm / math.sqrt(df), df, noise=_ROUNDING * length(block.response))
     return NonlinearFit(
         estimates=Estimates.plain(names, found.point, found.root, covariance),
         nobs=design.count,
@@ -292,14 +329,12 @@ def _check_names(formula: Formula, parameters: Sequence[str], variables: list[st
             raise node.error(f"{node.value!r} is neither a column nor in start. {hint}")
 
 
-def _defined_slopes(curve: Curve, start: Array, block: Block) -> Array:
+def _check_defined(curve: MeanFunction, start: Array, block: Block) -> None:
     for name, column in curve.columns.items():
         if isinstance(column, np.ndarray) and (infinite := np.isinf(column)).any():
             raise not_finite(repr(name), column, block.row_name, int(infinite.argmax()))
-    rows = curve.with_slopes(start)
-    if not (finite := np.isfinite(rows).all(axis=0)).all():
+    if not (finite := np.isfinite(curve.values(start))).all():
         raise DataError(
-            f"The curve or its derivative is undefined in {block.row_name(int(finite.argmin()))} "
+            f"The curve is undefined in {block.row_name(int(finite.argmin()))} "
             "at the starting values. Start where it is defined."
         )
-    return rows

@@ -1,10 +1,15 @@
-"""Least squares for a curve that is not linear in its parameters."""
+"""Least squares for residuals that are not linear in the parameters.
+
+Levenberg and Marquardt's method is MINPACK's, through SciPy. Around it are the checks that its end point is a minimum
+with identified parameters, and further starts for where it is not.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -12,16 +17,24 @@ from betahat.arrays import EPS, Array, row_norms
 from betahat.errors import ConvergenceError
 from betahat.linalg.least_squares import length
 from betahat.linalg.triangular import invert_upper, triangle_of
-from betahat.models.equations.damped import damped_step, not_identified
+from betahat.models.equations.parameters import not_identified
 
-_MOST_STEPS = 1000
-_SINGULAR = 1e-11
 _PRECISION = 1e-8
-"""The length of the last step, in standard errors."""
+"""The length of a step, in standard errors, that need not be taken."""
+_LEAST_GAIN = 1e-14
+"""The relative fall in the sum of squares that can still be told from rounding."""
+_SAME_FIT = 1e-8
+"""Residual norms that differ by less than this share belong to one minimum."""
+_SINGULAR = 1e-11
+"""A Jacobian of unit columns with this reciprocal condition number leaves its parameters fewer than 5 digits."""
+_MOST_STEPS = 1500
+_MOST_FINAL_STEPS = 30
 
 
 @dataclass(frozen=True)
-class CurveSolution:
+class Solution:
+    """A local minimum of the sum of squares."""
+
     point: Array
     root: Array
     """A root of (J'J)⁻¹."""
@@ -30,26 +43,28 @@ class CurveSolution:
 
 
 @dataclass(frozen=True)
-class CurveProblem:
-    """Minimise the residuals' length. Call with floating-point warnings off."""
+class Residuals:
+    """`count` residuals as a function of the parameters in `names`."""
 
     with_slopes: Callable[[Array], Array]
-    """The residuals' derivative by each parameter, and last the residuals."""
+    """A row for the residuals' derivative by each parameter, and last the residuals."""
+    count: int
     rounding: float
     """The length of residuals that rounding alone can cause."""
     names: Sequence[str]
 
-    def solve(self, start: Array) -> CurveSolution:
-        """Levenberg and Marquardt's method from `start`, and where that fails, from better starts derived from it.
+    @np.errstate(all="ignore")
+    def minimise(self, start: Array) -> Solution:
+        """The least-squares solution from `start`, or where that fails, from better starts derived from it.
 
         A solution far from `start` may lie beyond a pole, in a poor local minimum, so it gets a second opinion.
         """
         best, failure, lowest, iterations = None, None, math.inf, 0
         for attempt, (begin, used, reach) in enumerate(self._starts(start)):
-            point, further, triangle = self._descend(begin, reach)
+            point, further, triangle = self.descend(begin, reach)
             iterations, size = iterations + used + further, length(triangle[:, -1])
             # A new solution has to beat an old one, and to be no worse than where an attempt has failed.
-            margin = 1e-8 * size + self.rounding
+            margin = _SAME_FIT * size + self.rounding
             if not attempt or size <= (lowest + margin if best is None else best.residual_norm - margin):
                 try:
                     best = self._confirmed(point, triangle, iterations)
@@ -71,44 +86,68 @@ class CurveProblem:
                 key=lambda others: float(np.nan_to_num(length(projected.with_slopes(others)[-1]), nan=math.inf)),
             )
             for others, reach in ((start[~linear], 0.1), (start[~linear], 10.0), (rescaled, 0.1)):
-                reached, iterations, _ = projected._descend(others, reach)
+                reached, iterations, _ = projected.descend(others, reach)
                 yield completed(reached), iterations, 1.0
         yield start, 0, 100.0
         yield start, 0, 0.01
 
-    def _descend(self, point: Array, reach: float) -> tuple[Array, int, Array]:
-        """The last point, the iterations, and there the triangular factor of the Jacobian and the residuals."""
-        rows = self.with_slopes(point)
-        triangle = trial = triangle_of(rows.T)
-        scales, radius, previous = np.zeros(len(point)), math.nan, math.inf
+    def descend(self, start: Array, reach: float = 1.0) -> tuple[Array, int, Array]:
+        """Go downhill, with a first step of at most `reach` times the start. Call with floating-point warnings off.
 
-        def size_at(step: Array) -> float:
-            nonlocal trial
-            trial = triangle_of(self.with_slopes(point + step / units).T)
-            return length(trial[:, -1])
+        Gives the last point, the number of steps, and there the triangular factor of the Jacobian and the residuals.
+        """
+        from scipy.optimize import leastsq
 
-        for iteration in range(1, _MOST_STEPS):
-            size, jacobian, along = length(triangle[:, -1]), triangle[:-1, :-1], triangle[:-1, -1]
-            offset = length(along)
-            if not offset > _PRECISION * size / math.sqrt(rows.shape[1]) + self.rounding:
+        @lru_cache(maxsize=3)
+        def factor(*point: float) -> Array:
+            return triangle_of(self.with_slopes(np.array(point)).T)
+
+        first = factor(*start)
+        if not len(start) or not np.isfinite(first).all() or not (unit := length(first[:, -1])):
+            return start, 0, first
+
+        # The factor has the same sum of squares and normal equations as all the rows, so MINPACK gets it instead.
+        def residuals(point: Array) -> Array:
+            triangle = factor(*point)
+            return triangle[:, -1] / unit if np.isfinite(triangle).all() else np.full(len(triangle), 1e100)
+
+        extent = length(row_norms(first.T)[:-1] * start) / unit
+        point, _, report, _, _ = leastsq(
+            residuals,
+            start,
+            Dfun=lambda point: factor(*point)[:, :-1] / unit,
+            full_output=True,
+            ftol=_LEAST_GAIN,
+            xtol=EPS,
+            maxfev=_MOST_STEPS,
+            factor=max(reach, 1e-6 / extent) if extent else reach,
+        )
+        # The sum of squares resolves only half of the digits. Gauss-Newton steps add the rest while they shrink.
+        triangle, steps = factor(*point), report["njev"]
+        for _ in range(_MOST_FINAL_STEPS):
+            size, offset = length(triangle[:, -1]), length(triangle[:-1, -1])
+            if not _PRECISION * size / math.sqrt(self.count) + self.rounding < offset < 100 * self._resolution(size):
                 break
-            if previous <= offset < self._resolution(size):
+            trial = point - invert_upper(triangle[:-1, :-1]) @ triangle[:-1, -1]
+            after = factor(*trial)
+            if not (length(after[:-1, -1]) < offset and length(after[:, -1]) < (1 + _SAME_FIT) * size + self.rounding):
                 break
-            scales = np.maximum(scales, np.hypot.reduce(jacobian, axis=0))
-            units = scales + (scales == 0)
-            if iteration == 1:
-                radius = max(reach * (length(scales * point) or size), 1e-6 * size)
-            found = damped_step(jacobian / units, along, radius, size, size_at, noise=1e-14 + 4 * self.rounding / size)
-            if found is None:
-                break
-            point, radius, previous, triangle = point + found[0] / units, found[1], offset, trial
-        return point, iteration, triangle
+            point, triangle, steps = trial, after, steps + 1
+        return point, steps, triangle
+
+    def holding(self, j: int, value: float) -> Residuals:
+        """The residuals as a function of the other parameters, with parameter j at `value`."""
+
+        def with_slopes(others: Array) -> Array:
+            return np.delete(self.with_slopes(np.insert(others, j, value)), j, axis=0)
+
+        return Residuals(with_slopes, self.count, self.rounding, [*self.names[:j], *self.names[j + 1 :]])
 
     def _resolution(self, size: float) -> float:
         """The length of a step in the fitted values whose gain rounding would hide."""
         return 1e-7 * size + 2 * math.sqrt(self.rounding * size)
 
-    def _confirmed(self, point: Array, triangle: Array, iterations: int) -> CurveSolution:
+    def _confirmed(self, point: Array, triangle: Array, iterations: int) -> Solution:
         """The solution, if the residuals are orthogonal to a tangent plane of full rank."""
         if np.isfinite(triangle).all():
             size, jacobian = length(triangle[:, -1]), triangle[:-1, :-1]
@@ -117,8 +156,8 @@ class CurveProblem:
             if (flat := singular <= _SINGULAR * singular[0]).any():
                 raise not_identified(axes[flat].T, self.names)
             if length(triangle[:-1, -1]) <= 10 * self._resolution(size) + 100 * self.rounding:
-                return CurveSolution(point, invert_upper(jacobian), size if size > self.rounding else 0.0, iterations)
-        reached = ", ".join(f"{name} = {value:.4g}" for name, value in zip(self.names, point, strict=True))
+                return Solution(point, invert_upper(jacobian), size if size > self.rounding else 0.0, iterations)
+        reached = describe_point(self.names, point)
         raise ConvergenceError(
             f"The non-linear fit did not converge; it had reached {reached}. Try starting values nearer to the data, "
             "or a simpler curve if a parameter keeps growing."
@@ -133,10 +172,10 @@ class CurveProblem:
             linear[j] = slopes[j].any() and np.allclose(moved[linear], slopes[linear], rtol=1e-10, atol=0)
         return linear
 
-    def _projected(self, linear: Array) -> tuple[CurveProblem, Callable[[Array], Array]]:
+    def _projected(self, linear: Array) -> tuple[Residuals, Callable[[Array], Array]]:
         """The problem in the other parameters, with the `linear` ones always at their best; and the way back.
 
-        This is variable projection, for which poor starts matter far less.
+        This is Golub and Pereyra's variable projection, for which poor starts matter far less.
         """
 
         def completed(others: Array) -> Array:
@@ -151,7 +190,12 @@ class CurveProblem:
             basis, rest = rows[:-1][linear], rows[np.append(~linear, True)]
             return np.asarray(rest - _regression(basis, rest) @ basis)
 
-        return CurveProblem(with_slopes, self.rounding, ()), completed
+        return Residuals(with_slopes, self.count, self.rounding, ()), completed
+
+
+def describe_point(names: Sequence[str], point: Array) -> str:
+    """The parameters' values, for a message."""
+    return ", ".join(f"{name} = {value:.4g}" for name, value in zip(names, point, strict=True))
 
 
 def _is_near(point: Array, start: Array) -> bool:
