@@ -85,6 +85,17 @@ def test_only_what_the_edge_pins_loses_its_error(family, link, tmp_path):
     assert_allclose(bh.load(tmp_path / "fit.json").se, fit.se)
 
 
+@pytest.mark.parametrize("large", [1, 1e9])
+def test_an_edge_among_counts_of_any_size(large):
+    fit = bh.glm(
+        "y ~ g", {"g": list("aabbcc"), "y": [3 * large, 5 * large, 0, 0, 0, 0]}, family="poisson", link="identity"
+    )
+    assert_allclose(fit.fitted, [4 * large, 4 * large, 0, 0, 0, 0])
+    x = np.geomspace(1e-3, 10 * large, 30)
+    line = bh.glm("y ~ x", {"x": x, "y": np.floor(x)}, family="poisson", link="identity")
+    assert_allclose(line.fitted, (x - x[0]) * np.floor(x).sum() / (x - x[0]).sum())
+
+
 def test_the_profile_of_a_pinned_mean_starts_at_the_edge():
     fit = bh.glm("y ~ 0 + g", {"g": list("aabb"), "y": [3, 5, 0, 0]}, family="poisson", link="identity")
     assert_allclose(fit.profile_intervals().iloc[1], [0, stats.chi2.ppf(0.95, 1) / 4], atol=1e-6)

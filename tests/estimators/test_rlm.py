@@ -44,6 +44,31 @@ def test_most_rows_on_the_fit_give_scale_zero(options):
     assert "exactly on the fit" in str(fit)
 
 
+@pytest.mark.parametrize("options", [{}, {"loss": "bisquare"}, {"method": "mm"}])
+def test_ties_make_nothing_significant(rng, options):
+    data = {"x": rng.normal(size=40), "y": np.where(np.arange(40) % 5, 7.0, rng.integers(20, size=40))}
+    fit = bh.rlm("y ~ x", data, **options)
+    assert fit.scale == 0 and fit.coef["x"] == 0
+    assert fit.table().p_value.isna().all() and fit.robust("HC0").se.isna().all() and fit.anova().p_value.isna().all()
+
+
+def test_a_perfect_fit_has_no_error():
+    fit = bh.rlm("y ~ x + z", {"x": [1, 2, 3, 5, 8], "z": [3, 1, 4, 1, 5], "y": [0.3, 0.6, 0.9, 1.5, 2.4]})
+    assert_allclose(fit.table().p_value, [np.nan, 0, np.nan])
+
+
+@pytest.mark.parametrize("spread", [5, 9])
+@pytest.mark.parametrize("loss", ["huber", "bisquare"])
+def test_values_of_many_magnitudes_solve_the_equations(loss, spread):
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        x = rng.lognormal(0, spread, 150)
+        fit = bh.rlm("y ~ x", {"x": x, "y": x * rng.lognormal(0, 0.3, 150)}, loss=loss)
+        refit = bh.lm("y ~ x", {"x": x, "y": fit.fitted + fit.residuals}, weights=fit.robustness_weights + 1e-300)
+        assert_allclose(fit.coef / [fit.scale, 1], refit.coef / [fit.scale, 1], atol=1e-3)
+        assert fit.scale == pytest.approx(np.median(np.abs(fit.residuals)) / 0.6745, rel=1e-3)
+
+
 def test_an_aliased_column_changes_nothing():
     plain, aliased = (bh.rlm(f"y ~ {terms} + g", trial()) for terms in ("x", "x + I(2 * x)"))
     assert_allclose(aliased.robust("HC0").se.dropna(), plain.robust("HC0").se)

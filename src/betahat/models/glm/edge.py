@@ -60,16 +60,21 @@ class _Overshoot(Outcome):
         return back * back / 2, back, np.where(back != 0, 1.0, 1e-6)  # the rows inside move as little as they can
 
 
-def _usual_size(likelihood: Likelihood) -> float:
-    """The mean size of a linear predictor that would fit each response."""
+def _usual_sizes(likelihood: Likelihood) -> tuple[float, float]:
+    """The geometric and the arithmetic mean size of a linear predictor that would fit each response."""
     outcome = likelihood.outcome
-    total = likelihood.rows.reduce(lambda block: np.abs(outcome.family.start(outcome.observed(block)[0], 1.0)).sum())
-    return float(total) / likelihood.rows.count
+
+    def sums(block: Block) -> Array:
+        sizes = np.abs(outcome.family.start(outcome.observed(block)[0], 1.0))
+        return np.array([np.log(sizes).sum(), sizes.sum()])
+
+    logarithm, mean = likelihood.rows.reduce(sums) / likelihood.rows.count
+    return math.exp(logarithm), float(mean)
 
 
 def start_in_range(likelihood: Likelihood, point: Array, free: Array | None) -> State | None:
     """A point reached from `point` along `free` at which every mean is in range, or None if there is none."""
-    outcome, unit = likelihood.outcome, _usual_size(likelihood)
+    outcome, unit = likelihood.outcome, _usual_sizes(likelihood)[0]
     for share in (1e-1, 1e-3, 1e-6, 1e-10):
         overshoot = _Overshoot(outcome.family, outcome.level_values, outcome.separation, inset=share * unit)
         with suppress(ConvergenceError):
@@ -92,12 +97,20 @@ def _gaps(likelihood: Likelihood, block: Block, point: Array) -> tuple[Array, Ar
 def is_near_edge(likelihood: Likelihood, point: Array) -> bool:
     """Whether some row's linear predictor is so near a limit that `point` may be no maximum."""
     least = likelihood.rows.reduce(lambda block: float(_gaps(likelihood, block, point)[0].min(initial=np.inf)), min)
-    return least < math.inf and least < _NEAR_EDGE * _usual_size(likelihood)
+    return least < math.inf and least < _NEAR_EDGE * _usual_sizes(likelihood)[1]
 
 
 def maximum_with_edge(likelihood: Likelihood, start: Array, free: Array | None, patient: bool) -> Maximum:
     """The maximum over the range of the linear predictor and its edge. The arguments are `Likelihood.maximise`'s."""
-    outcome, unit = likelihood.outcome, _usual_size(likelihood)
+    small, large = _usual_sizes(likelihood)
+    with suppress(ConvergenceError):
+        return _along_barrier(likelihood, start, free, patient, small)
+    # Where huge terms cancel in a pinned row, their rounding hides a barrier on the scale of the small responses.
+    return _along_barrier(likelihood, start, free, patient, large)
+
+
+def _along_barrier(likelihood: Likelihood, start: Array, free: Array | None, patient: bool, unit: float) -> Maximum:
+    outcome = likelihood.outcome
     inside = np.array([-unit if outcome.family.limits[1] == 0 else unit])
     row_deviance = unit * unit * float(outcome.family.rows(outcome.family.link.inverse(inside), inside)[2][0])
     if is_near_edge(likelihood, start) and (inner := start_in_range(likelihood, start, free)) is not None:

@@ -32,7 +32,7 @@ _NEAR = 0.1
 """A start is near the maximum if Newton's step promises less than this share of the deviance."""
 _CLEAR_PIVOT = 1e-5
 """A Cholesky pivot below this share of its column's length keeps fewer than 6 digits."""
-_ON_EDGE = 1e-11
+_ON_EDGE = 1e-8
 """A linear predictor within this share of its usual size from a limit of its range is on that limit."""
 _MOST_FIRTH_STEPS = 2000  # its Hessian is only approximate
 _MOST_HALVINGS = 60

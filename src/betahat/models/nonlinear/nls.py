@@ -33,6 +33,7 @@ from betahat.inference.estimates import Estimates
 from betahat.inference.linear import normal_loglik
 from betahat.inference.prediction import COLUMNS, new_rows
 from betahat.inference.sandwich.scores import Scores
+from betahat.linalg.bordered import to_dense
 from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block, HeldRows
 from betahat.models.base.fit import Fit
@@ -201,7 +202,9 @@ class NonlinearFit(InformationCriteria, Fit):
         self._refuse_robust("A profile", "table()")
         (mean, y, weights), user = self._observed, self.estimates.user
         reach = self.sigma * t_critical((1 - level) / 2, self.df_resid)
-        lower, upper = profile_limits(mean.residuals(y, weights), user.coef, user.root, self._residual_norm, reach)
+        lower, upper = profile_limits(
+            mean.residuals(y, weights), user.coef, to_dense(user.root), self._residual_norm, reach
+        )
         return table({"lower": lower, "upper": upper}, self.coef_index)
 
     def compare(self, other: NonlinearFit) -> Test:

@@ -9,6 +9,7 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.data.columns import Categories, Column, as_categories, level_label
+from betahat.data.levels import in_model_order
 from betahat.errors import BetahatError, suggestion
 from betahat.models.base.curve_plot import CURVE_POINTS
 from betahat.models.nonlinear.mean_function import MeanFunction
@@ -33,7 +34,7 @@ def plot_mean(
 ) -> Figure:
     """`bands` gives the estimate and its confidence and prediction limits on other rows. See `plot_fit`."""
     numeric = {name: column for name, column in mean.columns.items() if isinstance(column, np.ndarray)}
-    groupings = [name for name, column in mean.columns.items() if name not in numeric or np.isin(column, (0, 1)).all()]
+    groupings = [name for name in mean.columns if name not in numeric or np.isin(numeric[name], (0, 1)).all()]
     if (x := x or next((name for name in numeric if name not in groupings), next(iter(numeric), ""))) not in numeric:
         raise BetahatError(f"The model has no numeric variable {x!r}. {suggestion(x, numeric)}")
     others = [name for name in mean.columns if name != x]
@@ -41,12 +42,11 @@ def plot_mean(
         raise BetahatError(f"The model has no other variable {by!r}. {suggestion(by, others)}")
     if by is None and len(groupings := [name for name in groupings if name != x]) == 1:
         by = groupings[0] if len(as_categories(mean.columns[groupings[0]]).compact().levels) <= len(COLOURS) else None
-    groups = Categories(np.zeros(len(y), np.intp), [""]) if by is None else as_categories(mean.columns[by]).compact()
+    groups = (
+        Categories(np.zeros(len(y), np.intp), [""]) if by is None else in_model_order(as_categories(mean.columns[by]))
+    )
     if len(groups.levels) > len(COLOURS):
         raise BetahatError(f"{by} has {len(groups.levels):,} values, and a plot tells {len(COLOURS)} curves apart.")
-    if not groups.declared:
-        order = np.argsort(np.array(groups.levels))
-        groups = Categories(order.argsort()[groups.codes], [groups.levels[code] for code in order])
     lines = []
     for code, label in enumerate(groups.levels):
         rows = np.flatnonzero(groups.codes == code)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.arrays import EPS, Array
 from betahat.errors import ConvergenceError
 from betahat.linalg.bordered import Symmetric
 from betahat.linalg.matrices import Matrix
@@ -19,14 +19,24 @@ from betahat.linalg.triangular import solve_definite
 from betahat.runtime.threads import fold
 
 NORMAL_MAD = 0.6745
+"""The median of |Z| for a standard normal Z, to the digits that MASS uses."""
+_PRECISION = 1e-11
+"""The root mean square change of the fitted values, in units of the scale, at which the iteration ends."""
+_SCALE_PRECISION = 1e-9
+"""The relative change of the scale at which it has settled."""
+_RESIDUAL_ROUNDING = 1e-13
+"""A residual below this share of a typical response is rounding."""
 _MOST_STEPS = 5000
 _PATIENCE = 20
+"""The steps after which an iteration counts as slow."""
 _NEAR = {"huber": 0.1, "bisquare": 0.005}
 """The step, in units of the scale, below which Newton's method takes over."""
 
 
 @dataclass(frozen=True)
 class Loss:
+    """Huber's or Tukey's bisquare loss ρ, with its tuning constant. ψ is its derivative."""
+
     name: str
     tuning: float
 
@@ -54,6 +64,8 @@ def median_size(residuals: Array) -> float:
 
 @dataclass(frozen=True)
 class Reweighted:
+    """The end of an iteration. The residuals are scaled by the roots of the weights."""
+
     point: Array
     residuals: Array
     scale: float
@@ -83,9 +95,10 @@ class Regression:
         sizes = np.abs(np.concatenate([p.y[every] * (1 if p.roots is None else p.roots[every]) for p in self._parts]))
         sizes.sort()
         typical = sizes[len(sizes) * 3 // 5] or sizes[(sizes > 0).argmax()]
-        self.rounding = 1e-13 * float(typical)
+        self.rounding = _RESIDUAL_ROUNDING * float(typical)
 
     def residuals(self, point: Array) -> Array:
+        """The scaled residuals of all rows."""
         coef, residuals = self.subspace.spread(point), np.empty(self.count)
 
         def fill(part: _Part) -> None:
@@ -111,8 +124,9 @@ class Regression:
         return self.subspace.cross(cross), self.subspace.gram(gram)
 
     def solve(self, loss: Loss, point: Array, rescale: Callable[[Array, float], float]) -> Reweighted:
-        """Reweighting picks the usual algorithm's minimum; once that is near, Newton's steps take over while they help.
+        """Solve Σ ψ(r / s) z = 0 from `point` by iteratively reweighted least squares.
 
+        Reweighting decides which local minimum is reached. Once that is near, Newton's steps take over while they help.
         `rescale` gives the next scale from the residuals and the last one.
         """
         scale, last_size, last_step = math.nan, math.inf, point
@@ -130,7 +144,11 @@ class Regression:
                 newton = may_hurry = False
                 continue
             point = point + step
-            if size < 1e-11 + self.rounding / scale / 10 and not drift > 1e-9 + self.rounding / scale:
+            noise = self.rounding / scale
+            if iteration > _PATIENCE and size >= last_size:
+                # A few huge rows round far more than a typical one, which shows in steps that no longer shrink.
+                noise += 100 * EPS * math.sqrt(np.abs(gram.diagonal()) @ np.square(point)) / scale
+            if size < _PRECISION + noise / 10 and not drift > _SCALE_PRECISION + noise:
                 return Reweighted(point, self.residuals(point), scale, iteration)
             if iteration % _PATIENCE == 0:
                 # Newton's steps and the median can chase each other; so, rarely, can plain reweighting.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.arrays import EPS, Array
 from betahat.design.build import build_design
 from betahat.errors import BetahatError, DataError, check_choice
 from betahat.inference.covariance import Covariance
@@ -30,12 +30,19 @@ if TYPE_CHECKING:
     from betahat.resampling.draws import Resampler
 
 TUNING = {"huber": 1.345, "bisquare": 4.685}
+"""The constants that give 95% efficiency for normal errors."""
+_SOLVER_NOISE = 1e-9
+"""Where the scale sinks to 0, the iteration leaves errors of this share of the responses."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RobustFit(FormulaFit):
+    """An M- or MM-estimate of a regression, with Huber's covariance."""
+
     loss: str
+    """The name of the loss: huber or bisquare."""
     method: str
+    """The kind of estimate: m or mm."""
     scale: float
     """The median absolute residual over 0.6745; for an MM-estimate, the S-estimate's scale."""
     iterations: int
@@ -74,7 +81,10 @@ class RobustFit(FormulaFit):
 
         axes = subspace.locate(factor, factor.root)
         inverse = np.linalg.pinv(axes.T @ subspace.gram(self.design.reduce(jacobian)) @ axes, hermitian=True)
-        classical, no_leverage = Covariance(self.scale, self.df_resid), "a robust fit does not have"
+        classical, no_leverage = (
+            Covariance(self.scale or self.estimates.covariance.scale, self.df_resid),
+            "a robust fit does not have",
+        )
         return Scores(self.design, of_block, factor.root, classical, self.nobs, factor.growth, no_leverage, inverse)
 
     def resampler(self) -> Resampler:
@@ -84,7 +94,7 @@ class RobustFit(FormulaFit):
 
     def _refit(self, rows: Rows, plain: Cholesky) -> Estimates:
         found = _estimate(rows, plain, self._loss(), self.method, self._seed)
-        return target_estimates(self.design, plain, Subspace.of(plain).lift(found.point), Covariance(1, 1))
+        return target_estimates(self.design, plain, _coefficients(found, plain), Covariance(1, 1))
 
     @property
     def model_name(self) -> str:
@@ -96,7 +106,10 @@ class RobustFit(FormulaFit):
     def describe(self) -> Description:
         described = super().describe()
         if not self.scale:
-            described.notes.append("At least half of the rows lie exactly on the fit, so the scale is 0.")
+            described.notes.append(
+                "At least half of the rows lie exactly on the fit, so the scale is 0 and gives no standard errors. "
+                "For a response with many ties, use lm(...).robust() or glm()."
+            )
         return described
 
 
@@ -112,8 +125,25 @@ def rlm(
 ) -> RobustFit:
     """Fit a regression that outliers cannot pull far, at 95% efficiency for normal errors.
 
-    `method="m"` resists outlying responses, with Huber's `loss` by default. `method="mm"` resists bad leverage points
-    too; it always uses the bisquare loss, and `seed` fixes its random starts. `weights` are inverse variances.
+    Parameters
+    ----------
+    formula, data, intercept
+        As in `lm`.
+    loss
+        "huber", the default of an M-estimate, or "bisquare", which gives gross outliers no weight at all.
+    method
+        "m" resists outlying responses (Huber, 1964). "mm" resists bad leverage points too (Yohai, 1987), and always
+        uses the bisquare loss.
+    seed
+        Fixes the random starts of an MM-estimate.
+    weights
+        Inverse variances: a column's name or an array.
+
+    Examples
+    --------
+    >>> data = {"x": [1, 2, 3, 4, 5, 6, 7], "y": [1.1, 1.9, 3.1, 40, 4.9, 6.1, 7.0]}
+    >>> rlm("y ~ x", data).coef.round(1).tolist()
+    [0.1, 1.0]
     """
     method = method.lower() if isinstance(method, str) else method
     check_choice("method", method, ("m", "mm"))
@@ -126,8 +156,11 @@ def rlm(
     if count <= factor.rank:
         raise DataError(f"{count} rows cannot show outliers among {factor.rank} parameters. Use fewer terms.")
     found, df = _estimate(design, factor, chosen, method, seed), count - factor.rank
-    coef = Subspace.of(factor).lift(found.point)
-    covariance = Covariance(_spread(found, chosen, df), df, noise=1e-11 * length(coef * factor.norms))
+    coef = _coefficients(found, factor)
+    noise = _SOLVER_NOISE * length(coef * factor.norms)
+    # A scale of 0 beside residuals that are not 0 comes from ties, and says nothing about the estimates' error.
+    spread = _spread(found, chosen, df) if found.scale else 0.0 if length(found.residuals) <= noise else math.nan
+    covariance = Covariance(spread, df, noise=noise)
     return RobustFit(
         estimates=target_estimates(design, factor, coef, covariance),
         nobs=count,
@@ -143,10 +176,18 @@ def rlm(
     )
 
 
+def _coefficients(found: Reweighted, factor: Cholesky) -> Array:
+    """The design's coefficients. At a scale of 0, those that are only the iteration's noise are 0."""
+    coef = Subspace.of(factor).lift(found.point)
+    if found.scale:
+        return coef
+    sizes, misses = np.abs(coef * factor.norms), np.abs(found.residuals)
+    noise = 1e3 * float(np.median(misses)) * math.sqrt(len(misses)) + EPS * length(sizes)
+    return np.where(sizes > noise, coef, 0.0)
+
+
 def _spread(found: Reweighted, loss: Loss, df: int) -> float:
     """What takes the place of σ in Huber's (1981) covariance, with his correction for small samples."""
-    if not found.scale:
-        return 0.0
     u = found.residuals / found.scale
     slopes, pulls, rank = loss.slopes(u), u * loss.weights(u), len(u) - df
     if (mean := float(slopes.mean())) <= 0:
