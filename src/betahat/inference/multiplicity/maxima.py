@@ -21,6 +21,8 @@ _DEGREE = 13
 _LOWEST, _HIGHEST = -8, 36  # beyond these the tail is 1, or underflows
 _VARIANCE_NODES = 400
 _NEGLIGIBLE = 1e-17
+_MANY_STATISTICS = 20_000  # speed: for more, the tail is interpolated
+_SPLINE_STEP, _SPLINE_END = 0.002, 10.0  # in asinh(t)
 _REACH = 8.5  # standard deviations, beyond which a chance is negligible
 
 
@@ -49,6 +51,8 @@ class Maximum:
 
     def tail(self, t: Array, df: Any) -> Array:
         """P(maximum > t) when the variance is estimated on `df` degrees of freedom."""
+        if len(t) > _MANY_STATISTICS and np.ndim(df) == 0 and 0 < df < math.inf and (finite := np.isfinite(t)).any():
+            return np.where(finite, self._interpolated(np.where(finite, t, t[finite][0]), df), 1 - np.heaviside(t, 0))
         result = np.where(np.isnan(t) | np.isnan(df), np.nan, 1.0 * (t < 0))
         for rows in np.array_split(np.flatnonzero(np.isfinite(t) & ~np.isnan(df)), 1 + len(t) // 64):
             if np.all(np.isinf(df)):
@@ -56,6 +60,21 @@ class Maximum:
             else:
                 result[rows] = self._mixed(t[rows, None], df if np.ndim(df) == 0 else df[rows, None])
         return np.minimum(result, 1)
+
+    def _interpolated(self, t: Array, df: float) -> Array:
+        """A spline through the tail's logarithm, which keeps about ten digits."""
+        from scipy.interpolate import CubicSpline
+
+        points = np.arcsinh(t)
+        grid = np.arange(max(points.min(), -_SPLINE_END), min(points.max(), _SPLINE_END), _SPLINE_STEP)
+        tails = np.zeros(len(t))
+        known = self.tail(np.sinh(grid), df)
+        grid, known = grid[known > 1e-280], known[known > 1e-280]
+        inside = (points >= grid[0]) & (points <= grid[-1]) if len(grid) > 3 else np.zeros(len(t), bool)
+        if inside.any():
+            tails[inside] = np.exp(CubicSpline(grid, np.log(known))(points[inside]))
+        tails[~inside] = self.tail(t[~inside], np.full(np.count_nonzero(~inside), df))
+        return np.minimum(tails, 1)
 
     def _mixed(self, t: Array, df: Any) -> Array:
         """The trapezoid rule in log s, which converges geometrically for an integrand that dies at both ends."""
