@@ -29,7 +29,7 @@ FRAME = mixed_frame(np.random.default_rng(0), 400)
         ("(a + b):(x + z)", "a:x a:z b:x b:z"),
         ("x + offset(z) + log(w)", "x log(w)"),
         (". - w - u - c", "x z a b"),
-        ("x^2", "x"),
+        ("(x + z)^2", "x z x:z"),
     ],
 )
 def test_terms_are_those_of_r(right, terms):
@@ -130,6 +130,16 @@ def test_names_of_any_script_and_in_backticks():
     [
         ("y ~ x + zz", "Did you mean 'z'?\n    y ~ x + zz\n            ^^"),
         ("y ~ lg(x)", "Did you mean 'log'?"),
+        ("y ~ lead(x)", "lag(x, -1)"),
+        ("y ~ sec(x)", "Compute it as a column"),
+        ("y ~ x + x^2", "I(x^2)"),
+        ("y ~ a * log(w)**3", "I(log(w)**3)"),
+        ("y ~ (x - 1)^2", "I((x - 1)^2)"),
+        ("y ~ I(max(x, 0))", "pmax(a, b)"),
+        ("y ~ lag(x, 1:3)", "one whole number"),
+        ("y ~ lag(scale(x))", "scale(lag(x))"),
+        ("y ~ i(a, 5)", "i(period, ref=5)"),
+        ("y ~ x + (z ~ w)", "y ~ w | x ~ z"),
         ("y ~ x +", "missing"),
         ("y x", "operator is missing"),
         ("y + x", "needs '~'"),
@@ -156,9 +166,10 @@ def test_errors_name_cause_and_place(text, words):
 
 
 def test_any_text_gives_a_fit_or_a_clear_error():
-    atoms, operators = "x z a b w . 0 1 2 0.5".split(), "+ + + - * : / ^ ** %in% %% < == &".split()  # noqa: SIM905
+    atoms, operators = "x z a b w . 0 1 2 0.5".split(), "+ + + - * : / ^ ** %in% %% < == & |".split()  # noqa: SIM905
     calls = "( I( log( C( poly( bs( ns( scale( center( offset( cbind( c( boxcox( Q(".split()  # noqa: SIM905
-    keywords = ["df=", "ref=", "knots=", "levels=", "raw="]
+    calls += "i( lag( diff( cut( ifelse( interaction( relevel( mean( sd( round( as.numeric( is.na(".split()  # noqa: SIM905
+    keywords = ["df=", "ref=", "knots=", "levels=", "raw=", "time=", "group=", "Boundary.knots="]
     pieces = [*atoms, *operators, *calls, *keywords, *"),=![]`'\"\\é~", "1e999", "pi", "True", "'a001'", "Sum"]
     pick, fitted, frame = random.Random(1), 0, FRAME.head(40)
 
@@ -178,7 +189,7 @@ def test_any_text_gives_a_fit_or_a_clear_error():
         with contextlib.suppress(bh.FormulaError, bh.DataError):
             str(bh.lm(texts[attempt % 6], frame))
             fitted += 1
-    assert fitted > 500
+    assert fitted > 400
 
 
 @pytest.mark.parametrize(

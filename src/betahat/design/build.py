@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,7 +23,9 @@ from betahat.design.schema import Schema, block_rows, fits_densely
 from betahat.design.structure import structure_of
 from betahat.design.variables import evaluate_factor, factor_column
 from betahat.errors import DataError, FormulaError, listing, suggestion, warn
-from betahat.formula.evaluate import CONSTANTS, FACTOR_CALLS, Evaluator, State, column_nodes, learn
+from betahat.formula.evaluate import Evaluator, State
+from betahat.formula.learning import learn, with_lags
+from betahat.formula.names import CONSTANTS, FACTOR_CALLS, lag_calls, named_columns, series_arguments
 from betahat.formula.parts import Formula, parse_formula, random_nodes, refusal
 from betahat.formula.plan import Plan, names_used, parts_of, plan_of
 from betahat.formula.syntax import quote
@@ -35,6 +37,8 @@ from betahat.linalg.products import cross_product
 
 _MOST_SUMS_PER_ROW = 400
 _LONG_TABLE = 500_000
+
+Prepared = TypeVar("Prepared", bound=Design)
 
 
 def check_argument_order(data: Any) -> None:
@@ -48,10 +52,10 @@ def formula_and_source(
     """Read either `(formula, data)` or `(y, X)`. Those `options` that are text name further columns."""
     if not isinstance(formula, str):
         check_argument_order(data)
-        source, responses, predictors, has_constant = response_and_matrix(formula, data)
+        table, responses, predictors, has_constant = response_and_matrix(formula, data)
         left = quote(responses[0]) if len(responses) == 1 else f"cbind({', '.join(map(quote, responses))})"
         first = "1" if intercept and not has_constant else "0"
-        return parse_formula(f"{left} ~ {' + '.join([first, *map(quote, predictors)])}"), source
+        return parse_formula(f"{left} ~ {' + '.join([first, *map(quote, predictors)])}"), table
     parsed = parse_formula(formula)
     if parsed.left is None and response != "none":
         raise FormulaError(f"The formula {formula!r} has no response. Name one before '~', as in 'y ~ x'.")
@@ -59,7 +63,38 @@ def formula_and_source(
         parsed = parsed.without_intercept()
     names = parsed.names if response != "none" else [node.value for node in parsed.predictor_nodes]
     wanted = [name for name in names if name not in CONSTANTS]
-    return parsed, open_source(data, [*wanted, *(option for option in options if isinstance(option, str))])
+    source = open_source(data, [*wanted, *(option for option in options if isinstance(option, str))])
+    if lags := lag_calls([None if response == "none" else parsed.left, parsed.right, *parsed.further_nodes]):
+        _check_columns(parsed, source, response)
+        _expect_numbers(parsed, source, source.names if parsed.has_dot else wanted)
+        source = with_lags(lags, source)
+    return parsed, source
+
+
+def _check_columns(formula: Formula, source: Source, response: str) -> None:
+    available = set(source.names)
+    for node in formula.predictor_nodes if response == "none" else formula.response_nodes + formula.predictor_nodes:
+        if node.value not in available and node.value not in CONSTANTS:
+            raise node.error(f"The data have no column {node.value!r}. {suggestion(node.value, source.names)}")
+
+
+def _group_names(formula: Formula) -> set[str]:
+    """The columns that name the groups of absorbed and random terms."""
+    groups = [node for term in formula.absorbed for node in term.grouping.factors]
+    groups += [node.args[-1] for node in random_nodes(formula.right)]
+    return {name.value for node in groups for name in named_columns(node)}
+
+
+def _expect_numbers(formula: Formula, source: Source, used: Sequence[str]) -> None:
+    """In a file without types, a stray word among numbers is an error unless the column is a factor anyway."""
+    if not source.paths:
+        return
+    sides = [side for side in (formula.left, formula.right, *formula.further_nodes) if side is not None]
+    calls = [node for side in sides for node in side.walk()]
+    factors = [first for node in calls if node.calls(*FACTOR_CALLS, "i") for first in node.args[:1]]
+    factors += [argument for node in calls if node.calls("interaction") for argument in node.args]
+    factors += [group for call in lag_calls(sides) for group in series_arguments(call)[1]]
+    source.expect(strict=set(used) - {node.value for node in factors if node.kind == "name"} - _group_names(formula))
 
 
 def make_plan(
@@ -72,24 +107,19 @@ def make_plan(
     for part in parts_of(formula):
         if part not in parts:
             raise refusal(formula, part)
-    groups = [node for term in formula.absorbed for node in term.grouping.factors]
-    groups += [node.args[-1] for node in random_nodes(formula.right)]
-    group_names = {name.value for node in groups for name in column_nodes(node)}
-    available = set(source.names)
-    if not available.issuperset(formula.names):
-        for node in formula.predictor_nodes if response == "none" else formula.response_nodes + formula.predictor_nodes:
-            if node.value not in available and node.value not in CONSTANTS:
-                raise node.error(f"The data have no column {node.value!r}. {suggestion(node.value, source.names)}")
+    _check_columns(formula, source, response)
+    group_names = _group_names(formula)
     dot: tuple[str, ...] = ()
     if formula.has_dot:
-        further = (name.value for node in formula.further_nodes for name in column_nodes(node))
+        further = (name.value for node in formula.further_nodes for name in named_columns(node))
         taken = {*not_in_dot, *group_names, *further, *(node.value for node in formula.response_nodes)}
         dot = tuple(name for name in source.names if name not in taken)
+    available = {
+        *source.names,
+        *(call.label for call in lag_calls([formula.left, formula.right, *formula.further_nodes])),
+    }
     used = [name for name in names_used(formula, dot, response) if name in available]
-    if source.paths:
-        calls = (node for side in (formula.left, formula.right) if side for node in side.walk())
-        factors = {node.args[0].value for node in calls if node.calls(*FACTOR_CALLS) and node.args}
-        source.expect(strict=set(used) - factors - group_names)
+    _expect_numbers(formula, source, used)
     if isinstance(source, Table) and not source.paths and source.size > _LONG_TABLE:
         _refuse_identifiers(formula, dot, response, source, [name for name in used if name not in group_names])
     sample = source.sample(used)
@@ -172,7 +202,29 @@ def build_design(
         source = source.load(
             [*sample.columns, *(o for o in (weights, freq, *required) if isinstance(o, str) and source.holds(o))]
         )
-    return survey_design(*make_reader(plan, source, sample, weights, freq, required))
+    design = survey_design(*make_reader(plan, source, sample, weights, freq, required))
+    return design if plan.absorbed else without_redundant_references(design, lambda same: same)
+
+
+def without_redundant_references(design: Design, prepare: Callable[[Design], Prepared]) -> Prepared:
+    """The design, `prepare`d, without the columns of a level named by `ref=` where the other columns span them.
+
+    In `C(period, ref=5):treat` every period has a column. If one of them is redundant, it should be the fifth's and
+    not the last's, which the rank rule would choose. `prepare` does what else decides the rank: it absorbs effects.
+    """
+    prepared = prepare(design)
+    for reference in design.plan.references_with_columns():
+        if (rank := prepared.factorise().rank) == prepared.schema.layout.width:
+            break
+        reader, source = design.schema.reader, design.source
+        plan = plan_of(*design.plan.recipe, design.plan.dropped | {reference})
+        sample = source.sample(list(filter(source.holds, names_used(plan.formula, plan.dot, plan.response_kind))))
+        trial = survey_design(
+            *make_reader(plan, source, sample, reader.weights, reader.freq, reader.required, reader.state)
+        )
+        if (prepared_trial := prepare(trial)).factorise().rank == rank:
+            design, prepared = trial, prepared_trial
+    return prepared
 
 
 def rebuild_design(design: Design, formula: str) -> Design:
@@ -180,7 +232,8 @@ def rebuild_design(design: Design, formula: str) -> Design:
     reader, source = design.schema.reader, design.source
     plan, sample = make_plan(parse_formula(formula), source, "numbers", parts=parts_of(design.plan.formula))
     required = [name for name in reader.columns_used(source.names) if name in design.counts.missing]
-    return survey_design(*make_reader(plan, source, sample, reader.weights, reader.freq, required, reader.state))
+    rebuilt = survey_design(*make_reader(plan, source, sample, reader.weights, reader.freq, required, reader.state))
+    return rebuilt if plan.absorbed else without_redundant_references(rebuilt, lambda same: same)
 
 
 def survey_design(reader: Reader, source: Source, frozen: Sequence[tuple[Level, ...]] | None = None) -> Design:
@@ -191,7 +244,7 @@ def survey_design(reader: Reader, source: Source, frozen: Sequence[tuple[Level, 
     sizes = [2] * len(plan.factors)
     if isinstance(source, Table):
         chunk = source.chunk(names)
-        sizes = [len(evaluate_factor(spec, Evaluator(chunk.columns)).levels) for spec in plan.factors]
+        sizes = [len(evaluate_factor(spec, Evaluator(chunk.columns, reader.state)).levels) for spec in plan.factors]
         width = plan.check_size(sizes, rows=source.size) if sizes else len(plan.pieces)
         if fits_densely(source.size, width) and source.size <= block_rows(structure.height):
             with np.errstate(all="ignore"):

@@ -8,11 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from betahat.arrays import Array
+from betahat.data.columns import reads_as_number
 from betahat.errors import DataError, suggestion
-from betahat.formula.plan import FactorSpec
+from betahat.formula.factors import FactorSpec
 from betahat.linalg.bordered import check_dense
 
 MAX_POLY_LEVELS = 95
+_ROUNDED_ZERO = 1e-15  # an entry of a polynomial contrast this far below its row's largest is an exact zero
 
 
 @dataclass(frozen=True)
@@ -26,15 +28,18 @@ class Entries:
 
     @staticmethod
     def of(matrix: Array) -> Entries:
+        """The entries of a dense matrix."""
         rows, columns = np.nonzero(matrix)
         return Entries(rows, columns, matrix[rows, columns], (len(matrix), matrix.shape[1]))
 
     @staticmethod
     def selection(rows: Array, size: int) -> Entries:
+        """The columns `rows` of the identity matrix of this size."""
         return Entries(rows, np.arange(len(rows)), np.ones(len(rows)), (size, len(rows)))
 
     @staticmethod
     def kronecker(parts: list[Entries]) -> Entries:
+        """The Kronecker product, in which the last part varies fastest."""
         rows, columns, values, shape = np.zeros(1, np.intp), np.zeros(1, np.intp), np.ones(1), (1, 1)
         for part in parts:
             rows = np.add.outer(rows * part.shape[0], part.rows).ravel()
@@ -44,15 +49,25 @@ class Entries:
         return Entries(rows, columns, values, shape)
 
     def dense(self) -> Array:
+        """The matrix itself."""
         matrix = np.zeros(self.shape)
         matrix[self.rows, self.columns] = self.values
         return matrix
 
 
 class Coding:
-    """One factor's contrasts over its levels."""
+    """One factor's contrasts over its levels.
 
-    def __init__(self, spec: FactorSpec, labels: tuple[str, ...]) -> None:
+    Parameters
+    ----------
+    labels
+        The levels as they are written, in the model's order.
+    equally_spaced
+        Whether polynomial contrasts ignore the values of numeric levels.
+    """
+
+    def __init__(self, spec: FactorSpec, labels: tuple[str, ...], equally_spaced: bool = False) -> None:
+        self._equally_spaced = equally_spaced
         self.labels = labels
         self.size = size = len(labels)
         self.kind = "treatment" if spec.coding == "full" else spec.coding
@@ -61,28 +76,35 @@ class Coding:
                 f"The factor {spec.label!r} has only one level, {labels[0]!r}, in the rows used. "
                 "Remove it from the formula, or check which rows were left out."
             )
-        if spec.reference is not None and spec.reference not in labels:
-            raise DataError(f"{spec.label} has no level {spec.reference!r}. {suggestion(spec.reference, labels)}")
+        for reference in spec.references:
+            if reference not in labels:
+                raise DataError(f"{spec.label} has no level {reference!r}. {suggestion(reference, labels)}")
+        if len(spec.references) == size:
+            raise DataError(f"Every level of {spec.label} is a reference, which leaves no column. Name fewer.")
         if self.kind == "poly" and size > MAX_POLY_LEVELS:
             raise DataError(f"{spec.label} has {size} levels, and poly coding takes at most {MAX_POLY_LEVELS}.")
         usual = size - 1 if self.kind == "sum" else 0
-        self.reference = usual if spec.reference is None else labels.index(spec.reference)
-        self.others = np.delete(np.arange(size), self.reference)
+        self.references = [labels.index(reference) for reference in spec.references] or [usual]
+        self.reference = self.references[0]
+        self.others = np.delete(np.arange(size), self.references)
+        """The levels that have a contrast."""
 
-    def suffixes(self, full: bool) -> list[str]:
-        if full:
-            return [f"[{label}]" for label in self.labels]
+    def suffixes(self, full: bool, by_level: bool) -> list[str]:
+        """What follows the factor's name in the name of each column."""
+        if full or by_level:
+            return [f"[{self.labels[i]}]" for i in (range(self.size) if full else self.others)]
         if self.kind == "poly":
             return [".Linear", ".Quadratic", ".Cubic", *(f"^{k}" for k in range(4, self.size))][: self.size - 1]
         return [f"[{self.kind[0].upper()}.{self.labels[i]}]" for i in self.others]
 
     def entries(self, full: bool) -> Entries:
-        """Levels x columns."""
+        """The coding as a matrix of levels x columns: all indicators if `full`, and else the contrasts."""
         if full or self.kind == "treatment":
             return Entries.selection(np.arange(self.size) if full else self.others, self.size)
         return Entries.of(self._contrasts)
 
     def ones(self) -> Entries:
+        """The constant, as levels x 1."""
         return Entries.of(np.ones((self.size, 1)))
 
     def columns(self, codes: Array, full: bool) -> Array:
@@ -101,14 +123,24 @@ class Coding:
             return contrasts
         if self.kind == "helmert":
             return np.eye(size, size - 1, -1) * np.arange(1, size) - np.triu(np.ones((size, size - 1)))
-        scores = np.arange(size) - (size - 1) / 2
+        scores = self._scores()
         basis = np.full((size, 1), size**-0.5)
         for _ in range(size - 1):
             column = scores * basis[:, -1]
             for _ in range(2):
                 column -= basis @ (basis.T @ column)
             basis = np.column_stack([basis, column / np.linalg.norm(column)])
-        return np.where(np.abs(basis) < 1e-15 * np.abs(basis).max(axis=1, keepdims=True), 0, basis)[:, 1:]
+        return np.where(np.abs(basis) < _ROUNDED_ZERO * np.abs(basis).max(axis=1, keepdims=True), 0, basis)[:, 1:]
+
+    def _scores(self) -> Array:
+        """Where the levels lie, about their mean: at their values if they are numbers, and else equally spaced."""
+        scores = np.arange(self.size, dtype=np.float64)
+        if not self._equally_spaced and all(map(reads_as_number, self.labels)):
+            values = np.array(list(map(float, self.labels)))
+            if np.isfinite(values).all() and len(set(values)) == self.size:
+                # A power of two scales exactly, and keeps the products below from overflowing.
+                scores = np.ldexp(values - values.min(), -np.frexp(np.ptp(values))[1])
+        return np.asarray(scores - scores.mean())
 
     @cached_property
     def decomposition(self) -> Array:

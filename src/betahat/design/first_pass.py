@@ -14,7 +14,8 @@ from betahat.data.levels import Levels
 from betahat.design.checksum import Checksum
 from betahat.design.reader import Frame, Reader
 from betahat.errors import DataError, listing
-from betahat.formula.plan import FactorSpec, Plan
+from betahat.formula.factors import FactorSpec
+from betahat.formula.plan import Plan
 from betahat.linalg.grouping import CellTables
 
 

@@ -41,20 +41,20 @@ class Layout:
         self.structure = structure
         self.plan = plan = structure.plan
         self.labels = labels
-        self.codings = [Coding(spec, levels) for spec, levels in zip(plan.factors, labels, strict=True)]
+        self.codings = [
+            Coding(spec, levels, plan.formula.legacy) for spec, levels in zip(plan.factors, labels, strict=True)
+        ]
         self.sizes = [len(levels) for levels in labels]
         self.width = plan.check_size(self.sizes)
         names: list[str] = []
         self.term_columns: list[range] = []
         grids = []
         for term in plan.terms:
-            full = dict(zip(term.factors, term.full, strict=True))
+            kinds = dict(zip(term.factors, zip(term.full, term.by_level, strict=True), strict=True))
             parts = []
             for variable in term.variables:
-                if variable.factor is not None:
-                    suffixes = self.codings[variable.factor].suffixes(full[variable.factor])
-                else:
-                    suffixes = [f"[{j + 1}]" for j in range(len(variable.monomials))] if variable.numbered else [""]
+                factor = variable.factor
+                suffixes = variable.suffixes if factor is None else self.codings[factor].suffixes(*kinds[factor])
                 parts.append([variable.node.label + suffix for suffix in suffixes])
             start = len(names)
             names += [":".join(reversed(words)) or term.label for words in product(*reversed(parts))]
@@ -144,7 +144,7 @@ class Layout:
         """For one factor: the `part` of the `wanted` columns, in terms of the `supplied` ones."""
         outer = None if part == supplied else coding.ones() if part == "absent" else coding.entries(False)
         if part == wanted:
-            size = coding.size - (part == "contrast")
+            size = len(coding.others) if part == "contrast" else coding.size
             return outer or Entries.selection(np.arange(size), size)
         inner = coding.decomposition[:1] if part == "absent" else coding.decomposition[1:]
         return Entries.of(inner if outer is None else outer.dense() @ inner)

@@ -2,59 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, Chunk, Column, Level, as_categories
+from betahat.data.columns import Categories, Chunk, Column, Level
+from betahat.data.combinations import crossed
 from betahat.design.centring import Centring
 from betahat.design.reader import Reader
 from betahat.design.schema import Schema
 from betahat.design.structure import structure_of
 from betahat.design.variables import evaluate_factor
 from betahat.formula.evaluate import Evaluator, State, not_finite
+from betahat.formula.factors import FactorSpec
 from betahat.formula.parts import AbsorbedTerm, Grouping
-from betahat.formula.plan import FactorSpec, Plan
+from betahat.formula.plan import Plan
 from betahat.linalg.rows import Block
-
-
-class Combinations(Sequence[Any]):
-    """The levels of crossed factors, each a tuple. There may be millions, so a tuple is made only when asked for."""
-
-    def __init__(self, factors: Sequence[Categories]) -> None:
-        self.factors = factors
-        """For each crossed factor, its level in each combination."""
-
-    def __len__(self) -> int:
-        return len(self.factors[0])
-
-    def __getitem__(self, place: Any) -> Any:
-        if isinstance(place, slice):
-            return Combinations([factor[place] for factor in self.factors])
-        return tuple(factor.levels[factor.codes[place]] for factor in self.factors)
-
-    def __iter__(self) -> Iterator[Any]:
-        return zip(*(map(factor.levels.__getitem__, factor.codes.tolist()) for factor in self.factors), strict=True)
-
-
-def crossed(factors: Sequence[Categories]) -> Categories:
-    """The combinations of levels that occur, ordered by the first factor's code, then the second's, and so on."""
-    result, parts = factors[0], [np.arange(len(factors[0].levels))]
-    for factor in factors[1:]:
-        size = max(len(factor.levels), 1)
-        cells = result.codes.astype(np.int64) * size + factor.codes
-        if has_gaps := min(result.codes.min(initial=0), factor.codes.min(initial=0)) < 0:
-            cells[(result.codes < 0) | (factor.codes < 0)] = -1
-        found = as_categories(cells)
-        # The cell -1 of the incomplete rows sorts first, so its code becomes -1 too.
-        earlier, own = np.divmod(np.array(found.levels[int(has_gaps) :], np.int64), size)
-        parts = [*(part[earlier] for part in parts), own]
-        levels = Combinations([Categories(part, f.levels) for part, f in zip(parts, factors, strict=False)])
-        result = Categories(found.codes - 1 if has_gaps else found.codes, levels)
-    return result
 
 
 def grouping_column(grouping: Grouping) -> str:

@@ -18,7 +18,8 @@ from betahat.design.structure import Structure
 from betahat.design.variables import evaluate_bases, evaluate_factor, evaluate_numbers, evaluate_offset, factor_column
 from betahat.errors import DataError
 from betahat.formula.evaluate import CONSTANTS, Evaluator, State, not_finite
-from betahat.formula.plan import FactorSpec, Monomial
+from betahat.formula.factors import FactorSpec
+from betahat.formula.variables import Monomial
 from betahat.linalg.double_double import DoubleDouble, exact_sum
 
 
@@ -146,17 +147,32 @@ class Reader:
         )
         with np.errstate(all="ignore"):
             values, offset = self.numbers(chunk)
+            gaps = self._gaps(chunk)
             computed = [
                 *values,
                 *(evaluate_numbers(node, evaluator, chunk.size) for node in self.structure.plan.responses),
             ]
         undefined = ~np.isfinite([*computed, *([] if offset is None else [offset])]).all(axis=0)
-        bad = undefined & ~np.any([is_missing(column) for column in columns], axis=0)
+        bad = undefined & ~np.any(list(gaps.values()), axis=0)
         bad |= np.any([np.isinf(column) for column in columns if isinstance(column, np.ndarray)], axis=0)
         for name in (self.weights, self.freq):
             if name is not None:
                 bad |= as_numbers(chunk.columns[name], name) < 0
         return np.asarray(bad)
+
+    def _gaps(self, chunk: Chunk) -> dict[str, Array]:
+        """For each column used, the rows that are left out for want of its value."""
+        plan, names = self.structure.plan, self.columns_used(chunk.columns)
+        gaps = {name: is_missing(chunk.columns[name]) for name in names}
+        if plan.has_choices:
+            needed = {name: np.full(chunk.size, name in (*self.required, self.weights, self.freq)) for name in names}
+            nodes = [*plan.predictor_nodes, *(plan.responses if self.responds else ())]
+            evaluator = Evaluator(chunk.columns, self.state)
+            for node in [*nodes, *(spec.values for spec in self.factor_specs)]:
+                for name, rows in evaluator.gaps(node):
+                    needed[name] |= rows
+            gaps = {name: rows & needed[name] for name, rows in gaps.items()}
+        return gaps
 
     def _option(self, name: str | None, chunk: Chunk) -> Array | None:
         if name is None:
@@ -199,13 +215,10 @@ class Reader:
         """The frame without its incomplete rows and those of weight zero. Any other gap in it is an error."""
         usable = np.ones(chunk.size, bool)
         missing = {}
-        named = [(name, chunk.columns[name]) for name in self.columns_used(chunk.columns)]
-        for name, column in named:
-            if isinstance(column, Categories) or column.dtype.kind == "f":
-                gaps = is_missing(column)
-                if count := int(np.count_nonzero(gaps)):
-                    missing[name.strip("<>")] = count
-                    usable &= ~gaps
+        for name, gaps in self._gaps(chunk).items():
+            if count := int(np.count_nonzero(gaps)):
+                missing[name.strip("<>")] = count
+                usable &= ~gaps
         complete = int(np.count_nonzero(usable))
         if frame.weights is not None:
             usable &= frame.weights > 0

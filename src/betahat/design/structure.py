@@ -33,7 +33,7 @@ class Structure:
         self._providers: dict[Monomial, list[int]] = {}
         for place, piece in enumerate(plan.pieces):
             self._providers.setdefault(piece.monomial, []).append(place)
-        self.spans_constant = () in self._providers and not plan.absorbed
+        self.spans_constant = bool(self.routes({}, ()))
         self.centred = self._centred()
         self.degree = max((sum(power for _, power in monomial) for monomial in own), default=0)
         self.has_powers = any(power > 1 for monomial in own for _, power in monomial)

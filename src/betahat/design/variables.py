@@ -8,7 +8,8 @@ from betahat.arrays import Array
 from betahat.data.columns import Categories, as_categories
 from betahat.errors import DataError
 from betahat.formula.evaluate import Evaluator
-from betahat.formula.plan import FactorSpec, Plan
+from betahat.formula.factors import FactorSpec
+from betahat.formula.plan import Plan
 from betahat.formula.syntax import Node
 
 

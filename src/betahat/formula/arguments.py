@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from betahat.errors import suggestion
 from betahat.formula.syntax import Node
 
 TRUTH = {"True": True, "TRUE": True, "False": False, "FALSE": False}
+_INFINITY = ("Inf", "inf", "np.inf", "numpy.inf")
 
 
 def bind(call: Node, parameters: Sequence[str]) -> dict[str, Node]:
@@ -32,25 +34,30 @@ def constant(node: Node) -> Any:
         return node.value
     if node.kind == "name" and node.value in (*TRUTH, "T", "F"):
         return node.value[0] == "T"
-    if node.kind == "prefix" and node.value == "-" and node.args[0].kind == "number":
-        return -node.args[0].value
+    if node.kind == "name" and node.value in _INFINITY:
+        return math.inf
+    if node.kind == "prefix" and node.value == "-" and isinstance(value := constant(node.args[0]), float):
+        return -value
     if node.calls("c") and not node.keywords and not any(item.calls("c") for item in node.args):
         return [constant(item) for item in node.args]
     raise node.error('This must be a constant, such as 3, True or "b" in quotes.')
 
 
 def constants(node: Node) -> list[Any]:
+    """A list of constants, or one constant as a list."""
     value = constant(node)
     return value if isinstance(value, list) else [value]
 
 
 def whole_number(node: Node, lowest: int, highest: int) -> int:
+    """A constant that has to be a whole number in this range."""
     if node.kind != "number" or not lowest <= node.value <= highest or not node.value.is_integer():
         raise node.error(f"This must be a whole number from {lowest} to {highest}.")
     return int(node.value)
 
 
 def flag(node: Node | None, default: bool) -> bool:
+    """A constant that has to be True or False, or the default if it is not given."""
     if node is None:
         return default
     value = constant(node)

@@ -2,34 +2,48 @@
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, Chunk, as_categories, as_numbers, booleans, level_label
-from betahat.data.source import Source
-from betahat.errors import DataError, FormulaError, suggestion
-from betahat.formula.arguments import TRUTH, bind, constant, constants
-from betahat.formula.functions import FUNCTIONS, Dual, apply
-from betahat.formula.syntax import COMPARISONS, Node
-from betahat.formula.transforms import TRANSFORMS, Constants, Values, transform_of
+from betahat.data.columns import (
+    Categories,
+    as_categories,
+    as_numbers,
+    booleans,
+    concatenate,
+    is_missing,
+    level_label,
+    reads_as_number,
+)
+from betahat.data.combinations import interaction
+from betahat.errors import DataError, suggestion
+from betahat.formula.arguments import bind, constant, constants
+from betahat.formula.factors import is_factor
+from betahat.formula.functions import FUNCTIONS, OF_TWO, Dual, apply
+from betahat.formula.names import (
+    CHOICES,
+    FACTOR_CALLS,
+    KNOWN_CALLS,
+    LAGS,
+    MISSING_TESTS,
+    SUMMARIES,
+    TRANSFORMS,
+    data_arguments,
+    is_logical,
+    unknown_function,
+)
+from betahat.formula.names import CONSTANTS as CONSTANTS
+from betahat.formula.names import column_nodes as column_nodes
+from betahat.formula.syntax import Node
+from betahat.formula.transforms import Constants, Intervals, Summary, transform_of
 
 State = Mapping[str, Constants]
 """What the transforms have learnt, by the key of their call."""
 
-CONSTANTS = {"pi": math.pi, "np.pi": math.pi, "numpy.pi": math.pi, **TRUTH}
-"""Names that have a value where no column has the name."""
-FACTOR_CALLS = ("C", "factor", "as.factor")
-_OF_TWO: dict[str, Callable[[Any, Any], Any]] = {
-    **dict.fromkeys(("pmax", "maximum"), np.maximum),
-    **dict.fromkeys(("pmin", "minimum"), np.minimum),
-    "power": operator.pow,
-}
-_KNOWN_CALLS = ("I", "offset", "cbind", "boxcox", *FUNCTIONS, *_OF_TWO, *TRANSFORMS, *FACTOR_CALLS)
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -50,26 +64,6 @@ _LOGIC: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def column_nodes(node: Node) -> Iterator[Node]:
-    """The names in an expression that stand for columns."""
-    if node.kind == "name":
-        yield node
-    elif node.kind == "call" and node.value not in (*_KNOWN_CALLS, "c"):
-        raise _unknown_function(node)
-    for child in node.args[:1] if node.calls(*FACTOR_CALLS, *TRANSFORMS) else node.args:
-        yield from column_nodes(child)
-
-
-def _unknown_function(call: Node) -> FormulaError:
-    return call.error(f"There is no function {call.value!r}. {suggestion(call.value, _KNOWN_CALLS)}")
-
-
-def is_logical(node: Node) -> bool:
-    if node.kind == "chain":
-        return node.value[0] in (*COMPARISONS, "&", "|", "%in%")
-    return node.kind == "prefix" and node.value == "!"
-
-
 class Evaluator:
     """Evaluates expressions on named values: columns, numbers or `Dual` parameters.
 
@@ -81,6 +75,7 @@ class Evaluator:
         self.state = state or {}
 
     def value(self, node: Node) -> Any:
+        """The expression's value: a number, a column, a `Dual`, or k x n numbers for a call such as `poly`."""
         if node.kind == "name":
             if node.value in self.values:
                 return self.values[node.value]
@@ -98,8 +93,9 @@ class Evaluator:
             result = self.number(node.args[0])
             for symbol, operand in zip(node.value, node.args[1:], strict=True):
                 right = self.number(operand)
-                if symbol not in _ARITHMETIC or (symbol == "%%" and Dual in (type(result), type(right))):
-                    raise node.error(f"{symbol!r} cannot be used in this calculation. To multiply, use '*'.")
+                if symbol not in _ARITHMETIC or (symbol == "%%" and isinstance(right, Dual)):
+                    hint = "For 'or', use '|'." if symbol == "||" else "To multiply, use '*'."
+                    raise node.error(f"{symbol!r} cannot be used in this calculation. {hint}")
                 result = _ARITHMETIC[symbol](result, right)
             return result
         if node.kind == "call":
@@ -116,39 +112,138 @@ class Evaluator:
             raise node.error("This gives several columns, so it has to stand alone as a term.")
         return value
 
+    def column(self, node: Node) -> Any:
+        """The value, which has to be one column."""
+        return self._column(node, self.value(node))
+
+    def factor(self, node: Node) -> Categories:
+        """The value as a factor, in which each distinct number is a level."""
+        return as_categories(self.column(node.args[0] if node.calls(*FACTOR_CALLS) and node.args else node))
+
+    def gaps(self, node: Node) -> Iterator[tuple[str, Array]]:
+        """For each column that the expression reads, the rows in which it is both missing and needed.
+
+        The branch of `ifelse` that a row does not take is not needed, and `is.na` needs no value.
+        """
+        if node.kind == "name" or node.calls(*LAGS):
+            if node.label in self.values:
+                yield node.label, is_missing(self.values[node.label])
+        elif node.calls(*CHOICES) and len(node.args) == 3:
+            condition = self.number(node.args[0])
+            yield from self.gaps(node.args[0])
+            for branch, is_taken in zip(node.args[1:], (np.abs(condition) > 0, condition == 0), strict=True):
+                yield from ((name, rows & is_taken) for name, rows in self.gaps(branch))
+        elif not node.calls(*SUMMARIES, *MISSING_TESTS):
+            for child in data_arguments(node):
+                yield from self.gaps(child)
+
     def _call(self, node: Node) -> Any:
         name = node.value
         if name in TRANSFORMS and node.key in self.state:
-            return transform_of(node).apply(self.number(node.args[0]), self.state[node.key])
+            learnt = self.state[node.key]
+            if name in SUMMARIES:
+                return np.float64(learnt[0])
+            transform, x = transform_of(node), self.number(node.args[0])
+            if not isinstance(x, Dual):
+                return transform.apply(x, learnt)
+            if isinstance(transform, (Intervals, Summary)):
+                raise node.error("This has no derivative.")
+            return x.through(transform.apply(x.value, learnt), transform.slope(x.value, learnt))
+        if name in LAGS and node.label in self.values:
+            return self.values[node.label]
+        if name in CHOICES:
+            return self._choice(node)
         if name == "log" and "base" in (given := bind(node, ("base",))):
             return apply("log", self.number(node.args[0])) / apply("log", self.number(given["base"]))
-        if name in _OF_TWO and len(node.args) == 2 and not node.keywords:
+        if name in OF_TWO and len(node.args) == 2 and not node.keywords:
             first, second = map(self.number, node.args)
             if name != "power" and Dual in (type(first), type(second)):
                 # The larger of two is their mean plus half their distance, which has a derivative.
                 return (first + second + apply("abs", first - second) * (1 if "max" in name else -1)) / 2
-            return _OF_TWO[name](first, second)
+            return OF_TWO[name](first, second)
         if name == "boxcox":
             power = constant(given["lmbda"]) if (given := bind(node, ("lmbda",))) else None
             if not isinstance(power, float):
                 raise node.error("Give the power as a number, as in boxcox(y, 0.5).")
             logarithm = apply("log", self.number(node.args[0]))
             return apply("expm1", power * logarithm) / power if power else logarithm
+        if name == "round":
+            return self._rounded(node)
+        if name == "as.numeric":
+            return self._as_numeric(node)
+        if name == "interaction" and node.args and {key for key, _ in node.keywords} <= {"sep", "drop"}:
+            separator = next((str(constant(value)) for key, value in node.keywords if key == "sep"), ".")
+            return interaction([self.factor(argument) for argument in node.args], separator)
         if name in FUNCTIONS or name == "I":
             bind(node, ())
             return self.value(node.args[0]) if name == "I" else apply(name, self.number(node.args[0]))
-        if name in (*_KNOWN_CALLS, "c"):
-            raise node.error(f"{name}() does not take these arguments, or cannot be used inside a calculation.")
-        raise _unknown_function(node)
+        if name in (*KNOWN_CALLS, "c"):
+            raise node.error(f"{name}() does not take these arguments, or cannot be used inside this calculation.")
+        raise unknown_function(node)
+
+    def _rounded(self, node: Node) -> Any:
+        given = bind(node, ("digits", "decimals"))
+        digits = constant(next(iter(given.values()))) if given else 0.0
+        if len(given) > 1 or not isinstance(digits, float) or not digits.is_integer() or abs(digits) > 300:
+            raise node.error("Give the digits as a whole number, as in round(x, 1).")
+        value = self.number(node.args[0])
+        if isinstance(value, Dual):
+            return value.through(np.round(value.value, int(digits)), 0.0)
+        return np.round(value, int(digits))
+
+    def _as_numeric(self, node: Node) -> Any:
+        """Levels that are numbers give those numbers, where R would give their places."""
+        bind(node, ())
+        inner = node.args[0]
+        if inner.calls(*FACTOR_CALLS):
+            raise node.error("The places of a factor's levels are not numbers here. Make a column of scores.")
+        value = self.value(inner)
+        if isinstance(value, Categories) and all(map(reads_as_number, value.levels)):
+            return np.array([*map(float, value.levels), np.nan])[value.codes]
+        return self.number(inner)
+
+    def _choice(self, node: Node) -> Any:
+        """`ifelse(condition, a, b)`: numbers, or a factor if a branch is text or both are factors."""
+        if len(node.args) != 3 or node.keywords:
+            raise node.error(f"Give a condition and two values, as in {node.value}(x > 0, x, 0).")
+        condition = self.number(node.args[0])
+        if isinstance(condition, Dual):
+            raise node.error("A condition cannot involve a parameter: it has no derivative.")
+        factors = {name.value for name in column_nodes(node) if isinstance(self.values.get(name.value), Categories)}
+        if is_factor(node, factors):
+            size = len(self._column(node.args[0], condition))
+            both = concatenate([self._branch_levels(branch, size) for branch in node.args[1:]])
+            codes = np.where(condition != 0, both.codes[:size], both.codes[size:])
+            return Categories(np.where(np.isnan(condition), -1, codes), both.levels)
+
+        def chosen(yes: Any, no: Any) -> Any:
+            return np.where(np.isnan(condition), np.nan, np.where(condition != 0, yes, no))[()]
+
+        branches = [self.number(branch) for branch in node.args[1:]]
+        if not any(isinstance(branch, Dual) for branch in branches):
+            return chosen(*branches)
+        yes, no = (branch if isinstance(branch, Dual) else Dual(branch, {}) for branch in branches)
+        slopes = {i: chosen(yes.slopes.get(i, 0.0), no.slopes.get(i, 0.0)) for i in yes.slopes | no.slopes}
+        return Dual(chosen(yes.value, no.value), slopes, yes.linear and no.linear)
+
+    def _branch_levels(self, branch: Node, size: int) -> Categories:
+        """A branch as text, so that the levels of both can be sorted together."""
+        if branch.kind in ("text", "number"):
+            return Categories(np.zeros(size, np.intp), [level_label(branch.value)])
+        factor = self.factor(branch)
+        return Categories(factor.codes, list(map(level_label, factor.levels)))
 
     def _logical(self, node: Node) -> Categories:
+        if node.calls(*MISSING_TESTS):
+            bind(node, ())
+            return booleans(is_missing(self.column(node.args[0])))
         first = node.args[0]
         symbol = "!" if node.kind == "prefix" else node.value[0]
         if len(node.args) > 2 and symbol not in "&|":
             raise node.error("Comparisons cannot be chained. Join them with '&', as in (a < x) & (x < b).")
         if symbol == "%in%" or (symbol in ("==", "!=") and "text" in (first.kind, node.args[1].kind)):
             column, wanted = (node.args[1], first) if first.kind == "text" else node.args
-            factor = as_categories(self._column(column, self.value(column)))
+            factor = self.factor(column)
             labels = set(map(level_label, constants(wanted)))
             hits = np.array([(level_label(level) in labels) != (symbol == "!=") for level in factor.levels] + [0])
             return booleans(hits[factor.codes], factor.codes < 0)
@@ -167,31 +262,11 @@ class Evaluator:
         return value
 
 
-def learn(nodes: Iterable[Node], source: Source) -> dict[str, Constants]:
-    """The constants of the transform calls `nodes`, inner ones first, from every non-missing value."""
-    state: dict[str, Constants] = {}
-    for call in nodes:
-        argument = call.args[0]
-
-        def of_chunk(chunk: Chunk, argument: Node = argument) -> Array:
-            with np.errstate(all="ignore"):
-                values: Array = np.broadcast_to(Evaluator(chunk.columns, state).number(argument), chunk.size)
-            if np.isfinite(values).all():
-                return values
-            if (infinite := np.isinf(values)).any():
-                raise not_finite(argument.label, values, chunk.row_name, int(infinite.argmax()))
-            return values[~np.isnan(values)]
-
-        names = [node.value for node in column_nodes(argument) if node.value in source.names]
-        if not names:
-            raise argument.error("This must involve a column of the data.")
-        state[call.key] = transform_of(call).learn(Values(call.label, source, names, of_chunk))
-    return state
-
-
 def not_finite(label: str, values: Array, row_name: Callable[[int], str], row: int) -> DataError:
+    """The error for a value that is infinite, or undefined although nothing that it is made of is missing."""
     problem = "infinite" if np.isinf(values[row]) else "undefined"
-    return DataError(
-        f"{label} is {problem} in {row_name(row)}. "
-        "Correct the value, set it to missing to leave the row out, or use another transform."
-    )
+    if label.lstrip("'\"").startswith("cut("):
+        remedy = "Its value lies outside the breaks: widen them, perhaps to -Inf or Inf, or set include.lowest=TRUE."
+    else:
+        remedy = "Correct the value, set it to missing to leave the row out, or use another transform."
+    return DataError(f"{label} is {problem} in {row_name(row)}. {remedy}")

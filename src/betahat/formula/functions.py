@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -23,9 +24,36 @@ FUNCTIONS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "tan": (np.tan, lambda x: 1 / np.cos(x) ** 2),
     "tanh": (np.tanh, lambda x: 1 - np.tanh(x) ** 2),
     "atan": (np.arctan, lambda x: 1 / (1 + x * x)),
+    "asin": (np.arcsin, lambda x: 1 / np.sqrt((1 - x) * (1 + x))),
+    "acos": (np.arccos, lambda x: -1 / np.sqrt((1 - x) * (1 + x))),
+    "sinh": (np.sinh, np.cosh),
+    "cosh": (np.cosh, np.sinh),
+    "asinh": (np.arcsinh, lambda x: 1 / np.hypot(1, x)),
+    "acosh": (np.arccosh, lambda x: 1 / np.sqrt((x - 1) * (x + 1))),
+    "atanh": (np.arctanh, lambda x: 1 / ((1 - x) * (1 + x))),
+    "logit": (lambda p: np.log(p / (1 - p)), lambda p: 1 / (p * (1 - p))),
+    "plogis": (lambda x: 1 / (1 + np.exp(-x)), lambda x: 0.25 / np.cosh(x / 2) ** 2),
     "floor": (np.floor, np.zeros_like),
+    "ceiling": (np.ceil, np.zeros_like),
+    "trunc": (np.trunc, np.zeros_like),
+    "sign": (np.sign, np.zeros_like),
 }
 """Each function with its derivative."""
+
+OF_TWO: dict[str, Callable[[Any, Any], Any]] = {
+    **dict.fromkeys(("pmax", "maximum"), np.maximum),
+    **dict.fromkeys(("pmin", "minimum"), np.minimum),
+    "power": operator.pow,
+}
+"""The functions of two arguments."""
+
+SYNONYMS = {
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    "qlogis": "logit",
+    "expit": "plogis",
+    "ceil": "ceiling",
+}
+"""Other names of functions in NumPy, SciPy and R. The parser replaces them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +104,9 @@ class Dual:
         ratio = other / self.value
         return self.through(ratio, -ratio / self.value)
 
+    def __mod__(self, other: Any) -> Dual:
+        return self.through(self.value % other, 1.0)
+
     def __pow__(self, other: Any) -> Dual:
         exponent = other.value if isinstance(other, Dual) else other
         power = self.through(self.value**exponent, exponent * self.value ** (exponent - 1))
@@ -87,6 +118,7 @@ class Dual:
 
 
 def apply(function: str, argument: Any) -> Any:
+    """One of the `FUNCTIONS` of a number, an array or a `Dual`."""
     value, slope = FUNCTIONS[function]
     if isinstance(argument, Dual):
         return argument.through(value(argument.value), slope(argument.value))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from betahat.errors import FormulaError
-from betahat.formula.evaluate import FACTOR_CALLS, column_nodes
+from betahat.formula.names import FACTOR_CALLS, column_nodes, named_columns
 from betahat.formula.syntax import BARS, Node, Parser
 
 IV_FORM = "'y ~ w | x ~ z', or 'y ~ w | firm | x ~ z' with absorbed effects"
@@ -68,9 +68,11 @@ class Formula:
     absorbed: tuple[AbsorbedTerm, ...] = ()
     endogenous: Node | None = None
     instruments: Node | None = None
+    legacy: bool = False
+    """For a fit saved in format 1 or 2, in which `x^2` stands for `x` and polynomial coding spaces levels equally."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        return parse_formula, (self.text,)
+        return parse_formula, (self.text, self.legacy)
 
     @cached_property
     def has_dot(self) -> bool:
@@ -86,12 +88,12 @@ class Formula:
     @cached_property
     def response_nodes(self) -> tuple[Node, ...]:
         """The places where the response names a column."""
-        return () if self.left is None else tuple(column_nodes(self.left))
+        return () if self.left is None else tuple(named_columns(self.left))
 
     @cached_property
     def predictor_nodes(self) -> tuple[Node, ...]:
         """The places where any other part names a column."""
-        return tuple(name for node in (self.right, *self.further_nodes) for name in column_nodes(node))
+        return tuple(name for node in (self.right, *self.further_nodes) for name in named_columns(node))
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -105,7 +107,7 @@ class Formula:
 
 
 @lru_cache(maxsize=256)
-def parse_formula(text: str) -> Formula:
+def parse_formula(text: str, legacy: bool = False) -> Formula:
     """Split a formula into its parts. A bar inside a call, as in `I(a | b)`, is the logical "or"."""
     parser = Parser(text)
     left = None if parser.at("~") else parser.expression()
@@ -137,7 +139,7 @@ def parse_formula(text: str) -> Formula:
             f"For instruments write {IV_FORM}. For clusters use fit.robust(cluster=)."
         )
     absorbed = _absorbed_terms(sections[0]) if sections else ()
-    return Formula(text, left, right, text[start:], further_text, absorbed, endogenous, instruments)
+    return Formula(text, left, right, text[start:], further_text, absorbed, endogenous, instruments, legacy)
 
 
 def is_random(node: Node) -> bool:

@@ -9,67 +9,56 @@ from functools import lru_cache
 from itertools import product
 
 from betahat.arrays import MAX_COLUMNS
-from betahat.data.columns import level_label
-from betahat.errors import DataError, suggestion
-from betahat.formula.arguments import bind, constant, constants
-from betahat.formula.evaluate import FACTOR_CALLS, column_nodes, is_logical
+from betahat.errors import DataError
+from betahat.formula.arguments import bind
+from betahat.formula.factors import FactorSpec, factor_spec, is_factor
+from betahat.formula.names import (
+    CHOICES,
+    LAGS,
+    MISSING_TESTS,
+    SUMMARIES,
+    TRANSFORMS,
+    column_nodes,
+    lag_calls,
+    named_columns,
+)
 from betahat.formula.parts import Formula, parse_formula, random_nodes
 from betahat.formula.syntax import Node
 from betahat.formula.terms import MAX_LEVELS, Expansion, RandomTerm, expand, too_large
-from betahat.formula.transforms import MAX_DEGREE, TRANSFORMS, Polynomial, transform_of
+from betahat.formula.variables import Monomial as Monomial
+from betahat.formula.variables import Variable as Variable
+from betahat.formula.variables import Variables
+from betahat.formula.variables import multiply as multiply
 
-CODINGS = ("treatment", "sum", "helmert", "poly", "full")
-
-_MANY_LEVELS = 32
-
-Monomial = tuple[tuple[int, int], ...]
-"""A product of powers, as sorted pairs of a position in `Plan.bases` and an exponent. () is the constant 1."""
-
-
-@dataclass(frozen=True)
-class Base:
-    """A numeric quantity that the design holds powers and products of."""
-
-    node: Node
-    column: int | None = None
-    """Which column, where the node gives several."""
-
-
-@dataclass(frozen=True)
-class FactorSpec:
-    label: str
-    values: Node
-    coding: str = "treatment"
-    reference: str | None = None
-    order: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True, eq=False)
-class Variable:
-    """A factor, or one or more numeric columns."""
-
-    node: Node
-    factor: int | None
-    monomials: tuple[Monomial, ...] = ((),)
-    numbered: bool = False
+_MANY_LEVELS = 32  # speed: from this many columns on, a factor is worth eliminating first
+_IDENTIFIER_SHARE = 0.75  # a factor with more levels than this share of the rows names rows, not groups
 
 
 @dataclass(frozen=True)
 class Term:
+    """A product of variables, with each of its factors coded by contrasts or by all its levels."""
+
     label: str
+    text: str
+    """The term as a formula has to spell it."""
     variables: tuple[Variable, ...]
     factors: tuple[int, ...]
-    full: tuple[bool, ...]
-    """For each factor, whether every level has a column, instead of contrasts."""
+    """Positions in `Plan.factors`."""
+    omitted: tuple[int, ...]
+    """For each factor, how many of its levels have no column."""
+    by_level: tuple[bool, ...]
+    """For each factor, whether its columns are named `[level]`, as indicators, rather than as contrasts."""
 
     @property
-    def text(self) -> str:
-        return ":".join(variable.node.text for variable in self.variables) or "1"
+    def full(self) -> tuple[bool, ...]:
+        """For each factor, whether every level has a column."""
+        return tuple(not count for count in self.omitted)
 
     def width(self, level_counts: Sequence[int]) -> int:
+        """The number of columns, given the number of levels of each of the plan's factors."""
         numeric = math.prod(len(variable.monomials) for variable in self.variables)
         return numeric * math.prod(
-            level_counts[f] - (not full) for f, full in zip(self.factors, self.full, strict=True)
+            max(level_counts[f] - omitted, 0) for f, omitted in zip(self.factors, self.omitted, strict=True)
         )
 
 
@@ -85,27 +74,22 @@ class Piece:
     """Which column of each of the term's variables; 0 for a factor."""
 
 
-def multiply(monomials: Iterable[Monomial]) -> Monomial:
-    powers: dict[int, int] = {}
-    for monomial in monomials:
-        for base, power in monomial:
-            powers[base] = powers.get(base, 0) + power
-    return tuple(sorted(powers.items()))
-
-
 class Plan:
-    """The terms in R's order and coding. `terms[0]` is the intercept where there is one."""
+    """The terms of a formula's fixed part in R's order and coding. `terms[0]` is the intercept where there is one.
 
-    def __init__(self, formula: Formula, dot: tuple[str, ...], categorical: frozenset[str], response: str) -> None:
-        self.recipe = (formula, dot, categorical, response)
-        self.formula = formula
-        self.dot = dot
-        self.categorical = categorical
-        self._bases: dict[tuple[str, int | None], int] = {}
-        self._checked: tuple[tuple[int, ...] | None, int] = None, 0
-        self.bases: list[Base] = []
-        self.factors: list[FactorSpec] = []
+    Make one with `plan_of`, which describes the parameters.
+    """
 
+    def __init__(
+        self,
+        formula: Formula,
+        dot: tuple[str, ...],
+        categorical: frozenset[str],
+        response: str,
+        dropped: frozenset[tuple[int, int]],
+    ) -> None:
+        self.formula, self.dot, self.categorical = formula, dot, categorical
+        self.response_kind, self.dropped = response, dropped
         expansion = _expansion(formula, dot)
         self.absorbed, self.random = formula.absorbed, expansion.random
         self.intercept = expansion.intercept and not self.absorbed
@@ -115,10 +99,12 @@ class Plan:
         for offset in expansion.offsets:
             bind(offset, ())
         self.offsets = tuple(offset.args[0] for offset in expansion.offsets)
+        found = Variables(categorical)
         used = sorted({i for term in expansion.terms for i in term})
-        variables = {i: self._variable(expansion.variables[i]) for i in used}
-        self.variables = tuple(variables.values())
-        self.terms = self._coded([tuple(variables[i] for i in term) for term in expansion.terms])
+        parts = {i: found.of(expansion.variables[i]) for i in used}
+        self.bases, self.factors = found.bases, found.factors
+        self.variables = tuple(dict.fromkeys(variable for own in parts.values() for variable in own))
+        self.terms = self._coded([{expansion.variables[i]: parts[i] for i in term} for term in expansion.terms])
         self.check_size([2] * len(self.factors))
         self.pieces = tuple(self._pieces())
 
@@ -126,8 +112,8 @@ class Plan:
         self.response_factor: FactorSpec | None = None
         if formula.left is not None and response != "none":
             left = formula.left
-            if response == "any" and self._is_factor(left):
-                self.response_factor = _factor_spec(left)
+            if response == "any" and is_factor(left, categorical):
+                self.response_factor = factor_spec(left)
             else:
                 self.responses = left.args if left.calls("cbind") and left.args else (left,)
 
@@ -135,27 +121,48 @@ class Plan:
         self.predictor_names = _names(self.predictor_nodes)
         answers = (self.response_factor.values,) if self.response_factor else self.responses
         self.response_names = _names(answers)
-        parts = _part_nodes(formula, expansion)
-        self.part_names = _names(parts)
+        further = _part_nodes(formula, expansion)
+        self.part_names = _names(further)
         """The columns that the absorbed, random and instrument parts read."""
-        calls = (inner for node in (*self.predictor_nodes, *answers, *parts) for inner in node.walk())
-        self.transforms = tuple({node.key: node for node in calls if node.calls(*TRANSFORMS)}.values())
-        calculations = (*(base.node for base in self.bases), *(f.values for f in self.factors), *self.offsets, *answers)
-        self.calculated_names = _names(node for node in calculations if node.kind != "name")
+        evaluated = (*(base.node for base in self.bases), *(f.values for f in self.factors), *self.offsets, *answers)
+        self.calculated_names = _names(node for node in evaluated if node.kind != "name")
+        """The columns that enter some calculation."""
+        inner = [each for node in (*evaluated, *_evaluated_parts(formula, self.random_plans)) for each in node.walk()]
+        inner += [each for grouping in self.groupings for node in grouping.factors for each in node.walk()]
+        self.transforms = tuple({node.key: node for node in inner if node.calls(*TRANSFORMS, *LAGS)}.values())
+        """The calls that learn constants from the data, inner ones first."""
+        self.lags = lag_calls([*self.predictor_nodes, *further])
+        """The lags and differences that new rows need."""
+        self.has_choices = any(node.calls(*CHOICES, *MISSING_TESTS) for node in inner)
+        """Whether a row can be usable although a column that it names is missing."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        return plan_of, self.recipe
+        return plan_of, (*self.recipe, self.dropped)
+
+    @property
+    def recipe(self) -> tuple[Formula, tuple[str, ...], frozenset[str], str]:
+        """The first four arguments of `plan_of`."""
+        return self.formula, self.dot, self.categorical, self.response_kind
+
+    @property
+    def columns_for_new_rows(self) -> tuple[str, ...]:
+        """The columns of the data from which the fixed part is computed, those behind its lags included."""
+        lags = {call.label: [node.value for node in named_columns(call)] for call in self.lags}
+        return tuple(dict.fromkeys(column for name in self.predictor_names for column in lags.get(name, [name])))
 
     @property
     def labels(self) -> list[str]:
+        """The names of the terms, without the intercept."""
         return [term.label for term in self.terms if term.variables]
 
     @property
     def response_label(self) -> str:
+        """The response as results name it."""
         return "y" if self.formula.left is None else self.formula.left.label
 
     @property
     def response_text(self) -> str:
+        """The response as a formula has to spell it."""
         return "" if self.formula.left is None else self.formula.left.text
 
     def formula_text(self, response: str | None = None, terms: Sequence[str] | None = None) -> str:
@@ -167,15 +174,13 @@ class Plan:
 
     def check_size(self, level_counts: Sequence[int], qualifier: str = "", rows: float = math.inf) -> int:
         """The number of columns, if that is within the limit. Nearly as many as `rows` give an identifier away."""
-        counts = tuple(level_counts)
-        if (checked := self._checked)[0] != counts or checked[1] > MAX_COLUMNS:
-            widths = [term.width(counts) for term in self.terms]
-            width, eliminated = sum(widths), self.eliminated_term(counts)
+        widths = [term.width(level_counts) for term in self.terms]
+        if (width := sum(widths)) > MAX_COLUMNS:
+            eliminated = self.eliminated_term(level_counts)
             dense = width if eliminated is None else width - widths[eliminated]
-            if width > MAX_COLUMNS and (width > min(MAX_LEVELS, 0.75 * rows) or width * dense > MAX_COLUMNS**2):
+            if width > min(MAX_LEVELS, _IDENTIFIER_SHARE * rows) or width * dense > MAX_COLUMNS**2:
                 raise DataError(too_large(self.terms[widths.index(max(widths))].label, f"{qualifier}{width:,}"))
-            checked = self._checked = counts, width
-        return checked[1]
+        return width
 
     def eliminated_term(self, level_counts: Sequence[int]) -> int | None:
         """The place of a term of indicator columns that is large enough to be worth eliminating first."""
@@ -192,63 +197,48 @@ class Plan:
             return None
         return place if 3 * widths[place] >= sum(widths) or sum(widths) > MAX_COLUMNS else None
 
-    def _is_factor(self, node: Node) -> bool:
-        while node.calls("I") and len(node.args) == 1:
-            node = node.args[0]
-        return is_logical(node) or node.calls(*FACTOR_CALLS) or (node.kind == "name" and node.value in self.categorical)
+    def references_with_columns(self) -> list[tuple[int, int]]:
+        """The pairs of a term and a factor in which the level named by `ref=` has columns of its own."""
+        return [
+            (place, factor)
+            for place, term in enumerate(self.terms)
+            for factor, full in zip(term.factors, term.full, strict=True)
+            if full and self.factors[factor].references and self.factors[factor].coding == "treatment"
+        ]
 
-    def _variable(self, node: Node) -> Variable:
-        if not any(column_nodes(node)):
-            raise node.error("A term must involve a column of the data.")
-        if self._is_factor(node):
-            self.factors.append(_factor_spec(node))
-            return Variable(node, len(self.factors) - 1)
-        if not node.calls(*TRANSFORMS) or (width := transform_of(node).width) is None:
-            return Variable(node, None, (self._monomial(node),))
-        transform = transform_of(node)
-        if isinstance(transform, Polynomial) and transform.raw:
-            base = self._monomial(node.args[0])
-            return Variable(node, None, tuple(multiply([base] * k) for k in range(1, width + 1)), True)
-        return Variable(node, None, tuple(((self._base(node, j), 1),) for j in range(width)), True)
-
-    def _monomial(self, node: Node) -> Monomial:
-        """Products and whole powers are kept as such, so that they can be computed exactly."""
-        if node.calls("I") and len(node.args) == 1 and not node.keywords:
-            return self._monomial(node.args[0])
-        if node.kind == "chain" and set(node.value) == {"*"} and all(any(column_nodes(a)) for a in node.args):
-            return multiply(map(self._monomial, node.args))
-        if node.kind == "chain" and node.value == ("^",):
-            base, exponent = node.args
-            whole = exponent.kind == "number" and exponent.value in range(1, MAX_DEGREE + 1)
-            if whole and not any(inner.value == ("^",) for inner in base.walk()):
-                return multiply([self._monomial(base)] * int(exponent.value))
-        return ((self._base(node, None), 1),)
-
-    def _base(self, node: Node, column: int | None) -> int:
-        place = self._bases.setdefault((node.key, column), len(self.bases))
-        if place == len(self.bases):
-            self.bases.append(Base(node, column))
-        return place
-
-    def _coded(self, terms: list[tuple[Variable, ...]]) -> tuple[Term, ...]:
+    def _coded(self, terms: list[dict[Node, tuple[Variable, ...]]]) -> tuple[Term, ...]:
         """A factor has contrasts where earlier terms span the rest of its term, and else all its levels.
 
         R also counts an earlier term with further numeric variables, which does not span it.
         """
-        coded = [Term("Intercept", (), (), ())] if self.intercept else []
-        earlier: dict[frozenset[Variable], dict[frozenset[int], None]] = {frozenset(): {frozenset(): None}}
+
+        def is_coded_here(variable: Variable) -> bool:
+            """The columns of `i(g, ref=)` are the same in any term, like those of a numeric variable."""
+            spec = None if variable.factor is None else self.factors[variable.factor]
+            return spec is not None and not (spec.is_indicator and spec.references)
+
+        coded = [Term("Intercept", "1", (), (), (), ())] if self.intercept else []
+        earlier: dict[frozenset[Variable], dict[frozenset[Variable], None]] = {frozenset(): {frozenset(): None}}
         needs_constant = not self.intercept and not self.absorbed
-        for variables in terms:
-            factors = tuple(variable.factor for variable in variables if variable.factor is not None)
-            alike = earlier.setdefault(frozenset(v for v in variables if v.factor is None), {})
-            full = []
-            for factor in factors:
-                rest = frozenset(factors) - {factor}
-                spanned = rest in alike or any(rest <= other for other in alike)
-                full.append(needs_constant or not spanned or self.factors[factor].coding == "full")
-                needs_constant = False
-            alike[frozenset(factors)] = None
-            coded.append(Term(":".join(v.node.label for v in variables), variables, factors, tuple(full)))
+        for written in terms:
+            variables = tuple(dict.fromkeys(variable for own in written.values() for variable in own))
+            crossed = frozenset(filter(is_coded_here, variables))
+            alike = earlier.setdefault(frozenset(variables) - crossed, {})
+            factors, omitted, by_level = [], [], []
+            for variable in variables:
+                if variable.factor is None:
+                    continue
+                spec, rest, is_full = self.factors[variable.factor], crossed - {variable}, False
+                if variable in crossed:
+                    is_spanned = rest in alike or any(rest <= other for other in alike)
+                    is_full, needs_constant = needs_constant or not is_spanned or spec.coding == "full", False
+                has_all = is_full and (len(coded), variable.factor) not in self.dropped
+                factors.append(variable.factor)
+                omitted.append(0 if has_all else max(len(spec.references), 1))
+                by_level.append(is_full or spec.is_indicator)
+            alike[crossed] = None
+            label, text = ":".join(node.label for node in written), ":".join(node.text for node in written)
+            coded.append(Term(label, text, variables, tuple(factors), tuple(omitted), tuple(by_level)))
         return tuple(coded)
 
     def _pieces(self) -> Iterable[Piece]:
@@ -264,9 +254,27 @@ _expansion = lru_cache(maxsize=256)(expand)
 
 
 @lru_cache(maxsize=256)
-def plan_of(formula: Formula, dot: tuple[str, ...], categorical: frozenset[str], response: str) -> Plan:
-    """`response` is "numbers", "any" where a factor may be the response, or "none" to ignore it."""
-    return Plan(formula, dot, categorical, response)
+def plan_of(
+    formula: Formula,
+    dot: tuple[str, ...],
+    categorical: frozenset[str],
+    response: str,
+    dropped: frozenset[tuple[int, int]] = frozenset(),
+) -> Plan:
+    """The plan of a formula, made once for each set of arguments.
+
+    Parameters
+    ----------
+    dot
+        The columns that '.' stands for.
+    categorical
+        The columns that are factors by their type.
+    response
+        "numbers", "any" where a factor may be the response, or "none" to ignore it.
+    dropped
+        Those of `Plan.references_with_columns` that lose their columns, since the data make them redundant.
+    """
+    return Plan(formula, dot, categorical, response, dropped)
 
 
 @lru_cache(maxsize=256)
@@ -276,7 +284,9 @@ def names_used(formula: Formula, dot: tuple[str, ...], response: str) -> tuple[s
     used = sorted({i for term in expansion.terms for i in term})
     left = () if formula.left is None or response == "none" else (formula.left,)
     parts = _part_nodes(formula, expansion)
-    return _names([*left, *(expansion.variables[i] for i in used), *expansion.offsets, *parts])
+    nodes = [*left, *(expansion.variables[i] for i in used), *expansion.offsets, *parts]
+    summarised = [inner.args[0] for node in nodes for inner in node.walk() if inner.calls(*SUMMARIES) and inner.args]
+    return _names([*nodes, *summarised])
 
 
 def parts_of(formula: Formula) -> list[str]:
@@ -294,6 +304,11 @@ def _part_nodes(formula: Formula, expansion: Expansion) -> list[Node]:
     return [*random, *formula.further_nodes]
 
 
+def _evaluated_parts(formula: Formula, random_plans: Sequence[Plan]) -> list[Node]:
+    slopes = [node for term in formula.absorbed for node in term.slopes]
+    return [*slopes, *(call for plan in random_plans for call in plan.transforms)]
+
+
 def _effects_plan(term: RandomTerm, categorical: frozenset[str]) -> Plan:
     plan = plan_of(parse_formula(f"~ {term.effects.text}"), (), categorical, "none")
     if not plan.terms or plan.offsets or plan.random:
@@ -303,23 +318,3 @@ def _effects_plan(term: RandomTerm, categorical: frozenset[str]) -> Plan:
 
 def _names(nodes: Iterable[Node]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.value for node in nodes for name in column_nodes(node)))
-
-
-def _factor_spec(node: Node) -> FactorSpec:
-    if not node.calls(*FACTOR_CALLS):
-        return FactorSpec(node.label, node)
-    given = bind(node, ("coding", "ref", "levels"))
-    coding, reference = "treatment", given.get("ref")
-    if (chosen := given.get("coding")) is not None:
-        coding = str(chosen.value).lower().removeprefix("contr.")
-        if coding not in CODINGS:
-            raise chosen.error(f"There is no such coding. {suggestion(coding, CODINGS)}")
-        inner = [*chosen.args, *(value for _, value in chosen.keywords)]
-        if len(inner) + (reference is not None) > 1:
-            raise chosen.error("Give one reference level.")
-        reference = inner[0] if inner else reference
-    if reference is not None and coding not in ("treatment", "sum"):
-        raise reference.error(f"The {coding} coding has no reference level.")
-    order = tuple(map(level_label, constants(given["levels"]))) if "levels" in given else ()
-    label = None if reference is None else level_label(constant(reference))
-    return FactorSpec(node.label, node.args[0], coding, label, order)

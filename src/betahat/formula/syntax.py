@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from betahat.errors import FormulaError
+from betahat.formula.functions import SYNONYMS
 
 MAX_LENGTH = 1_000_000
 MAX_DEPTH = 40
@@ -17,7 +18,7 @@ NAME_CHARACTER = r"[^\s\x00-\x2d/:-@\[-^`{-\x7f]"
 _TOKEN = re.compile(
     rf"""\s*(?:
     (?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)
-    |(?P<name>{NAME_CHARACTER}+)
+    |(?P<name>(?:[A-Za-z][\w.]{{0,60}}:::?(?=[\w.]{{1,60}}\s*\())?{NAME_CHARACTER}+)
     |(?P<quoted>`(?:[^`\\]|\\.)*`)
     |(?P<text>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')
     |(?P<symbol>\*\*|\|\||%in%|%%|[<>=!]=|[-+*/^:~(),=<>&|!\[\]])
@@ -25,6 +26,7 @@ _TOKEN = re.compile(
     |(?P<stray>.))""",
     re.VERBOSE | re.DOTALL,
 )
+_PACKAGE = re.compile(r"^(?:np\.|numpy\.|[\w.]+:::?)")
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 BARS = ("|", "||")
 _PRECEDENCE = {
@@ -98,10 +100,13 @@ def quote(name: str) -> str:
 
 
 def name_node(name: str) -> Node:
+    """A node that names a column, for one that no text spells."""
     return Node("name", name, quote(name), name, 0, len(name))
 
 
 class Token(NamedTuple):
+    """One word or symbol of the text, and where it stands."""
+
     kind: str
     text: str
     start: int
@@ -109,6 +114,7 @@ class Token(NamedTuple):
 
 
 def read_token(source: str, position: int) -> Token:
+    """The first token at or after `position`."""
     match = _TOKEN.match(source, position)
     assert match is not None and match.lastgroup is not None
     kind = match.lastgroup
@@ -208,7 +214,8 @@ class Parser:
         if kind == "text":
             return self._node(kind, text, repr(text), start)
         if kind == "name" and self.accept("("):
-            return self._call(re.sub(r"^(np|numpy)\.", "", text), start, ")")
+            function = _PACKAGE.sub("", text)
+            return self._call(SYNONYMS.get(function, function), start, ")")
         if kind == "name" and text == ".":
             return self._node("dot", text, text, start)
         if kind != "symbol":
@@ -223,6 +230,8 @@ class Parser:
         return self._node("prefix", text, f"({text}{operand.key})", start, (operand,))
 
     def _close(self, bracket: str) -> None:
+        if self.at("~"):
+            raise self.error("Instruments stand after a bar, without parentheses, as in 'y ~ w | x ~ z'.")
         if not self.accept(bracket):
             raise self.error(f"Expected {bracket!r} here.")
 

@@ -14,7 +14,7 @@ from betahat.formula.parts import parse_formula as parse_formula
 from betahat.formula.syntax import Node, name_node
 
 MAX_LEVELS = 250_000
-_MAX_PRODUCTS = 2_000_000
+_MAX_PRODUCTS = 2_000_000  # pairs of terms that one ':' may multiply, which takes about a second
 
 Term = frozenset[int]
 Terms = dict[Term, None]
@@ -45,6 +45,8 @@ class RandomTerm:
 
 @dataclass(frozen=True)
 class Expansion:
+    """The terms of a formula's fixed part, before it is known which variables are factors."""
+
     variables: tuple[Node, ...]
     terms: tuple[tuple[int, ...], ...]
     """Positions in `variables`; main effects first, then two-way interactions, and so on."""
@@ -55,7 +57,7 @@ class Expansion:
 
 def expand(formula: Formula, dot: Sequence[str]) -> Expansion:
     """The formula's terms, where '.' stands for the columns `dot`."""
-    algebra = _Algebra(dot)
+    algebra = _Algebra(dot, formula.legacy)
     found = algebra.terms(formula.right, True)
     variables = [node for _, node in algebra.variables.values()]
     offsets, terms, random = [], [], []
@@ -94,6 +96,7 @@ def _random_terms(node: Node) -> list[RandomTerm]:
 
 
 def too_large(term: str, columns: str) -> str:
+    """The message for a design with too many columns, which `term` is most to blame for."""
     return (
         f"The term {term} makes the design too large: {columns} columns, and the limit is {MAX_COLUMNS:,}, "
         f"or {MAX_LEVELS:,} where all but a few belong to one factor with repeated levels. "
@@ -102,8 +105,10 @@ def too_large(term: str, columns: str) -> str:
 
 
 class _Algebra:
-    def __init__(self, dot: Sequence[str]) -> None:
-        self.dot = dot
+    """Wilkinson and Rogers's (1973) rules for the operators between terms. A term is a set of numbered variables."""
+
+    def __init__(self, dot: Sequence[str], legacy: bool = False) -> None:
+        self.dot, self.legacy = dot, legacy
         self.variables: dict[str, tuple[int, Node]] = {}
         self.intercept = True
 
@@ -151,7 +156,15 @@ class _Algebra:
 
     def _power(self, node: Node, base: Terms, exponent: Node) -> Terms:
         if exponent.kind != "number" or exponent.value < 1 or not exponent.value.is_integer():
-            raise exponent.error("The order of interactions is a whole number from 1. For a power, use I(x^0.5).")
+            raise exponent.error(
+                f"The order of interactions is a whole number from 1. For a power, use I({node.text})."
+            )
+        has_dot = any(inner.kind == "dot" for inner in node.args[0].walk())
+        if len(base) == 1 and exponent.value > 1 and not has_dot and not self.legacy:
+            raise node.error(
+                "Outside I(), '^' crosses terms with each other, and there is only one here. "
+                f"For a power, write I({node.text})."
+            )
         result = base
         for _ in range(min(int(exponent.value), len(base)) - 1):
             result = self._products(node, base, result)

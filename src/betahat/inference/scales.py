@@ -12,7 +12,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.design.schema import Schema
 from betahat.errors import BetahatError
-from betahat.formula.evaluate import CONSTANTS, column_nodes, is_logical
+from betahat.formula.names import CONSTANTS, column_nodes, is_logical
 from betahat.inference.functions import Columns
 from betahat.inference.inverses import Elementary, Fractional, Root, Step, Undoing, undo
 

@@ -17,6 +17,7 @@ from betahat.inference.means.averaging import Margins, margins_of
 from betahat.linalg.least_squares import Moments
 from betahat.saving.codecs import (
     COUNT,
+    FLAG,
     LEVEL,
     NUMBER,
     TEXT,
@@ -37,6 +38,8 @@ _KEYS: dict[str, Codec] = {
     "dot": Several(TEXT),
     "categorical": Several(TEXT),
     "response": TEXT,
+    "legacy_formula": FLAG,
+    "dropped_references": Several(Several(COUNT)),
     "columns": Several(TEXT, "columns"),
     "levels": _LEVELS,
     "effect_levels": Several(_LEVELS),
@@ -82,6 +85,8 @@ def write_design(design: Design, with_margins: bool) -> dict[str, Any]:
         "dot": dot,
         "categorical": sorted(categorical),
         "response": response,
+        "legacy_formula": formula.legacy,
+        "dropped_references": sorted(design.plan.dropped),
         "columns": design.schema.names,
         "levels": design.schema.levels,
         "effect_levels": design.parts.levels,
@@ -100,7 +105,8 @@ def write_design(design: Design, with_margins: bool) -> dict[str, Any]:
 def read_design(record: Any, reading: Reading) -> Design:
     """The design that `write_design` described. Every size in the record is checked against the formula's."""
     saved = {key: codec.read(record[key], reading) for key, codec in _KEYS.items()}
-    plan = plan_of(parse_formula(saved["formula"]), saved["dot"], frozenset(saved["categorical"]), saved["response"])
+    formula, dropped = parse_formula(saved["formula"], saved["legacy_formula"]), frozenset(saved["dropped_references"])
+    plan = plan_of(formula, saved["dot"], frozenset(saved["categorical"]), saved["response"], dropped)
     state, centring, margins = saved["transforms"], saved["centring"], saved["margins"]
     require({call.key for call in plan.transforms} <= set(state), "a transform has no constants")
     require(len(centring.shifts) == len(centring.scales) == len(plan.bases), "its centres do not match its formula")

@@ -52,7 +52,7 @@ def margins_of(design: Design) -> Margins:
 
 def _find_margins(design: Design) -> Margins:
     plan, sizes = design.plan, design.schema.layout.sizes
-    names = [name for name in covariate_names(plan) if name in design.source.names]
+    names = [name for name in covariate_names(plan) if design.source.holds(name)]
     in_terms = {term.factors for term in plan.terms if term.factors}
     nestable = [(inner, outer) for inner, outer in permutations(range(len(sizes)), 2) if sizes[inner] > sizes[outer]]
     shapes = {cross: [sizes[f] for f in cross] for cross in sorted(in_terms | {tuple(sorted(p)) for p in nestable})}

@@ -14,6 +14,7 @@ from betahat.data.source import Source
 from betahat.data.table import reduce_chunk
 from betahat.design.design import Design
 from betahat.errors import BetahatError, check_choice, check_probability
+from betahat.formula.learning import with_lags
 from betahat.inference.anova import wald_table
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.covariance import Covariance
@@ -132,7 +133,8 @@ class FormulaFit(Fit):
         if new is not None:
             plain = not plan.offsets and all(variable.node.kind == "name" for variable in plan.variables)
             fitted = self.design.source.names if self.design.has_rows else ()
-            source = new_rows(new, plan.predictor_names, plain, fitted)
+            source = new_rows(new, plan.columns_for_new_rows, plain, fitted)
+            source = with_lags(plan.lags, source, self.design.schema.reader.state)
         if interval == "prediction":
             error, source = self.new_error(source, weights)
         back = self._prediction_scale(scale, interval == "prediction")

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from betahat.arrays import Array
-from betahat.data.columns import is_missing
 from betahat.data.matrix import response_matrix
 from betahat.data.source import per_row_options
 from betahat.data.table import Table
 from betahat.design.build import check_argument_order, formula_and_source, make_plan
 from betahat.errors import DataError
-from betahat.formula.evaluate import Evaluator, column_nodes, learn
+from betahat.formula.evaluate import Evaluator
+from betahat.formula.learning import learn
 from betahat.formula.plan import Plan
 from betahat.models.grouped.batch import Batch, Options
 from betahat.models.grouped.fits import Fits, crossed_index
@@ -74,6 +74,7 @@ def _evaluated_responses(plan: Plan, table: Table) -> Array:
         with np.errstate(all="ignore"):
             row[:] = evaluator.number(node)
         if node.kind != "name":
-            gaps = [is_missing(columns[name.value]) for name in column_nodes(node) if name.value in columns]
+            with np.errstate(all="ignore"):
+                gaps = [rows for _, rows in evaluator.gaps(node)]
             row[np.isnan(row) & ~np.any(gaps, axis=0)] = np.inf
     return values.T
