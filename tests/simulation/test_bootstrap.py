@@ -63,7 +63,7 @@ def test_a_lost_level_is_counted_and_spoils_only_its_coefficient(rng, model):
 
 def test_each_kind_converges_to_its_covariance(rng):
     fit = bh.lm("y ~ x + g", sample(rng, 600), weights="w")
-    clustered = fit.robust(cluster="school").se / np.sqrt(100 / 99 * 599 / 596)
+    clustered = fit.robust("CR1", cluster="school").se / np.sqrt(100 / 99 * 599 / 596)
     assert_allclose(fit.bootstrap(20_000, "residual", seed=1).se, fit.se, rtol=0.02)
     assert_allclose(fit.bootstrap(20_000, "wild", seed=1).se, fit.robust("HC0").se, rtol=0.02)
     assert_allclose(fit.bootstrap(20_000, "wild", "school", seed=1).se, clustered, rtol=0.02)
@@ -105,7 +105,7 @@ def test_intervals_equal_scipy(rng, method):
     assert_allclose(found[["lower", "upper"]].iloc[0], expected.confidence_interval, rtol=0.005)
 
 
-@pytest.mark.parametrize("method", ["percentile", "bca"])
+@pytest.mark.parametrize("method", ["percentile", "bca", "expanded"])
 def test_p_value_is_the_level_at_which_the_interval_reaches_zero(rng, method):
     found = bh.lm("y ~ x + z", sample(rng)).bootstrap(20_000, seed=1)
     row = found.table(1 - found.table(method=method).p_value["z"], method).loc["z"]
@@ -117,13 +117,47 @@ def test_wild_cluster_test_equals_refitting_under_every_pattern_of_signs(rng, hy
     d = sample(rng, 36)
 
     def statistic(y):
-        return bh.lm("y ~ x + z", d.assign(y=y), weights="w").robust(cluster="school").test(hypothesis).statistic
+        return bh.lm("y ~ x + z", d.assign(y=y), weights="w").robust("CR1", cluster="school").test(hypothesis).statistic
 
     null = bh.lm("y ~ x + z", d, weights="w", restrict=hypothesis)
     every = [statistic(null.fitted + null.residuals * np.repeat(signs, 6)) for signs in product([1, -1], repeat=6)]
     test = bh.lm("y ~ x + z", d, weights="w").bootstrap(999, "wild", "school", seed=1).test(hypothesis)
     assert_allclose([test.statistic, test.p_value], [every[0], np.mean(np.array(every) >= every[0] * (1 - 1e-9))])
     assert_allclose(test.critical_value(0.1), np.quantile(every, 0.9))
+
+
+@pytest.mark.parametrize("held", [2**23, 0])
+@pytest.mark.parametrize("cluster", [None, "school", "g6"])
+def test_wild_table_agrees_with_the_test_at_zero_and_at_its_limits(rng, monkeypatch, cluster, held):
+    monkeypatch.setattr("betahat.resampling.wild_test._HELD_VALUES", held)
+    d = sample(rng, 72).assign(g6=np.arange(72) // 10)
+    found = bh.lm("y ~ x + z + g", d, weights="w").bootstrap(499, "wild", cluster, seed=1)
+    table = found.table(0.9)
+    for name, row in table.loc[["x", "z"]].iterrows():
+        assert row.p_value == found.test(f"{name} = 0").p_value
+        assert (row.p_value > 0.1) == (row.lower < 0 < row.upper)
+        for limit, outwards in ((row.lower, -1e-6), (row.upper, 1e-6)):
+            inside, outside = (found.test(f"{name} = {limit + sign * outwards}").p_value for sign in (-1, 1))
+            assert inside > 0.1 >= outside
+
+
+def test_too_few_clusters_to_reject_give_unbounded_limits(rng):
+    row = bh.lm("y ~ x", sample(rng, 30)).bootstrap(kind="wild", cluster="school").table().loc["x"]
+    assert (row.lower, row.upper) == (-np.inf, np.inf)
+    assert row.p_value >= 2 / 32
+
+
+def test_a_resample_without_an_extreme_row_has_the_rank_that_lm_gives_it(rng):
+    d = sample(rng)
+    d.loc[0, "x"] = 1e8
+    expected = [bh.lm("y ~ x", rows).coef for rows in resamples(d, 8, 1)]
+    assert_allclose(bh.lm("y ~ x", d).bootstrap(8, seed=1).draws, expected, rtol=1e-7)
+
+
+def test_expanded_limits_of_resampled_residuals_are_nearly_the_exact_ones(rng):
+    fit = bh.lm("y ~ x + z", sample(rng, 12))
+    found = fit.bootstrap(40_000, "residual", seed=1).table()
+    assert_allclose(found.upper - found.lower, fit.table().upper - fit.table().lower, rtol=0.04)
 
 
 def test_wild_cluster_test_holds_its_size(rng):

@@ -8,6 +8,9 @@ import numpy as np
 
 from betahat.arrays import Array
 
+GRAM_GROWTH = 32.0
+"""The cancellation up to which a Gram matrix keeps about 13 digits."""
+
 
 def cholesky_batch(grams: Array, floors: Array) -> tuple[Array, Array, Array]:
     """Upper factors of k x k x batch matrices, their inverses, and which pivots exceeded their floors.

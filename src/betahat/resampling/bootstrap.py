@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy import special
 
-from betahat.arrays import Array, label_index, row_norms, series, table
-from betahat.errors import BetahatError, check_choice, check_count, check_probability, warn
+from betahat.arrays import Array, label_index, row_norms, series, unit_vectors
+from betahat.errors import BetahatError, check_choice, check_count, check_probability, quietly, warn
+from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import Columns
@@ -20,14 +21,25 @@ from betahat.inference.hypothesis import read_hypothesis
 from betahat.inference.sandwich.clusters import Clustering
 from betahat.inference.statements import read_statements
 from betahat.present.summary import Summarised, Summary, estimate_grid
+from betahat.present.table import result_table
 from betahat.resampling.draws import Resampler
-from betahat.resampling.linear import LinearResampler, NullImposed
+from betahat.resampling.intervals import bca_interval, expanded_interval, normal_score
+from betahat.resampling.linear import LinearResampler
 from betahat.resampling.scheme import Scheme
+from betahat.resampling.wild_test import WildTests
 from betahat.runtime.random_streams import root_seed
 
 if TYPE_CHECKING:
     import pandas as pd
 
+METHODS = {
+    "null-imposed": "tests with the null imposed, and the intervals that agree",
+    "expanded": "percentile intervals, widened as t widens z",
+    "percentile": "percentile intervals",
+    "bca": "BCa intervals",
+}
+_MOST_WORK = 2e9
+"""The levels of a large factor get no tests with the null imposed where these would go through more values."""
 KINDS = ("pairs", "residual", "wild")
 _TOLERATED_FAILURES = 0.05
 
@@ -39,16 +51,21 @@ class BootstrapTest(Test):
     draws: Array = field(default_factory=lambda: np.empty(0), compare=False)
 
     def critical_value(self, alpha: float = 0.05) -> float:
+        """Where the test starts to reject at level `alpha`."""
         check_probability("alpha", alpha)
         return float(np.quantile(self.draws, 1 - alpha))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bootstrap(Summarised):
+    """The result of a fit's `bootstrap`."""
+
     _estimates: Estimates
     _coef: Array
     _draws: Array
     _scheme: Scheme
+    _sandwich: Callable[[], Covariance]
+    """The fit's default robust covariance for the same units."""
 
     @property
     def _names(self) -> Any:
@@ -74,10 +91,12 @@ class Bootstrap(Summarised):
 
     @property
     def se(self) -> pd.Series[float]:
+        """The standard deviation of each coefficient's draws."""
         return series(self._se(), self._names, "se")
 
     @property
     def vcov(self) -> pd.DataFrame:
+        """The covariance matrix of the draws."""
         return self.draws.cov()
 
     @cached_property
@@ -90,85 +109,145 @@ class Bootstrap(Summarised):
             gaps = np.nan_to_num(np.nansum(left_out, axis=0) / np.count_nonzero(~np.isnan(left_out), axis=0) - left_out)
             return np.asarray(np.nan_to_num((gaps**3).sum(axis=0) / (6 * (gaps**2).sum(axis=0) ** 1.5)))
 
+    @cached_property
+    def _reference(self) -> tuple[Array, Array]:
+        """Each coefficient's degrees of freedom, and whether the resampled units tell how it varies."""
+        scheme, root, width = self._scheme, self._estimates.user.root, len(self._coef)
+        df: Any = self._estimates.covariance.df if scheme.kind == "residual" else scheme.count - 1
+        known = np.ones(width, bool)
+        if scheme.kind != "residual":
+            with quietly(), suppress(BetahatError):
+                covariance = self._sandwich()
+                df, known = covariance.dfs(root), ~np.isnan(covariance.se(root))
+        return np.minimum(np.full(width, df, np.float64), scheme.count - 1), known
+
+    @cached_property
+    def _wild(self) -> WildTests | None:
+        scheme = self._scheme
+        if scheme.kind == "wild" and isinstance(scheme.resampler, LinearResampler):
+            return WildTests(scheme.resampler, scheme, len(self._draws))
+        return None
+
+    def _wild_tests(self) -> WildTests:
+        if self._wild is None:
+            raise BetahatError(
+                'A test with the null imposed needs least squares and kind="wild". Otherwise use table().'
+            )
+        return self._wild
+
+    def _untested_levels(self, method: str) -> Array:
+        if method != "null-imposed":
+            return np.empty(0, np.intp)
+        levels = self._wild_tests().levels
+        return levels if len(levels) * self._wild_tests().work > _MOST_WORK else levels[:0]
+
+    @cached_property
+    def _inflation(self) -> float:
+        """Resampled residuals are too small by the factor that CR1 and HC1 correct, unless they were rescaled."""
+        scheme, n = self._scheme, self._scheme.resampler.size
+        df = n - self._estimates.user.root.shape[1]
+        if scheme.kind == "residual":
+            return 1.0
+        return math.sqrt(scheme.count / (scheme.count - 1) * ((n - 1) / df if scheme.kind == "wild" else 1))
+
+    def _inference(self, j: int, level: float, method: str) -> tuple[float, float, float]:
+        """A coefficient's limits and p-value."""
+        if method == "null-imposed":
+            loadings = unit_vectors(np.array([j]), len(self._coef)) @ self._estimates.user.root
+            function = self._wild_tests().single(loadings[0], self._coef[j])
+            return *function.limits(level), function.p_value()
+        draws = self._draws[~np.isnan(self._draws[:, j]), j]
+        if method == "expanded":
+            return expanded_interval(draws, level, self._inflation, self._reference[0][j])
+        corrections = (normal_score(draws, self._coef[j]), self._accelerations[j]) if method == "bca" else (0, 0)
+        return bca_interval(draws, level, *corrections)
+
     def _columns(self, level: float, method: str) -> Columns:
         check_probability("level", level)
-        check_choice("method", method, ("percentile", "bca"))
-        se = self._se()
-        lower, upper = np.where(se == 0, [self._coef] * 2, np.nan)
-        p_value = np.full(len(se), np.nan)
-        for j in np.flatnonzero(se > 0):
-            draws = self._draws[~np.isnan(self._draws[:, j]), j]
-            corrections = (_normal_score(draws, self._coef[j]), self._accelerations[j]) if method == "bca" else (0, 0)
-            lower[j], upper[j], p_value[j] = _interval(draws, level, *corrections)
+        se, estimable = self._se(), self._estimates.estimable
+        lower, upper = np.where((se == 0) & estimable, [self._coef] * 2, np.nan)
+        p_value, tested = np.full(len(se), np.nan), (se > 0) & estimable
+        statistic = self._coef / np.where(tested, se, np.nan)
+        if method in ("null-imposed", "expanded"):
+            tested &= self._reference[1]
+        tested[self._untested_levels(method)] = False
+        for j in np.flatnonzero(tested).tolist():
+            lower[j], upper[j], p_value[j] = self._inference(j, level, method)
         return {
             "estimate": self._coef,
             "se": se,
-            "df": np.full(len(se), np.inf),
-            "statistic": self._coef / np.where(se > 0, se, np.nan),
+            "df": self._reference[0] if method == "expanded" else np.full(len(se), np.inf),
+            "statistic": statistic,
             "p_value": p_value,
             "lower": lower,
             "upper": upper,
-            "estimable": self._estimates.estimable,
+            "estimable": estimable,
         }
 
-    def table(self, level: float = 0.95, method: str = "percentile") -> pd.DataFrame:
-        """The estimate table, with "percentile" or "bca" intervals and the p-values that match them."""
-        return table(self._columns(level, method), self._names)
+    def _method(self, method: str | None) -> str:
+        check_choice("method", method, (*METHODS, None))
+        return method or ("expanded" if self._wild is None else "null-imposed")
+
+    def table(self, level: float = 0.95, method: str | None = None) -> pd.DataFrame:
+        """The estimate table, with intervals and the p-values that agree with them.
+
+        Parameters
+        ----------
+        level
+            The confidence level.
+        method
+            "null-imposed" inverts `test`, and is the default after a wild bootstrap of least squares. "expanded", the
+            default otherwise, widens the percentiles for a small sample. "percentile" and "bca" are Efron's intervals.
+        """
+        method = self._method(method)
+        columns = self._columns(level, method)
+        facts = [f"{level * 100:g}% limits and p-values: {METHODS[method]}"]
+        return result_table(columns, self._names, self._title(), facts=facts, notes=self._notes(method), level=level)
 
     def test(self, hypothesis: Any) -> Test:
         """The wild bootstrap test with the null imposed, on the CR1 (without clusters HC1) Wald statistic.
 
         With so few clusters that all patterns of signs number no more than the resamples, each is used once.
+
+        Parameters
+        ----------
+        hypothesis
+            Text such as "x1 = x2 = 0", or `(T, t0)`.
         """
-        scheme, estimates, reps = self._scheme, self._estimates, len(self._draws)
-        resampler, count = scheme.resampler, scheme.count
-        if scheme.kind != "wild" or not isinstance(resampler, LinearResampler):
-            raise BetahatError(
-                'A test with the null imposed needs least squares and kind="wild". Otherwise use table().'
-            )
-        statements = read_statements(hypothesis, estimates.names, estimates.user.coef)
-        tested = read_hypothesis(estimates, statements.only_equalities("test()"))
+        wild, estimates, count = self._wild_tests(), self._estimates, self._scheme.count
+        statements = read_statements(hypothesis, estimates.names, estimates.user.coef).only_equalities("test()")
+        tested = read_hypothesis(estimates, statements.untransformed(estimates.user.general_solution))
         if tested.df >= count:
             raise BetahatError(f"{count} clusters cannot test {tested.df} restrictions at once. Test fewer.")
-        null = NullImposed(resampler, tested, np.arange(count) if scheme.codes is None else scheme.codes, count)
-        observed = float(null.statistics(np.ones((1, count)))[0])
-        if every := count <= math.log2(reps):
-            draws = null.statistics(1 - 2.0 * (np.arange(2**count)[:, None] >> np.arange(count) & 1))
-        else:
-            draws = scheme.batches(reps, lambda rng, size: null.statistics(scheme.signs(rng, size)))
-        p_value = (np.count_nonzero(draws >= observed * (1 - 1e-9)) + (not every)) / (len(draws) + (not every))
-        n, df = resampler.size, resampler.size - estimates.user.root.shape[1]
-        factor = tested.df * count / (count - 1) * (n - 1) / df
-        degrees = (tested.df, df if scheme.codes is None else count - 1)
-        return BootstrapTest(observed / factor, degrees, float(p_value), draws=draws / factor)
+        observed, draws, p_value = wild.joint(tested)
+        factor, df = tested.df * self._inflation**2, self._scheme.resampler.size - estimates.user.root.shape[1]
+        degrees = (tested.df, df if self._scheme.codes is None else count - 1)
+        return BootstrapTest(observed / factor, degrees, p_value, draws=draws / factor)
 
-    def summary(self) -> Summary:
+    def _title(self) -> str:
         scheme = self._scheme
         units = f"{scheme.count:,} {'rows' if scheme.codes is None else 'clusters'}"
-        title = f"{scheme.kind.capitalize()} bootstrap: {len(self._draws):,} resamples of {units}, percentile intervals"
-        grid = estimate_grid("term", self._estimates.names, self._columns(0.95, "percentile"))
-        return Summary(title, grid=grid, notes=[self._failure_note()] if self.failures else [])
+        return f"{scheme.kind.capitalize()} bootstrap: {len(self._draws):,} resamples of {units}"
+
+    def _notes(self, method: str) -> list[str]:
+        notes = [self._failure_note()] if self.failures else []
+        if method in ("null-imposed", "expanded") and not self._reference[1][np.isfinite(self._coef)].all():
+            notes.append("A coefficient that rests on one row or cluster alone has no p-value or limits.")
+        if len(self._untested_levels(method)):
+            notes.append("The levels of the large factor are too many to test each. Use test() for those that matter.")
+        return notes
+
+    def summary(self) -> Summary:
+        """What printing shows: the default table."""
+        method = self._method(None)
+        grid = estimate_grid("term", self._estimates.names, self._columns(0.95, method))
+        return Summary(self._title(), [f"Inference: {METHODS[method]}"], grid, notes=self._notes(method))
 
     def _failure_note(self) -> str:
         return (
             f"{self.failures:,} of {len(self._draws):,} resamples lost a factor level or could not be fitted. "
             'Each coefficient uses those that determine it. Pool rare levels, or for least squares use kind="wild".'
         )
-
-
-def _normal_score(draws: Array, value: float) -> float:
-    """Of a value's rank among the draws."""
-    return float(special.ndtri((np.sum(draws < value) + np.sum(draws == value) / 2 + 0.5) / (len(draws) + 1)))
-
-
-def _interval(draws: Array, level: float, bias: float, acceleration: float) -> tuple[float, float, float]:
-    """The BCa limits, and one less the level at which they just reach 0. Without corrections they are percentiles."""
-    ends = bias + special.ndtri([(1 - level) / 2, (1 + level) / 2])
-    shares = special.ndtr(bias + ends / np.maximum(1 - acceleration * ends, 1e-9))
-    lower, upper = np.quantile(draws, shares, method="weibull")
-    reach = _normal_score(draws, 0) - bias
-    p_value = 2 * special.ndtr(-abs(reach / max(1 + acceleration * reach, 1e-9) - bias))
-    return lower, upper, min(max(p_value, 2 / (len(draws) + 1)), 1)
 
 
 def _check_validity(resampler: Resampler, kind: str, clustered: bool) -> None:
@@ -198,8 +277,16 @@ def _units(resampler: Resampler, cluster: Any) -> tuple[Array | None, int]:
 
 
 def bootstrap(
-    make: Callable[[], Resampler], estimates: Estimates, coef: Array, reps: int, kind: str, cluster: Any, seed: Any
+    make: Callable[[], Resampler],
+    estimates: Estimates,
+    coef: Array,
+    reps: int,
+    kind: str,
+    cluster: Any,
+    seed: Any,
+    sandwich: Callable[[], Covariance],
 ) -> Bootstrap:
+    """What `Fit.bootstrap` does. `make` gives the model's resampler, and `sandwich` its default robust covariance."""
     check_count("reps", reps, 2)
     check_choice("kind", kind, KINDS)
     resampler = make()
@@ -211,7 +298,9 @@ def bootstrap(
         errors = (errors - errors.mean() if resampler.mean_zero_errors else errors) * math.sqrt(count / df)
     scheme = Scheme(resampler, kind, codes, count, errors, root_seed(seed))
     draws = scheme.batches(reps, scheme.draw)
-    result = Bootstrap(estimates, coef, np.where(np.isfinite(coef) & np.isfinite(draws), draws, np.nan), scheme)
+    result = Bootstrap(
+        estimates, coef, np.where(np.isfinite(coef) & np.isfinite(draws), draws, np.nan), scheme, sandwich
+    )
     if result.failures > _TOLERATED_FAILURES * reps:
         warn(result._failure_note())
     return result

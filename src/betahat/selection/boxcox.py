@@ -79,7 +79,8 @@ class BoxCox(Summarised):
             facts += [f"Against the logarithm (0): {self.test(0)}", f"Against no transform (1): {self.test(1)}"]
         except ConvergenceError:
             facts = [f"lambda = {number(self.lmbda)} as given; the likelihood has no maximum"]
-        notes = [f"Fitted: {self.fit.formula}", "predict() gives medians on the original scale, not means."]
+        formula = self.fit.formula.replace(repr(self.lmbda), f"{self.lmbda:.5g}")
+        notes = [f"Fitted: {formula}", "predict() gives medians on the original scale, not means."]
         return Summary(f"Box-Cox transformation of {self._profile.label}", facts, notes=notes)
 
     def plot(self, level: float = 0.95, ax: Axes | None = None) -> Figure:

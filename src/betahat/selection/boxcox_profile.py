@@ -22,7 +22,7 @@ from betahat.linalg.cholesky import MILD_GROWTH
 from betahat.linalg.least_squares import solve
 from betahat.linalg.matrices import resolved
 from betahat.linalg.products import cross_product
-from betahat.linalg.rows import Block, HeldRows, MappedRows, join
+from betahat.linalg.rows import Block, HeldRows, MappedRows, in_slices, join
 from betahat.linalg.search import minimise_downhill, root_beyond
 
 _TERMS = 16
@@ -115,7 +115,7 @@ class Profile:
                 cross = np.dot(block.x.times(factor.root), weighted.T) if rotate else block.x.cross(weighted)
                 return cross_product(terms, block.weights), cross
 
-            gram, cross = self._design.reduce(products)
+            gram, cross = self._design.reduce(in_slices(products, factor.rank if rotate else 1))
             along = cross if rotate else factor.root.T @ cross
             self._cells[cell] = np.sqrt(gram.diagonal()), gram - along.T @ along
         return self._cells[cell]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from betahat.arrays import Array, label_index, series
 from betahat.errors import NotOfferedError, check_probability
 from betahat.inference.confounding import describe_confounding
+from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import Columns, LinearFunctions, estimate_columns, standard_errors
@@ -269,7 +271,8 @@ class Fit(Summarised):
         self.require_inference("The bootstrap")
         if not isinstance(self, Resamplable):
             self.refuse("bootstrap()", "a model that can be fitted again on resampled rows")
-        return bootstrap(self.resampler, self.estimates, self.coef_array(), reps, kind, cluster, seed)
+        sandwich = partial(_default_sandwich, self, cluster)
+        return bootstrap(self.resampler, self.estimates, self.coef_array(), reps, kind, cluster, seed, sandwich)
 
     def plot_coefficients(self, level: float = 0.95, ax: Axes | None = None) -> Figure:
         """The coefficients other than the intercept, with their intervals."""
@@ -314,3 +317,7 @@ class Fit(Summarised):
         folds = large_terms(self.term_columns())
         grid = estimate_grid("term", names, self.coef_columns(level), level, folds) if names else None
         return Summary(title, facts, grid, described.statistics, [*described.notes, *self.notes])
+
+
+def _default_sandwich(fit: Fit, cluster: Any) -> Covariance:
+    return fit.robust(cluster=cluster).estimates.covariance

@@ -17,12 +17,11 @@ from betahat.formula.syntax import quote
 from betahat.formula.terms import Formula, parse_formula
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
-from betahat.linalg.batched import row_products, symmetric
+from betahat.linalg.batched import GRAM_GROWTH, row_products, symmetric
 from betahat.linalg.rows import Block
 from betahat.models.grouped.batch import Batch, Options, row_counts
 from betahat.models.grouped.solver import (
     FEW_PROBLEMS,
-    GRAM_GROWTH,
     REFINED_GROWTH,
     Problems,
     Solved,

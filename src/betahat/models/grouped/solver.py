@@ -12,16 +12,14 @@ import numpy as np
 
 from betahat.arrays import EPS, Array, all_between
 from betahat.design.schema import Schema
-from betahat.linalg.batched import cholesky_batch, diagonals
+from betahat.linalg.batched import GRAM_GROWTH, cholesky_batch, diagonals
 from betahat.linalg.cholesky import UNRESOLVED
 from betahat.linalg.rank import rank_tolerance
 
 FEW_PROBLEMS = 100
 """So many problems are cheap to fit singly, with every safeguard."""
-GRAM_GROWTH = 32.0
-"""The cancellation up to which a Gram matrix keeps about 13 digits."""
 REFINED_GROWTH = 2.0**14
-"""The same, for about 12 digits, once residuals have been taken from the rows."""
+"""The cancellation up to which about 12 digits are kept, once residuals have been taken from the rows."""
 
 
 def suits_batch(width: int, count: int) -> bool:
