@@ -212,7 +212,7 @@ def test_a_warm_start_changes_nothing(rng, family, on_cluster):
     if on_cluster:
         data = pytest.importorskip("dask.dataframe").from_pandas(data, npartitions=3)
     fit = bh.glm("y ~ x + z", data, family=family)
-    assert_allclose([fit.coef, fit.se], [theirs.params, theirs.bse], rtol=1e-7)
+    assert_allclose([fit.coef, fit.se], [theirs.params, theirs.bse], rtol=2e-8)
     assert fit.iterations <= 4
 
 

@@ -53,6 +53,16 @@ def test_many_levels_with_and_without_ties_equal_the_lp(seed):
     check_against_lp(rng, 2500, terms, tau, seed % 4, seed % 3 == 0)
 
 
+@pytest.mark.parametrize(("tau", "counts"), [(0.5, False), (0.2, False), (0.5, True)])
+def test_a_large_factor_equals_the_sparse_lp(rng, tau, counts):
+    x, g = rng.normal(size=2400), np.arange(2400) % 600
+    y = rng.poisson(np.exp(1 + x / 2)) if counts else x + g % 7 + rng.standard_t(2, 2400)
+    columns = sparse.vstack([x[None], sparse.csr_array((np.ones(2400), (g, np.arange(2400))))])
+    dual = linprog(-y, A_eq=columns, b_eq=np.zeros(601), bounds=(tau - 1, tau))
+    fit = bh.rq("y ~ x + C(g)", {"x": x, "y": y, "g": g}, tau=tau)
+    assert_allclose([fit.objective, fit.residuals @ (tau - (fit.residuals < 0))], -dual.fun, rtol=1e-9)
+
+
 # coef(summary(rq(y ~ x + size, tau, d, weights = w), se = "nid"))[, 1:2]
 FROM_R = {
     0.1: [-1.2479914, -1.3413927, 2.4040405, 0.30316055, 0.45927189, 0.23194345],

@@ -142,15 +142,14 @@ def estimate_glm(
     near = None if pure else warm.start(*gathered)
 
     def starts() -> Iterator[Array | State]:
-        # A sample's fit can be far off at an outlier that the sample missed.
-        if near is not None and (state := likelihood.evaluate(near)).is_near_maximum:
-            yield state
+        if near is not None:
+            yield near[0]
         yield likelihood.first_step()
         if (constant := constant_coefficients(design)) is not None:
             yield likelihood.subspace.locate(factor, constant * totals.null_level(outcome.family))
 
     maximum = find_maximum(likelihood, starts(), precision=None if near is None else _LARGE_FIT_PRECISION)
-    found = Estimated(design, likelihood, maximum, totals, maximum.iterations, plain)
+    found = Estimated(design, likelihood, maximum, totals, maximum.iterations + (near[1] if near else 0), plain)
     if maximum.crawling:
         found = _in_the_limit(found, pure)
     elif pure:

@@ -171,13 +171,15 @@ class Family:
     def _half_deviance(self, y: Array, mu: Array, residual: Array) -> Any:
         if self.kind == "gaussian":
             return residual * residual / 2
+        if self.kind in ("poisson", "negative_binomial") and self.theta == math.inf:
+            # Both terms are taken from one rounded ratio, so that its error cancels where y is near μ.
+            ratio = np.maximum(y / mu, _TINY)
+            return y * np.log(ratio) - mu * (ratio - 1)
         relative = residual / mu
         if self.kind == "inverse_gaussian":
             return relative * relative / (2 * y)
         if self.kind == "gamma":
             return relative - np.log(y / mu)
-        if self.theta == math.inf:
-            return y * np.log1p(np.maximum(relative, 2.0**-53 - 1, out=relative), out=relative) - residual
         # This is y log(y / μ) - (y + θ) log((y + θ) / (μ + θ)), arranged so that huge counts cancel nothing.
         shifted, above = y + self.theta, mu + self.theta
         first = _log_ratio(np.where(y > 0, y / shifted * (above / mu), 1), relative * (self.theta / shifted))

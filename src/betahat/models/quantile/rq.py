@@ -19,6 +19,7 @@ from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
 from betahat.inference.sandwich.scores import Scores
 from betahat.inference.scales import Scales
+from betahat.linalg.bordered import check_dense
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.matrices import resolved
 from betahat.linalg.rows import Block, Rows
@@ -33,14 +34,19 @@ if TYPE_CHECKING:
     from betahat.resampling.draws import Resampler
 
 _SMALL = 2000
+"""A fit of at most so many rows keeps a copy of them, so that its standard errors survive a change of the data."""
 _ROUNDING = 1e-11
+"""A difference between fitted quantiles below this share of their size is a tie."""
+_NO_DENSITY = 1e-12
+"""A direction with less than this share of the largest density has none."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class QuantileFit(FormulaFit):
-    """The standard errors take two more fits, so they are worked out at first use."""
+    """A quantile regression. Its standard errors take two more fits, so they are worked out at first use."""
 
     tau: float
+    """The quantile that was fitted."""
     objective: float
     """The minimum of the check loss."""
 
@@ -81,7 +87,22 @@ def rq(
     formula: Any, data: Any, *, tau: Sequence[float] | Array, weights: Any = None, intercept: bool = True
 ) -> Fits: ...
 def rq(formula: Any, data: Any, *, tau: Any = 0.5, weights: Any = None, intercept: bool = True) -> QuantileFit | Fits:
-    """Fit the `tau` quantile by minimising the check loss exactly. A list of `tau` gives a collection."""
+    """Fit a conditional quantile by minimising the check loss Σ w r (τ - [r < 0]) (Koenker and Bassett, 1978).
+
+    Parameters
+    ----------
+    formula, data, intercept
+        As in `lm`.
+    tau
+        The quantile, strictly between 0 and 1. A list gives a collection of fits.
+    weights
+        The w that multiply each row's loss: a column's name or an array.
+
+    Examples
+    --------
+    >>> rq("y ~ x", {"x": [1, 2, 3, 4, 5], "y": [1, 2, 30, 4, 5]}).coef["x"].round(3).item()
+    1.0
+    """
     taus = _read_taus(tau)
     design = build_design(formula, data, weights=weights, intercept=intercept, load=True)
     problem = _Problem.of(design, design.factorise())
@@ -131,7 +152,9 @@ class _Problem:
         block, subspace = rows.joined(), Subspace.of(factor)
         if block.weights is not None:  # the user's own array may change before the errors are asked for
             block = replace(block, weights=block.weights.copy())
-        return _Problem(block, factor, subspace, QuantileSolver(block.x, subspace, block.target, block.weights))
+        return _Problem(
+            block, factor, subspace, QuantileSolver(block.x, subspace, block.target, block.weights, factor.is_blocked)
+        )
 
     def solve(self, tau: float, start: Array | None) -> tuple[Array, Array]:
         with blas_threads_for(self.factor.rank, self.block.size), np.errstate(all="ignore"):
@@ -139,6 +162,7 @@ class _Problem:
 
 
 def hall_sheather(tau: float, count: int) -> float:
+    """Hall and Sheather's (1988) bandwidth in τ for a 5% test, halved until τ ± h lies between 0 and 1."""
     z = special.ndtri(tau)
     density = math.exp(-z * z / 2) / math.sqrt(2 * math.pi)
     width = float((special.ndtri(0.975) ** 2 * 1.5 * density**2 / (2 * z * z + 1) / count) ** (1 / 3))
@@ -153,6 +177,7 @@ def _density_scores(design: Design, problem: _Problem, coef: Array, tau: float) 
     Also gives a projection onto the directions in which no row has any density.
     """
     block, factor, subspace, width = problem.block, problem.factor, problem.subspace, hall_sheather(tau, design.count)
+    check_dense(factor.rank)
     (_, below), (_, above) = (problem.solve(tau + side * width, subspace.locate(factor, coef)) for side in (-1, 1))
     rise, sizes = below - above, np.maximum(np.abs(block.target - below), np.abs(block.target - above))
     rising = rise > _ROUNDING * (sizes + np.abs(rise).max())
@@ -161,7 +186,7 @@ def _density_scores(design: Design, problem: _Problem, coef: Array, tau: float) 
     densities = block.weighted(np.divide(mean_rise, rise, out=np.zeros(len(rise)), where=rising))
     axes, scale = subspace.spread(subspace.locate(factor, factor.root)), mean_rise / (2 * width)
     values, vectors = symmetric_eigen(axes.T @ resolved(problem.solver.x.gram(densities)) @ axes)
-    flat = values <= 1e-12 * values.max(initial=0)
+    flat = values <= _NO_DENSITY * values.max(initial=0)
     inverse = (vectors / np.where(flat, np.inf, values)).dot(vectors.T)
     unknown = vectors[:, flat] @ vectors[:, flat].T if np.count_nonzero(flat) else None
     noise = _ROUNDING * float(sizes.sum()) / len(sizes)

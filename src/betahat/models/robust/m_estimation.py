@@ -31,6 +31,8 @@ _PATIENCE = 20
 """The steps after which an iteration counts as slow."""
 _NEAR = {"huber": 0.1, "bisquare": 0.005}
 """The step, in units of the scale, below which Newton's method takes over."""
+_SAME_SLOPES, _MANY_ROWS = 0.003, 10_000
+"""After a step below this, among so many rows, Newton's matrix has changed too little to be worth a new one."""
 
 
 @dataclass(frozen=True)
@@ -109,19 +111,21 @@ class Regression:
         fold(fill, self._parts)
         return residuals
 
-    def _products(self, residuals: Array, scale: float, loss: Loss, newton: bool) -> tuple[Array, Symmetric]:
-        """Z'ψ(u), and Z'WZ under the weights ψ'(u) for Newton's method, or else ψ(u) / u."""
+    def _products(
+        self, residuals: Array, scale: float, loss: Loss, newton: bool, known: Symmetric | None
+    ) -> tuple[Array, Symmetric]:
+        """Z'ψ(u), and unless it is `known`, Z'WZ under the weights ψ'(u) for Newton's method or else ψ(u) / u."""
 
         def of_part(part: _Part) -> tuple[Array, Any]:
             u = residuals[part.span] / scale
             weights = loss.weights(u)
-            pulls, weights = weights * u, loss.slopes(u) if newton else weights
+            pulls, weights = weights * u, loss.slopes(u) if newton and known is None else weights
             if part.weights is not None and part.roots is not None:
                 pulls, weights = pulls * part.roots, weights * part.weights
-            return part.x.cross(pulls), part.x.gram(weights)
+            return part.x.cross(pulls), part.x.gram(weights) if known is None else None
 
         cross, gram = fold(of_part, self._parts)
-        return self.subspace.cross(cross), self.subspace.gram(gram)
+        return self.subspace.cross(cross), self.subspace.gram(gram) if known is None else known
 
     def solve(self, loss: Loss, point: Array, rescale: Callable[[Array, float], float]) -> Reweighted:
         """Solve Σ ψ(r / s) z = 0 from `point` by iteratively reweighted least squares.
@@ -131,19 +135,20 @@ class Regression:
         """
         scale, last_size, last_step = math.nan, math.inf, point
         newton, may_hurry, damping = False, True, 1.0
+        known: Symmetric | None = None
         for iteration in range(1, _MOST_STEPS):
             residuals = self.residuals(point)
             # A scale that sinks slowly towards 0 loses its steps to rounding well before it gets there.
             if (new := rescale(residuals, scale)) <= self.rounding * (1 if iteration < _PATIENCE else 1000):
                 return Reweighted(point, residuals, 0.0, iteration)
             drift, scale = abs(new / scale - 1), new if damping == 1 else scale + damping * (new - scale)
-            cross, gram = self._products(residuals, scale, loss, newton)
+            cross, gram = self._products(residuals, scale, loss, newton, known if newton else None)
             step, definite = solve_definite(gram, cross)
             size, step = math.sqrt(abs(step @ cross) / self.count), scale * step
             if newton and (not definite or size > 2 * last_size):
                 newton = may_hurry = False
                 continue
-            point = point + step
+            point, known = point + step, gram if newton and size < _SAME_SLOPES and self.count > _MANY_ROWS else None
             noise = self.rounding / scale
             if iteration > _PATIENCE and size >= last_size:
                 # A few huge rows round far more than a typical one, which shows in steps that no longer shrink.
