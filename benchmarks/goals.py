@@ -57,21 +57,21 @@ GOALS = [
     Workload("ols-wide", 3, of(50_000, 500), least_squares(500), {"polars-ds": peers.polars_ds(500)}),
     Workload(
         "ols-small",
-        2,
+        1,
         of(100, 3, g=4),
         Python(lambda d: bh.lm(SMALL, d).table(), lambda table: [table.estimate, table.se]),
         {"R lm": R(f"coef(summary(lm({SMALL}, d)))[, 1:2]")},
     ),
     Workload(
         "ols-factors",
-        4,
+        8,
         of(2_000_000, 5, a=50, b=1000),
         Python(least_squares(5, "a", "b").call, slopes(5)),
         {"R fixest": peers.fixest("feols", f'{formula(5)} | a + b, d, vcov = "iid"')},
     ),
     Workload(
         "cluster",
-        8,
+        15,
         clustered,
         Python(lambda d: with_se(bh.lm(formula(20), d).robust(cluster="g"))),
         {
@@ -88,14 +88,14 @@ GOALS = [
     ),
     Workload(
         "anova",
-        30,
+        120,
         of(200_000, 2, a=6, b=5, c=4),
         Python(lambda d: bh.lm(FACTORIAL, d).anova().sum_sq),
         {"R car": R(f"Anova(lm({FACTORIAL}, d))[, 1]", "car")},
     ),
     Workload(
         "gls-ar1",
-        20,
+        50,
         lambda rng, folder: panel(rng, 5000, 20, 5),
         Python(lambda d: with_se(bh.gls(formula(5), d, cov=bh.AR1(time="t", group="g")))),
         {"R nlme": R(f"m <- gls({formula(5)}, d, corAR1(form = ~t | g)); c(coef(m), se(m))", "nlme")},
@@ -103,7 +103,7 @@ GOALS = [
     ),
     Workload(
         "stepwise",
-        100,
+        400,
         of(20_000, 40, signal=0.06),
         Python(
             lambda d: bh.select(formula(40), d, method="stepwise", criterion="aic").best,
@@ -113,14 +113,14 @@ GOALS = [
     ),
     Workload(
         "subsets",
-        10,
+        100,
         of(2000, 36, signal=0.1),
         Python(lambda d: bh.select(formula(36), d).table().rss[1:]),
         {"R leaps": R(f"summary(regsubsets({formula(36)}, d, nvmax = 36, really.big = TRUE))$rss", "leaps")},
     ),
     Workload(
         "boxcox",
-        10,
+        30,
         of(500_000, 10, errors="positive"),
         Python(
             lambda d: (lambda found: (found.lmbda, found.interval(), found.fit.se))(bh.boxcox(formula(10), d)),
@@ -131,7 +131,7 @@ GOALS = [
     ),
     Workload(
         "logit",
-        3,
+        5,
         of(1_000_000, 20, errors="binomial"),
         Python(lambda d: with_se(bh.glm(formula(20), d, family="binomial")), lambda result: result[0]),
         {"scikit-learn": peers.sklearn_logit(20)},
@@ -139,7 +139,7 @@ GOALS = [
     ),
     Workload(
         "poisson-factors",
-        3,
+        7,
         of(1_000_000, 5, errors="poisson", a=50, b=300),
         Python(lambda d: with_se(bh.glm(formula(5, "a", "b"), d, family="poisson")), slopes(5)),
         {"R fixest": peers.fixest("fepois", f'{formula(5)} | a + b, d, vcov = "iid"')},
@@ -147,7 +147,7 @@ GOALS = [
     ),
     Workload(
         "quantile",
-        3,
+        6,
         of(500_000, 10, errors="t"),
         Python(lambda d: bh.rq(formula(10), d).coef),
         {"R quantreg": R(f'coef(rq({formula(10)}, 0.5, d, method = "pfn"))', "quantreg")},
@@ -155,7 +155,7 @@ GOALS = [
     ),
     Workload(
         "huber",
-        5,
+        10,
         of(500_000, 10, errors="t"),
         Python(lambda d: with_se(bh.rlm(formula(10), d))),
         {"R MASS": R(f"coef(summary(rlm({formula(10)}, d)))[, 1:2]", "MASS")},
@@ -163,7 +163,7 @@ GOALS = [
     ),
     Workload(
         "z-estimate",
-        2,
+        4,
         of(100_000, 10, errors="binomial"),
         Python(logit_scores),
         {"delicatessen": peers.delicatessen(10)},
@@ -171,7 +171,7 @@ GOALS = [
     ),
     Workload(
         "groups",
-        3,
+        4,
         grouped,
         Python(lambda d: bh.lm(formula(3), d, by="g").table(), lambda table: [table.estimate, table.se]),
         {
@@ -202,7 +202,7 @@ GOALS = [
     ),
     Workload(
         "simulate",
-        30,
+        40,
         lambda rng, folder: pd.DataFrame({"x": np.arange(1.0, 11)}),
         Python(
             lambda d: bh.simulate("y ~ x", d, coef=[3, 2], reps=100_000, seed=1).table(),
@@ -219,7 +219,7 @@ GOALS = [
     ),
     Workload(
         "bootstrap",
-        25,
+        40,
         of(20_000, 10),
         Python(lambda d: bh.lm(formula(10), d).bootstrap(999, seed=1).se),
         {"R sandwich": R(f"sqrt(diag(vcovBS(lm({formula(10)}, d), R = 999)))", "sandwich")},

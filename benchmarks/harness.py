@@ -178,6 +178,8 @@ class Workload:
     ours: Python | Process
     peers: dict = field(default_factory=dict)
     tolerance: float = 1e-7
+    allowance: float = 0.0
+    """The seconds by which betahat may take longer than the goal implies."""
 
     def run(self, with_peers=True):
         """One row of results."""
@@ -198,6 +200,7 @@ class Workload:
             "peer": fastest,
             "peer_seconds": timings[fastest].seconds if fastest else float("nan"),
             "goal": self.goal,
+            "missed": bool(fastest) and ours.seconds > timings[fastest].seconds / self.goal + self.allowance,
             "disagree": [name for name, timing in timings.items() if not self.agrees(ours.answer, timing.answer)],
         }
 

@@ -9,6 +9,8 @@ from benchmarks.data import formula, names, panel, regression
 from benchmarks.harness import Process, Python, R, Workload
 
 SIZES = (100, 10_000, 1_000_000)
+UNFELT = 0.005
+"""No one feels so many seconds, so a call on a few hundred rows may take that much longer than its peer."""
 BASE = formula(4, "a")
 RQ_METHOD = "if (nrow(d) > 1e5) 'pfn' else if (nrow(d) > 1e3) 'fn' else 'br'"
 CROSSED = "y ~ x1 + x2 + a * b"
@@ -35,11 +37,13 @@ def frames(change=lambda d, rng: d, p=4, **options):
     return make
 
 
+def sized(name, n, data, ours, theirs, tolerance):
+    return Workload(f"{name}, {n:,}", 1, data, ours, theirs, tolerance, UNFELT if n < 1000 else 0.0)
+
+
 def job(name, make, ours, theirs, tolerance=1e-6, sizes=SIZES):
     ours = ours if isinstance(ours, (Python, Process)) else Python(ours)
-    return [
-        Workload(f"{name}, {n:,}", 1, lambda rng, folder, n=n: make(rng, n), ours, theirs, tolerance) for n in sizes
-    ]
+    return [sized(name, n, lambda rng, folder, n=n: make(rng, n), ours, theirs, tolerance) for n in sizes]
 
 
 def r_lm(text, options=""):
@@ -136,8 +140,7 @@ def from_file(suffix, ours, theirs, tolerance=1e-6):
 
     name = "command" if isinstance(ours, Process) else suffix
     return [
-        Workload(f"lm: {name}, {n:,}", 1, lambda rng, folder, n=n: make(rng, folder, n), ours, theirs, tolerance)
-        for n in SIZES
+        sized(f"lm: {name}", n, lambda rng, folder, n=n: make(rng, folder, n), ours, theirs, tolerance) for n in SIZES
     ]
 
 
