@@ -124,7 +124,7 @@ def make_plan(
         _refuse_identifiers(formula, dot, response, source, [name for name in used if name not in group_names])
     sample = source.sample(used)
     categorical = frozenset(name for name, column in sample.columns.items() if isinstance(column, Categories))
-    return plan_of(formula, dot, categorical, response), sample
+    return plan_of(formula, dot, categorical, response, frozenset(), formula.instruments is not None), sample
 
 
 def _refuse_identifiers(formula: Formula, dot: tuple[str, ...], response: str, table: Table, used: list[str]) -> None:
@@ -217,7 +217,7 @@ def without_redundant_references(design: Design, prepare: Callable[[Design], Pre
         if (rank := prepared.factorise().rank) == prepared.schema.layout.width:
             break
         reader, source = design.schema.reader, design.source
-        plan = plan_of(*design.plan.recipe, design.plan.dropped | {reference})
+        plan = design.plan.without_reference(reference)
         sample = source.sample(list(filter(source.holds, names_used(plan.formula, plan.dot, plan.response_kind))))
         trial = survey_design(
             *make_reader(plan, source, sample, reader.weights, reader.freq, reader.required, reader.state)

@@ -15,7 +15,7 @@ from betahat.arrays import Array
 from betahat.design.contrasts import Coding, Entries
 from betahat.design.structure import Structure
 from betahat.errors import DataError
-from betahat.formula.plan import Monomial
+from betahat.formula.plan import Monomial, Role
 from betahat.linalg.grouping import group_starts
 from betahat.linalg.matrices import Indicators
 from betahat.linalg.rows import as_array
@@ -57,7 +57,9 @@ class Layout:
                 suffixes = variable.suffixes if factor is None else self.codings[factor].suffixes(*kinds[factor])
                 parts.append([variable.node.label + suffix for suffix in suffixes])
             start = len(names)
-            names += [":".join(reversed(words)) or term.label for words in product(*reversed(parts))]
+            names += [
+                ":".join(words[-1 - i] for i in term.written_order) or term.label for words in product(*reversed(parts))
+            ]
             self.term_columns.append(range(start, len(names)))
             grids.append(np.arange(start, len(names)).reshape([len(part) for part in parts], order="F"))
         self.names = tuple(names)
@@ -124,10 +126,12 @@ class Layout:
         coding = self.augmented_coding[:, : self.width]
         return Indicators(self.structure.groups, self.sizes, coding, self.column_rows, self.eliminated)
 
-    def express(self, wanted: dict[int, str], monomial: Monomial) -> tuple[Array, Array, Array]:
+    def express(
+        self, wanted: dict[int, str], monomial: Monomial, role: Role = "exogenous"
+    ) -> tuple[Array, Array, Array]:
         """Factor columns times a monomial as combinations of design columns: (design column, wanted column, weight)."""
         parts = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))]
-        for place, kinds in self.structure.routes(wanted, monomial) or ():
+        for place, kinds in self.structure.routes(wanted, monomial, role) or ():
             piece = self.plan.pieces[place]
             supplied = self.structure.kinds(piece)
             steps = [
@@ -172,9 +176,9 @@ class Layout:
         known: dict[tuple[object, ...], tuple[Array, Array, Array]] = {}
         for piece, own in zip(self.plan.pieces, self.piece_columns, strict=True):
             for lower, taken, binomial in self.structure.expansions(piece.monomial):
-                key = (piece.factors, piece.full, lower)
+                key = (piece.factors, piece.full, lower, piece.role)
                 if key not in known:
-                    known[key] = self.express(self.structure.kinds(piece), lower)
+                    known[key] = self.express(self.structure.kinds(piece), lower, piece.role)
                 rows, columns, weights = known[key]
                 which = np.full(len(rows), powers.setdefault(taken, len(powers)))
                 parts.append((rows, own[columns], weights * binomial, which))

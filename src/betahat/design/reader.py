@@ -19,6 +19,7 @@ from betahat.design.variables import evaluate_bases, evaluate_factor, evaluate_n
 from betahat.errors import DataError
 from betahat.formula.evaluate import CONSTANTS, Evaluator, State, not_finite
 from betahat.formula.factors import FactorSpec
+from betahat.formula.names import column_nodes
 from betahat.formula.variables import Monomial
 from betahat.linalg.double_double import DoubleDouble, exact_sum
 
@@ -165,8 +166,10 @@ class Reader:
         plan, names = self.structure.plan, self.columns_used(chunk.columns)
         gaps = {name: is_missing(chunk.columns[name]) for name in names}
         if plan.has_choices:
-            needed = {name: np.full(chunk.size, name in (*self.required, self.weights, self.freq)) for name in names}
-            nodes = [*plan.predictor_nodes, *(plan.responses if self.responds else ())]
+            nodes = [*plan.predictor_nodes, *((*plan.responses, *plan.instrument_nodes) if self.responds else ())]
+            instruments = {name.value for node in plan.instrument_nodes for name in column_nodes(node)}
+            always = {self.weights, self.freq, *plan.part_names, *(set(self.required) - instruments)}
+            needed = {name: np.full(chunk.size, name in always) for name in names}
             evaluator = Evaluator(chunk.columns, self.state)
             for node in [*nodes, *(spec.values for spec in self.factor_specs)]:
                 for name, rows in evaluator.gaps(node):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import product
 
-from betahat.formula.plan import Monomial, Piece, Plan
+from betahat.formula.plan import Monomial, Piece, Plan, Role
 from betahat.formula.syntax import Node
 from betahat.linalg.grouping import Group, group_pairs
 
@@ -41,25 +41,31 @@ class Structure:
     def __reduce__(self) -> tuple[object, ...]:
         return structure_of, (self.plan,)
 
-    def routes(self, wanted: dict[int, str], monomial: Monomial) -> list[Route] | None:
+    def routes(self, wanted: dict[int, str], monomial: Monomial, role: Role = "exogenous") -> list[Route] | None:
         """Pieces whose columns add up to the `wanted` factor columns times `monomial`, if the model spans them.
 
-        Absorbed effects span the constant, which then takes no piece.
+        Absorbed effects span the constant, which then takes no piece. Only exogenous pieces and those of the same
+        `role` count, so that centring changes neither the regressors' span nor the instruments'.
         """
         needed = {factor for factor, kind in wanted.items() if kind != "absent"}
         if self.plan.absorbed and not needed and not monomial:
             return []
         for place in self._providers.get(monomial, ()):
             piece = self.plan.pieces[place]
-            if needed <= set(piece.factors) and all(
-                full or wanted.get(factor) == "contrast" for factor, full in zip(piece.factors, piece.full, strict=True)
+            if (
+                piece.role in ("exogenous", role)
+                and needed <= set(piece.factors)
+                and all(
+                    full or wanted.get(factor) == "contrast"
+                    for factor, full in zip(piece.factors, piece.full, strict=True)
+                )
             ):
                 return [(place, wanted)]
         factor = next((factor for factor, kind in wanted.items() if kind == "full"), None)
         if factor is None:
             return None
-        with_contrasts = self.routes({**wanted, factor: "contrast"}, monomial)
-        without = None if with_contrasts is None else self.routes({**wanted, factor: "absent"}, monomial)
+        with_contrasts = self.routes({**wanted, factor: "contrast"}, monomial, role)
+        without = None if with_contrasts is None else self.routes({**wanted, factor: "absent"}, monomial, role)
         return None if with_contrasts is None or without is None else with_contrasts + without
 
     @staticmethod
@@ -75,7 +81,7 @@ class Structure:
         for piece in pieces:
             for base, _ in piece.monomial:
                 lower = tuple((b, k - (b == base)) for b, k in piece.monomial if k - (b == base))
-                centred[base] = centred[base] and self.routes(self.kinds(piece), lower) is not None
+                centred[base] = centred[base] and self.routes(self.kinds(piece), lower, piece.role) is not None
         return centred
 
     @cached_property

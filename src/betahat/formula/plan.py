@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
+from typing import Literal
 
 from betahat.arrays import MAX_COLUMNS
 from betahat.errors import DataError
@@ -33,6 +34,9 @@ from betahat.formula.variables import multiply as multiply
 _MANY_LEVELS = 32  # speed: from this many columns on, a factor is worth eliminating first
 _IDENTIFIER_SHARE = 0.75  # a factor with more levels than this share of the rows names rows, not groups
 
+Role = Literal["exogenous", "instrument", "endogenous"]
+"""Without instruments, every term is exogenous."""
+
 
 @dataclass(frozen=True)
 class Term:
@@ -48,6 +52,9 @@ class Term:
     """For each factor, how many of its levels have no column."""
     by_level: tuple[bool, ...]
     """For each factor, whether its columns are named `[level]`, as indicators, rather than as contrasts."""
+    written_order: tuple[int, ...] = ()
+    """The places in `variables`, in the order in which a column's name lists them."""
+    role: Role = "exogenous"
 
     @property
     def full(self) -> tuple[bool, ...]:
@@ -72,12 +79,18 @@ class Piece:
     monomial: Monomial
     choice: tuple[int, ...]
     """Which column of each of the term's variables; 0 for a factor."""
+    role: Role
+
+
+_Written = dict[Node, tuple[Variable, ...]]
+"""A term's operands as they are written, each with its variables."""
 
 
 class Plan:
     """The terms of a formula's fixed part in R's order and coding. `terms[0]` is the intercept where there is one.
 
-    Make one with `plan_of`, which describes the parameters.
+    The terms of an IV formula are the controls, any instruments, and the endogenous terms, in that order. The last two
+    kinds are each coded as if they alone followed the controls. `plan_of` makes one, and describes the parameters.
     """
 
     def __init__(
@@ -87,9 +100,10 @@ class Plan:
         categorical: frozenset[str],
         response: str,
         dropped: frozenset[tuple[int, int]],
+        with_instruments: bool,
     ) -> None:
         self.formula, self.dot, self.categorical = formula, dot, categorical
-        self.response_kind, self.dropped = response, dropped
+        self.response_kind, self.dropped, self.with_instruments = response, dropped, with_instruments
         expansion = _expansion(formula, dot)
         self.absorbed, self.random = formula.absorbed, expansion.random
         self.intercept = expansion.intercept and not self.absorbed
@@ -100,11 +114,28 @@ class Plan:
             bind(offset, ())
         self.offsets = tuple(offset.args[0] for offset in expansion.offsets)
         found = Variables(categorical)
-        used = sorted({i for term in expansion.terms for i in term})
-        parts = {i: found.of(expansion.variables[i]) for i in used}
+        instruments = expansion.instruments if with_instruments else ()
+        # The instruments' variables are numbered last, so that the others' numbers do not depend on them.
+        used = [
+            i for terms in (expansion.terms, expansion.endogenous, instruments) for i in sorted(set().union(*terms))
+        ]
+        operands = {i: found.of(expansion.variables[i]) for i in dict.fromkeys(used)}
         self.bases, self.factors = found.bases, found.factors
-        self.variables = tuple(dict.fromkeys(variable for own in parts.values() for variable in own))
-        self.terms = self._coded([{expansion.variables[i]: parts[i] for i in term} for term in expansion.terms])
+        self.variables = tuple(dict.fromkeys(variable for own in operands.values() for variable in own))
+
+        def written(terms: Sequence[tuple[int, ...]]) -> list[_Written]:
+            return [{expansion.variables[i]: operands[i] for i in term} for term in terms]
+
+        controls = written(expansion.terms)
+        self.terms = self._coded(controls)
+        sides: dict[Role, list[_Written]] = {
+            "instrument": written(instruments),
+            "endogenous": written(expansion.endogenous),
+        }
+        first = len(self.terms)
+        for role, terms in sides.items():
+            if terms:
+                self.terms += tuple(replace(term, role=role) for term in self._coded(controls + terms)[first:])
         self.check_size([2] * len(self.factors))
         self.pieces = tuple(self._pieces())
 
@@ -123,7 +154,9 @@ class Plan:
         self.response_names = _names(answers)
         further = _part_nodes(formula, expansion)
         self.part_names = _names(further)
-        """The columns that the absorbed, random and instrument parts read."""
+        """The columns that the absorbed and random parts read."""
+        self.instrument_nodes = tuple(expansion.variables[i] for i in sorted(set().union(*expansion.instruments)))
+        """The instruments' variables. Their gaps leave a row out, even where they have no columns."""
         evaluated = (*(base.node for base in self.bases), *(f.values for f in self.factors), *self.offsets, *answers)
         self.calculated_names = _names(node for node in evaluated if node.kind != "name")
         """The columns that enter some calculation."""
@@ -133,16 +166,23 @@ class Plan:
         """The calls that learn constants from the data, inner ones first."""
         self.lags = lag_calls([*self.predictor_nodes, *further])
         """The lags and differences that new rows need."""
-        self.has_choices = any(node.calls(*CHOICES, *MISSING_TESTS) for node in inner)
+        self.has_choices = any(
+            node.calls(*CHOICES, *MISSING_TESTS)
+            for node in [*inner, *(e for n in self.instrument_nodes for e in n.walk())]
+        )
         """Whether a row can be usable although a column that it names is missing."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        return plan_of, (*self.recipe, self.dropped)
+        return plan_of, (*self.recipe, self.dropped, self.with_instruments)
 
     @property
     def recipe(self) -> tuple[Formula, tuple[str, ...], frozenset[str], str]:
         """The first four arguments of `plan_of`."""
         return self.formula, self.dot, self.categorical, self.response_kind
+
+    def without_reference(self, reference: tuple[int, int]) -> Plan:
+        """The plan in which one of `references_with_columns` has lost its columns."""
+        return plan_of(*self.recipe, self.dropped | {reference}, self.with_instruments)
 
     @property
     def columns_for_new_rows(self) -> tuple[str, ...]:
@@ -165,9 +205,13 @@ class Plan:
         """The response as a formula has to spell it."""
         return "" if self.formula.left is None else self.formula.left.text
 
+    def term_texts(self, role: Role = "exogenous") -> list[str]:
+        """The terms of one role as a formula has to spell them, without the intercept."""
+        return [term.text for term in self.terms if term.variables and term.role == role]
+
     def formula_text(self, response: str | None = None, terms: Sequence[str] | None = None) -> str:
         """The formula with another response or other terms."""
-        parts = [term.text for term in self.terms if term.variables] if terms is None else list(terms)
+        parts = list(self.term_texts() if terms is None else terms)
         parts += [*(f"offset({node.text})" for node in self.offsets), *(term.text for term in self.random)]
         fixed = " + ".join(parts if self.intercept or self.absorbed else ["0", *parts]) or "1"
         return f"{response or self.response_text} ~ {fixed} {self.formula.further_text}".rstrip()
@@ -204,9 +248,10 @@ class Plan:
             for place, term in enumerate(self.terms)
             for factor, full in zip(term.factors, term.full, strict=True)
             if full and self.factors[factor].references and self.factors[factor].coding == "treatment"
+            if term.role == "exogenous"
         ]
 
-    def _coded(self, terms: list[dict[Node, tuple[Variable, ...]]]) -> tuple[Term, ...]:
+    def _coded(self, terms: list[_Written]) -> tuple[Term, ...]:
         """A factor has contrasts where earlier terms span the rest of its term, and else all its levels.
 
         R also counts an earlier term with further numeric variables, which does not span it.
@@ -220,8 +265,10 @@ class Plan:
         coded = [Term("Intercept", "1", (), (), (), ())] if self.intercept else []
         earlier: dict[frozenset[Variable], dict[frozenset[Variable], None]] = {frozenset(): {frozenset(): None}}
         needs_constant = not self.intercept and not self.absorbed
+        places = {variable: place for place, variable in enumerate(self.variables)}
         for written in terms:
-            variables = tuple(dict.fromkeys(variable for own in written.values() for variable in own))
+            as_written = list(dict.fromkeys(variable for own in written.values() for variable in own))
+            variables = tuple(sorted(as_written, key=places.__getitem__))
             crossed = frozenset(filter(is_coded_here, variables))
             alike = earlier.setdefault(frozenset(variables) - crossed, {})
             factors, omitted, by_level = [], [], []
@@ -238,7 +285,8 @@ class Plan:
                 by_level.append(is_full or spec.is_indicator)
             alike[crossed] = None
             label, text = ":".join(node.label for node in written), ":".join(node.text for node in written)
-            coded.append(Term(label, text, variables, tuple(factors), tuple(omitted), tuple(by_level)))
+            order = tuple(map(variables.index, as_written))
+            coded.append(Term(label, text, variables, tuple(factors), tuple(omitted), tuple(by_level), order))
         return tuple(coded)
 
     def _pieces(self) -> Iterable[Piece]:
@@ -247,7 +295,7 @@ class Plan:
             for reverse in product(*(range(len(v.monomials)) for v in reversed(term.variables))):
                 choice = reverse[::-1]
                 monomial = multiply(v.monomials[j] for v, j in zip(term.variables, choice, strict=True))
-                yield Piece(place, term.factors, term.full, monomial, choice)
+                yield Piece(place, term.factors, term.full, monomial, choice, term.role)
 
 
 _expansion = lru_cache(maxsize=256)(expand)
@@ -260,6 +308,7 @@ def plan_of(
     categorical: frozenset[str],
     response: str,
     dropped: frozenset[tuple[int, int]] = frozenset(),
+    with_instruments: bool = False,
 ) -> Plan:
     """The plan of a formula, made once for each set of arguments.
 
@@ -273,15 +322,17 @@ def plan_of(
         "numbers", "any" where a factor may be the response, or "none" to ignore it.
     dropped
         Those of `Plan.references_with_columns` that lose their columns, since the data make them redundant.
+    with_instruments
+        Whether the instruments get columns too. Without them, the plan is that of the structural equation.
     """
-    return Plan(formula, dot, categorical, response, dropped)
+    return Plan(formula, dot, categorical, response, dropped, with_instruments)
 
 
 @lru_cache(maxsize=256)
 def names_used(formula: Formula, dot: tuple[str, ...], response: str) -> tuple[str, ...]:
     """The columns that the model reads. One that is only subtracted is not among them."""
     expansion = _expansion(formula, dot)
-    used = sorted({i for term in expansion.terms for i in term})
+    used = sorted(set().union(*expansion.terms, *expansion.endogenous, *expansion.instruments))
     left = () if formula.left is None or response == "none" else (formula.left,)
     parts = _part_nodes(formula, expansion)
     nodes = [*left, *(expansion.variables[i] for i in used), *expansion.offsets, *parts]
@@ -301,7 +352,7 @@ def parts_of(formula: Formula) -> list[str]:
 
 def _part_nodes(formula: Formula, expansion: Expansion) -> list[Node]:
     random = [node for term in expansion.random for node in (term.effects, *term.grouping.factors)]
-    return [*random, *formula.further_nodes]
+    return [*random, *(node for term in formula.absorbed for node in (*term.grouping.factors, *term.slopes))]
 
 
 def _evaluated_parts(formula: Formula, random_plans: Sequence[Plan]) -> list[Node]:

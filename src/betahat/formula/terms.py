@@ -8,8 +8,9 @@ from itertools import chain
 
 from betahat.arrays import MAX_COLUMNS
 from betahat.errors import FormulaError
+from betahat.formula.names import column_nodes
+from betahat.formula.parts import IV_FORM, Grouping, is_random
 from betahat.formula.parts import Formula as Formula
-from betahat.formula.parts import Grouping, is_random
 from betahat.formula.parts import parse_formula as parse_formula
 from betahat.formula.syntax import Node, name_node
 
@@ -53,6 +54,9 @@ class Expansion:
     intercept: bool
     offsets: tuple[Node, ...]
     random: tuple[RandomTerm, ...]
+    endogenous: tuple[tuple[int, ...], ...]
+    instruments: tuple[tuple[int, ...], ...]
+    """The excluded instruments. The variables of these terms, and of the endogenous, are in their written order."""
 
 
 def expand(formula: Formula, dot: Sequence[str]) -> Expansion:
@@ -79,7 +83,59 @@ def expand(formula: Formula, dot: Sequence[str]) -> Expansion:
             random += _random_terms(nodes[0])
         else:
             terms.append(tuple(sorted(term)))
-    return Expansion(tuple(variables), tuple(terms), algebra.intercept, tuple(offsets), tuple(random))
+    endogenous, instruments = (_side_terms(side, algebra) for side in (formula.endogenous, formula.instruments))
+    controls = set(map(frozenset, terms))
+    instruments = tuple(term for term in instruments if frozenset(term) not in controls)
+    variables = [node for _, node in algebra.variables.values()]
+    expansion = Expansion(
+        tuple(variables), tuple(terms), algebra.intercept, tuple(offsets), tuple(random), endogenous, instruments
+    )
+    if formula.endogenous is not None:
+        _check_sides(formula, expansion)
+    return expansion
+
+
+def _side_terms(side: Node | None, shared: _Algebra) -> tuple[tuple[int, ...], ...]:
+    """The terms of the endogenous or the instrument part, with their variables numbered as in the fixed part."""
+    if side is None:
+        return ()
+    algebra = _Algebra(())
+    found = algebra.terms(side, True)
+    nodes = [node for _, node in algebra.variables.values()]
+    for node in [*nodes, *(inner for inner in side.walk() if inner.kind == "dot")]:
+        if node.kind == "dot" or node.calls("offset") or is_random(node):
+            raise node.error(f"This belongs before the first bar, among the controls w of {IV_FORM}.")
+    if not algebra.intercept:
+        raise side.error("The intercept is removed before the first bar, as in 'y ~ 0 + w | x ~ z'.")
+    places = [min(shared.variable(node)) for node in nodes]
+    return tuple(tuple(places[i] for i in sorted(term)) for term in sorted(found, key=len))
+
+
+def _check_sides(formula: Formula, expansion: Expansion) -> None:
+    """An endogenous variable among the controls or the instruments would be taken for exogenous."""
+    assert formula.endogenous is not None
+    variables, endogenous = expansion.variables, set(map(frozenset, expansion.endogenous))
+    if not endogenous:
+        raise formula.endogenous.error(
+            f"Name the endogenous variables here, the x of {IV_FORM}. Without any, use lm()."
+        )
+    for term in (*expansion.endogenous, *expansion.instruments):
+        if len(term) == 1 and formula.left is not None and variables[term[0]].key == formula.left.key:
+            raise variables[term[0]].error("The response cannot also be a term. Remove it from the right side.")
+    for term in expansion.instruments:
+        if frozenset(term) in endogenous:
+            label = ":".join(variables[i].label for i in term)
+            raise FormulaError(f"{label} cannot be its own instrument. If it is exogenous, it is a w in {IV_FORM}.")
+    columns = ({name.value for i in term for name in column_nodes(variables[i])} for term in endogenous)
+    tainted = {name for own in columns if len(own) == 1 for name in own}
+    for term in expansion.terms:
+        names = (name for i in term for name in column_nodes(variables[i]))
+        if frozenset(term) in endogenous or any(name.value in tainted for name in names):
+            raise variables[term[-1]].error(
+                f"{':'.join(variables[i].label for i in term)} stands among the controls, but is endogenous. Keep "
+                f"endogenous terms after the bar: {IV_FORM}. An interaction needs an instrument of its own, as in "
+                "'y ~ w | x + x:w ~ z + z:w'."
+            )
 
 
 def _random_terms(node: Node) -> list[RandomTerm]:
@@ -113,10 +169,11 @@ class _Algebra:
         self.intercept = True
 
     def terms(self, node: Node, adding: bool) -> Terms:
+        """The terms that an expression stands for. `adding` is False under a minus sign, where 1 means no intercept."""
         if node.kind == "dot":
-            return self._limited(node, (self._variable(name_node(name)) for name in self.dot))
+            return self._limited(node, (self.variable(name_node(name)) for name in self.dot))
         if node.kind in ("name", "call") or is_random(node):
-            return {self._variable(node): None}
+            return {self.variable(node): None}
         if node.kind == "number" and node.value in (0, 1):
             self.intercept = adding == (node.value == 1)
             return {}
@@ -175,7 +232,8 @@ class _Algebra:
             raise self._refusal(node)
         return self._limited(node, (a | b for a in left for b in right))
 
-    def _variable(self, node: Node) -> Term:
+    def variable(self, node: Node) -> Term:
+        """The term of one variable, which is numbered when it is first met."""
         return frozenset([self.variables.setdefault(node.key, (len(self.variables), node))[0]])
 
     def _limited(self, node: Node, terms: Iterable[Term]) -> Terms:
