@@ -13,6 +13,7 @@ import numpy as np
 from betahat.data.columns import Categories, Column, level_label
 from betahat.errors import BetahatError
 from betahat.present.summary import Summary, estimate_grid, number_grid
+from betahat.present.text import inert
 
 
 def table_summary(title: str, table: Any, level: float = 0.95) -> Summary:
@@ -44,23 +45,13 @@ def as_json(value: Any) -> str:
     return json.dumps(plain(value), indent=2, allow_nan=False)
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula; after an apostrophe it shows it."""
-    if text.startswith(("=", "+", "-", "@", "\t", "\r")):
-        try:
-            float(text)
-        except ValueError:
-            return "'" + text
-    return text
-
-
 def _series(name: str, column: Column) -> Any:
     import polars as pl
 
     if not isinstance(column, Categories):
-        return pl.Series(_inert(name), column, nan_to_null=True)
-    words = [*(_inert(level_label(level)) for level in column.levels), None]
-    return pl.Series(_inert(name), words, pl.String).gather(column.codes.astype(np.int64) % len(words))
+        return pl.Series(inert(name), column, nan_to_null=True)
+    words = [*(inert(level_label(level)) for level in column.levels), None]
+    return pl.Series(inert(name), words, pl.String).gather(column.codes.astype(np.int64) % len(words))
 
 
 def write_rows(batches: Iterable[Mapping[str, Column]], file: BinaryIO, path: str) -> None:

@@ -10,9 +10,12 @@ import pandas as pd
 
 from betahat.errors import listing
 from betahat.present.caption import Caption
+from betahat.present.document import Number
 from betahat.present.grid import Grid, Label
 from betahat.present.numbers import degrees_of_freedom
+from betahat.present.publishing import Report
 from betahat.present.summary import NOT_ESTIMABLE, Summary, cell_texts, estimate_texts, folded_rows, marked, with_spans
+from betahat.present.terms import relabelled
 
 _END_ROWS = 10  # shown from each end of a table that is too long
 _MOST_COLUMNS = 60
@@ -51,9 +54,43 @@ class ResultTable(pd.DataFrame):
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
 
-    def grid(self, positions: Sequence[int]) -> Grid:
+    def report(self, labels: Mapping[str, str] | None = None) -> Report:
+        """The whole table with its caption, ready to publish. `labels` gives new names to its rows and columns."""
+        grid, labels = self.grid(range(len(self)), self.shape[1]), labels or {}
+        corner, values = list(grid.corner), {_text(name): column.tolist() for name, column in self.items()}
+
+        def cell(name: str, row: int) -> str:
+            text = grid.columns[name][row]
+            return text if name in grid.words or not text or text[-1].isalpha() else Number(text, values[name][row])
+
+        rows = [
+            [
+                *(relabelled(part, labels) for part in ([label] if isinstance(label, str) else label)),
+                *(cell(name, row) for name in grid.columns),
+            ]
+            for row, label in enumerate(grid.labels)
+        ]
+        caption = self.caption
+        sentences = [*caption.facts, *self._method(), *self._reasons(), *caption.notes]
+        note = " ".join(f"{sentence.removesuffix('.')}." for sentence in sentences)
+        header = [labels.get(name, name) for name in (*corner, *grid.columns)]
+        return Report(header, [rows], note, caption.title, len(corner))
+
+    def save(self, path: Any, labels: Mapping[str, str] | None = None) -> None:
+        """Write the table as it prints, with its title and notes.
+
+        Parameters
+        ----------
+        path
+            Its ending chooses the format: .md, .tex, .html, .docx, .xlsx or .csv.
+        labels
+            New names for rows and columns.
+        """
+        self.report(labels).save(path)
+
+    def grid(self, positions: Sequence[int], most_columns: int = _MOST_COLUMNS) -> Grid:
         """The rows at these positions, as text."""
-        part = self.iloc[list(positions), :_MOST_COLUMNS]
+        part = self.iloc[list(positions), :most_columns]
         values: dict[str, list[Any]] = {_text(name): column.tolist() for name, column in part.items()}
         labels: list[Label] = [tuple(map(_text, key)) if part.index.nlevels > 1 else _text(key) for key in part.index]
         texts = {name: cell_texts(name, column) for name, column in values.items()}

@@ -6,6 +6,8 @@ import math
 import re
 from collections.abc import Sequence
 
+_MOST_DECIMALS = 8
+
 
 def number(value: float, digits: int = 4) -> str:
     """`digits` significant digits; scientific notation only where plain notation would be long."""
@@ -18,6 +20,20 @@ def number(value: float, digits: int = 4) -> str:
     if -4 <= power < max(10, digits):
         return f"{value:.{max(digits - 1 - power, 0)}f}"
     return f"{mantissa}e{power}"
+
+
+def decimals_for(value: float, digits: int) -> int:
+    """`digits` decimals; or, for a value that they would hide, enough to show two of its digits."""
+    return 1 - math.floor(math.log10(abs(value))) if 0 < abs(value) < 10.0**-digits else digits
+
+
+def fixed(value: float, decimals: int) -> str:
+    """So many decimals, as in a journal's table. Scientific notation where that would be long."""
+    if not math.isfinite(value) or abs(value) >= 1e12:
+        return number(value)
+    if decimals > _MOST_DECIMALS and 0 < abs(value) < 1e-4:
+        return number(value, min(max(decimals + 1 + math.floor(math.log10(abs(value))), 2), 15))
+    return f"{value:z.{min(decimals, 15)}f}"
 
 
 def digits_for(estimate: float, se: float) -> int:

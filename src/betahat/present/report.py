@@ -1,138 +1,178 @@
-"""Models side by side, as Markdown, LaTeX or HTML. Users' names are escaped for each."""
+"""Models side by side, in a table for a journal."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from betahat.errors import BetahatError
-from betahat.present.numbers import digits_for, number
-from betahat.present.summary import escaped, printable
+from betahat.errors import BetahatError, check_choice, check_count, check_probability
+from betahat.present.document import Number
+from betahat.present.fit_rows import effect_rows, fit_rows, random_rows
+from betahat.present.numbers import decimals_for, fixed
+from betahat.present.publishing import Report
+from betahat.present.summary import NOT_ESTIMABLE
+from betahat.present.terms import chosen, large_terms, relabelled
 
-_STATISTICS = {"r2": "R²", "adj_r2": "Adjusted R²", "loglik": "Log-likelihood", "aic": "AIC", "bic": "BIC"}
-_MARKDOWN = str.maketrans(
-    {
-        **{character: "\\" + character for character in "\\`*_[]|"},
-        # Not every dialect takes a backslash before these.
-        "&": "&amp;",
-        "<": "&lt;",
-        ">": "&gt;",
-        "$": "&#36;",
-        "~": "&#126;",
-    }
-)
-_LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "²": r"\textsuperscript{2}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "†": r"\dag{}",
-    "`": r"\textasciigrave{}",
-}
+MOST_LEVELS = 12
+"""A factor with more levels is a Yes/No row."""
+_STARS = (0.05, 0.01, 0.001)
+_MOST_DIGITS = 15
 
 
-@dataclass(frozen=True, repr=False)
-class Report:
-    header: list[str]
-    estimates: list[list[str]]
-    statistics: list[list[str]]
-    note: str
+@dataclass(frozen=True)
+class _Column:
+    """The estimates under one heading, which come from a fit or from an estimate table."""
 
-    def to_markdown(self) -> str:
-        def cell(text: str) -> str:
-            return printable(text).translate(_MARKDOWN)
-
-        rows = [[cell(text) for text in row] for row in (self.header, *self.estimates, *self.statistics)]
-        widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(1, [":" + "-" * (widths[0] - 1), *("-" * (width - 1) + ":" for width in widths[1:])])
-        lines = [
-            [row[0].ljust(widths[0]), *(text.rjust(width) for text, width in zip(row[1:], widths[1:], strict=True))]
-            for row in rows
-        ]
-        return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", cell(self.note)]) + "\n"
-
-    def to_latex(self) -> str:
-        """A tabular that needs no package."""
-
-        def cell(text: str) -> str:
-            text = "".join(_LATEX.get(character, character) for character in printable(text))
-            # After a line break, a bracket or star would be read as its argument.
-            return re.sub(r"^-(?=\d|inf)", "$-$", "{}" + text if text.startswith(("[", "*")) else text)
-
-        def lines(rows: Sequence[Sequence[str]]) -> list[str]:
-            return [*(" & ".join(map(cell, row)) + r" \\" for row in rows), r"\hline"]
-
-        note = rf"\multicolumn{{{len(self.header)}}}{{l}}{{\footnotesize {cell(self.note)}}} \\"
-        body = [r"\hline", *lines([self.header]), *lines(self.estimates), *lines(self.statistics), note]
-        return "\n".join([rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}", *body, r"\end{tabular}"]) + "\n"
-
-    def to_html(self) -> str:
-        def rows(texts: Sequence[Sequence[str]], tag: str) -> str:
-            return "".join(
-                f'<tr><th style="text-align:left">{escaped(row[0])}</th>'
-                + "".join(f'<{tag} style="text-align:right">{escaped(text)}</{tag}>' for text in row[1:])
-                + "</tr>\n"
-                for row in texts
-            )
-
-        return (
-            '<table class="betahat tex2jax_ignore mathjax_ignore">\n'
-            f"<thead>{rows([self.header], 'th')}</thead>\n"
-            f"<tbody>{rows(self.estimates, 'td')}</tbody>\n"
-            f'<tbody style="border-top:1px solid">{rows(self.statistics, "td")}</tbody>\n'
-            f'<tfoot><tr><td colspan="{len(self.header)}">{escaped(self.note)}</td></tr></tfoot>\n</table>\n'
-        )
-
-    __repr__, _repr_html_ = to_markdown, to_html
+    rows: dict[str, dict[str, Any]]
+    terms: dict[str, str]
+    """The term of each row."""
+    fit: Any
+    large: Sequence[str]
+    level: float
+    title: str = ""
+    """What the estimates are, where they are not coefficients."""
 
 
-def report(fits: Any) -> Report:
-    """A table of several fits: a list, a dict with their headings, or a collection."""
+def report(
+    fits: Any,
+    *,
+    keep: str | Sequence[str] | None = None,
+    drop: str | Sequence[str] | None = None,
+    labels: Mapping[str, str] | None = None,
+    stars: bool | Sequence[float] = False,
+    digits: int = 3,
+    stats: str | Sequence[str] | None = None,
+    show: str = "se",
+    ratio: bool = False,
+    level: float = 0.95,
+    title: str = "",
+) -> Report:
+    """Set models side by side, in a table that saves as Word, Excel, LaTeX, Markdown, HTML or CSV.
+
+    Absorbed effects and factors with more than 12 levels are Yes/No rows, whatever is kept.
+
+    Parameters
+    ----------
+    fits
+        A fit, a list of fits, a dict whose keys are the headings, or a collection. An estimate table, such as that of
+        `marginal_effects()`, can stand in place of a fit.
+    keep, drop
+        Terms, coefficients, or globs such as "age*". Rows come in the order of `keep`.
+    labels
+        New names for coefficients, variables, responses and statistics.
+    stars
+        True marks p-values below 0.05, 0.01 and 0.001. A list gives other thresholds.
+    digits
+        The number of decimals. An estimate whose standard error these would hide gets more.
+    stats
+        The figures of the whole fit to show, such as ["r2", "aic"]. By default, all that the models have.
+    show
+        What stands under each estimate: "se" or "interval".
+    ratio
+        Whether to show odds, rate or geometric-mean ratios, as `table(ratio=True)` does.
+    level
+        The confidence level of the intervals.
+    title
+        A line above the table.
+
+    Examples
+    --------
+    >>> bh.report([simple, full], keep=["union", "age*"], labels={"union": "Union member"}, stars=True).save("t.docx")
+    """
+    check_choice("show", show, ("se", "interval"))
+    check_probability("level", level)
+    check_count("digits", digits, 0)
+    if digits > _MOST_DIGITS:
+        raise BetahatError(f"digits={digits} is more than a number holds. Give at most {_MOST_DIGITS}.")
+    if labels is not None and not isinstance(labels, Mapping):
+        raise BetahatError('labels= takes new names by their old ones, as in labels={"pcap": "Capital"}.')
     if not isinstance(fits, Mapping):
         fits = {f"({place + 1})": fit for place, fit in enumerate(fits if isinstance(fits, (list, tuple)) else [fits])}
-    models = list(fits.values())
-    if not models or not all(hasattr(fit, "covariance_kind") for fit in models):
-        raise BetahatError('report() takes fits: a list of them, or a dict such as {"simple": fit_a, "full": fit_b}.')
-    estimates = _estimate_rows(models)
-    note = "Standard errors in parentheses."
-    if any(cell.endswith("†") for row in estimates for cell in row[1:]):
-        note += " † Not estimable on its own."
-    return Report(["", *map(str, fits)], estimates, _statistic_rows(models), note)
-
-
-def _estimate_rows(fits: Sequence[Any]) -> list[list[str]]:
-    """Two for each term: the estimates, and their standard errors."""
-    tables, rows = [fit.table().to_dict("index") for fit in fits], []
-    for term in dict.fromkeys(term for table in tables for term in table):
-        estimates, errors = zip(*(_cells(table[term]) if term in table else ("", "") for table in tables), strict=True)
-        rows += [[term, *estimates], ["", *errors]]
-    return rows
-
-
-def _statistic_rows(fits: Sequence[Any]) -> list[list[str]]:
-    rows = [
-        ["Model", *(fit.model_name for fit in fits)],
-        ["Response", *(getattr(fit, "formula", "").partition("~")[0].strip() for fit in fits)],
-        ["n", *(f"{fit.nobs:,}" for fit in fits)],
+    columns = [_column(fit, level, ratio) for fit in fits.values()]
+    if not columns:
+        raise _not_fits()
+    labels, thresholds, models = labels or {}, _thresholds(stars), [column.fit for column in columns]
+    terms = {name: term for column in columns for name, term in column.terms.items()}
+    large = {term: None for column in columns for term in column.large}
+    effects = effect_rows(models, large)
+    # An effect may be named in keep= or drop=, although it has no coefficient.
+    names = [name for name in chosen({name: name for name in effects} | terms, keep, drop, large) if name in terms]
+    estimates = []
+    for name in names:
+        above, below = zip(
+            *(_cells(column.rows.get(name), digits, show, thresholds) for column in columns), strict=True
+        )
+        estimates += [[relabelled(name, labels), *above], ["", *below]]
+    sections = [
+        estimates,
+        [[f"{relabelled(name, labels)} effects", *cells] for name, cells in effects.items()],
+        random_rows(models, digits, labels),
+        fit_rows(models, [stats] if isinstance(stats, str) else stats, digits, labels),
     ]
-    figures = [fit.statistics() for fit in fits]
-    for name in dict.fromkeys(name for own in figures for name in own):
-        digits = 6 if name in ("loglik", "aic", "bic") else 4  # it is their differences that matter
-        values = (own.get(name, math.nan) for own in figures)
-        label = _STATISTICS.get(name, name.replace("_", " ").capitalize())
-        rows.append([label, *("" if math.isnan(value) else number(value, digits) for value in values)])
-    return [*rows, ["Standard errors", *(fit.covariance_kind for fit in fits)]]
+    headings = [", ".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in fits]
+    note = _note(dict(zip(headings, columns, strict=True)), estimates, show, thresholds)
+    return Report(["", *headings], [section for section in sections if section], note, title)
 
 
-def _cells(row: Mapping[str, Any]) -> tuple[str, str]:
-    if math.isnan(row["estimate"]):
+def _not_fits() -> BetahatError:
+    return BetahatError(
+        'report() takes fits or estimate tables: a list of them, or a dict such as {"simple": fit_a, "full": fit_b}. '
+        "Any other result table has its own save()."
+    )
+
+
+def _column(given: Any, level: float, ratio: bool) -> _Column:
+    if hasattr(type(given), "term_columns"):
+        table, spans = given.table(level, ratio=ratio), given.term_columns()
+        names = list(table.index)
+        terms = {names[j]: term.label for term in spans for j in term.columns}
+        large = list(large_terms(spans, MOST_LEVELS))
+        return _Column(table.to_dict("index"), terms, given, large, level, table.caption.title if ratio else "")
+    if not {"estimate", "se", "lower", "upper"} <= set(getattr(given, "columns", ())):
+        raise _not_fits()
+    names = [", ".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in given.index]
+    if len(set(names)) < len(names):
+        raise BetahatError("An estimate table has two rows with one label. Give each row its own.")
+    rows, caption = dict(zip(names, given.to_dict("records"), strict=True)), getattr(given, "caption", None)
+    terms = {name: name.partition("[")[0] for name in names}
+    return _Column(rows, terms, None, (), getattr(caption, "level", None) or level, getattr(caption, "title", ""))
+
+
+def _thresholds(stars: Any) -> list[float]:
+    if not isinstance(stars, (list, tuple)):
+        check_choice("stars", stars, (True, False))
+        return list(_STARS) if stars else []
+    for threshold in stars:
+        check_probability("stars", threshold)
+    return sorted(stars, reverse=True)
+
+
+def _cells(row: Mapping[str, Any] | None, digits: int, show: str, thresholds: Sequence[float]) -> tuple[str, str]:
+    """The estimate, and what stands under it."""
+    if row is None:
+        return "", ""
+    estimate, se = row["estimate"], row["se"]
+    if math.isnan(estimate):
         return "not estimable", ""
-    estimate = number(row["estimate"], digits_for(row["estimate"], row["se"])) + ("" if row["estimable"] else "†")
-    return estimate, "" if math.isnan(row["se"]) else f"({number(row['se'])})"
+    marks = "*" * sum(row.get("p_value", math.nan) < threshold for threshold in thresholds)
+    decimals = decimals_for(se if 0 < se < math.inf else estimate, digits)
+    above = Number(fixed(estimate, decimals) + (marks if row.get("estimable", True) else NOT_ESTIMABLE), estimate)
+    if show == "se":
+        return above, "" if math.isnan(se) else Number(f"({fixed(se, decimals)})", se)
+    lower, upper = row["lower"], row["upper"]
+    return above, "" if math.isnan(lower) else Number(f"[{fixed(lower, decimals)}, {fixed(upper, decimals)}]")
+
+
+def _note(columns: Mapping[str, _Column], estimates: list[list[str]], show: str, thresholds: Sequence[float]) -> str:
+    titles = {heading: column.title for heading, column in columns.items() if column.title}
+    is_shared = len(titles) == len(columns) and len(set(titles.values())) == 1
+    sentences = list(titles.values())[:1] if is_shared else [f"{heading}: {own}" for heading, own in titles.items()]
+    levels = " or ".join(dict.fromkeys(f"{column.level * 100:g}%" for column in columns.values()))
+    sentences.append("Standard errors in parentheses" if show == "se" else f"{levels} intervals in brackets")
+    if thresholds:
+        sentences.append(", ".join(f"{'*' * count} p < {own:g}" for count, own in enumerate(thresholds, 1)))
+    if any(cell.endswith(NOT_ESTIMABLE) for row in estimates for cell in row[1:]):
+        sentences.append(f"{NOT_ESTIMABLE} Not estimable on its own")
+    return " ".join(f"{sentence}." for sentence in sentences)

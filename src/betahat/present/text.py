@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import html
+import re
 import textwrap
 import unicodedata
 from collections.abc import Iterable
 
 LINE_WIDTH = 100
 """No printed line is longer than this."""
+_PLAIN_NUMBER = re.compile(r"[+-](inf|\d*\.?\d+([eE][+-]?\d+)?)[*†]*")
 
 
 def shortened(text: str, most: int) -> str:
@@ -50,3 +52,10 @@ def wrapped(lines: Iterable[str]) -> list[str]:
         for line in lines
         for part in textwrap.wrap(printable(line), LINE_WIDTH, subsequent_indent=indent(line), break_on_hyphens=False)
     ]
+
+
+def inert(text: str) -> str:
+    """The text for a CSV file. A spreadsheet would run one that starts like a formula, so that gets an apostrophe."""
+    return (
+        "'" + text if text.startswith(("=", "+", "-", "@", "\t", "\r")) and not _PLAIN_NUMBER.fullmatch(text) else text
+    )
