@@ -72,7 +72,7 @@ def random_rows(fits: Sequence[Any], digits: int, labels: Mapping[str, str]) -> 
     """The standard deviations and correlations of mixed models' random effects, and their numbers of levels."""
 
     def figures(fit: Any) -> dict[str, str]:
-        found = {}
+        found: dict[str, str] = {}
         for grouping, covariance in getattr(fit, "random_cov", {}).items():
             group, names = relabelled(grouping, labels), [relabelled(name, labels) for name in covariance.index]
             matrix = covariance.to_numpy()
@@ -108,7 +108,7 @@ def fit_rows(
     rows = {name: cells for name, cells in rows.items() if stats is None or len(set(cells) - {""}) > 1}
     rows["n"] = _cells(fits, lambda fit: _count(fit.nobs))
     rows["Clusters"] = _cells(fits, _clusters)
-    figures = [{} if fit is None else fit.statistics() for fit in fits]
+    figures: list[dict[str, float]] = [{} if fit is None else fit.statistics() for fit in fits]
     known = dict.fromkeys(itertools.chain(*figures))
     for name in known if stats is None else [name for name in stats if name not in _ALWAYS]:
         values = [
