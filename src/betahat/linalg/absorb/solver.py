@@ -142,17 +142,16 @@ class LevelSolver:
         equations, columns = self.equations, [column for column in columns if column.steps is not None]
         step_cost = (equations.product_cost + _STEP_OVERHEAD) * max(len(columns), 1)
         patience = 0.0 if self._impatient or self.is_direct else 1.0
-        # Forming a small S costs no more than these first steps would.
+        # Forming a small S costs no more than the first steps would.
         is_small = equations.terms[equations.largest].width * equations.size**2 <= 100 * step_cost
         columns = self._advance(columns, 0 if is_small else patience * _FIRST_STEPS)
         if columns and self._factor is None and equations.schur_cost[1] <= MOST_ENTRIES:
             columns = self._advance(columns, 0 if is_small else patience * equations.schur_cost[0] / step_cost)
-            if columns:
-                matrix = equations.scaled_schur(dense=is_small)
-                if (ordering := Ordering.of(matrix)).entries <= MOST_ENTRIES:
-                    if columns := self._advance(columns, patience * ordering.operations / _FACTOR_SPEED / step_cost):
-                        self._factor = _factorised(matrix, ordering, self.rounding)
-                del matrix
+            matrix = equations.scaled_schur(dense=is_small) if columns else None
+            if columns and (ordering := Ordering.of(matrix)).entries <= MOST_ENTRIES:
+                columns = self._advance(columns, patience * ordering.operations / _FACTOR_SPEED / step_cost)
+                self._factor = _factorised(matrix, ordering, self.rounding) if columns else None
+            del matrix
         if self._factor is not None:
             self._each(self._refine, columns)
         elif self._advance(columns, _MOST_STEPS):
