@@ -134,13 +134,13 @@ class _Table:
     def _joined(self) -> Any:
         from scipy.sparse import coo_array
 
-        first, *rest = parts = [part.tocoo() for part in self.parts]
-        if not rest:
-            return first
+        parts = [part.tocoo() for part in self.parts]
+        if len(parts) == 1:
+            return parts[0]
         data, rows, columns = (
             np.concatenate([getattr(part, name) for part in parts]) for name in ("data", "row", "col")
         )
-        return coo_array((data, (rows, columns)), first.shape)
+        return coo_array((data, (rows, columns)), parts[0].shape)
 
 
 def _repeats_cells(table: Any) -> bool:

@@ -170,7 +170,7 @@ class LevelEquations:
     def product_cost(self) -> float:
         """The time of one product with S, in sparse multiplications."""
         entries = (table.size / (4 if isinstance(table, np.ndarray) else 1) for table in self.tables.values())
-        return float(sum(entries)) + 4 * self.width
+        return float(sum(entries) + 4 * self.width)
 
     @cached_property
     def schur_cost(self) -> tuple[float, float]:

@@ -114,7 +114,7 @@ def is_rank_numerical(equations: LevelEquations) -> bool:
 
 def _is_small(equations: LevelEquations) -> bool:
     size = equations.size
-    return size <= _EXACT_SIZE and equations.terms[equations.largest].width * size**2 <= _EXACT_WORK
+    return bool(size <= _EXACT_SIZE and equations.terms[equations.largest].width * size**2 <= _EXACT_WORK)
 
 
 def rank(solver: LevelSolver, pairs: Sequence[ConnectedSets]) -> int:
