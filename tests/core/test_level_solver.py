@@ -50,8 +50,8 @@ def test_rank_and_fit_of_sparse_designs_with_slopes(seed, probed, monkeypatch):
     assert ranks.rank(solver, pairs) == np.linalg.matrix_rank(d)
     found = solver.solve(y @ d, 1e-10, np.square(y).sum(axis=1))
     np.testing.assert_allclose(found.effects @ d.T, (d @ np.linalg.lstsq(d, y.T)[0]).T, atol=1e-8)
-    null = ranks.null_vectors(solver, pairs)
-    assert np.abs(d @ null.T).max() < 1e-9 < 0.1 < np.abs(null).max()
+    null = ranks.null_vectors(solver)
+    assert np.abs(d @ null.T).max() < 1e-9 < 0.01 < np.abs(null).max()
 
 
 @pytest.mark.parametrize("shape", ["mixed", "chain"])

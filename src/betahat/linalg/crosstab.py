@@ -124,8 +124,9 @@ class _Table:
         if 2 * sum(part.size for part in self.parts) >= shape[0] * shape[1]:
             dense = [part for part in self.parts if isinstance(part, np.ndarray)]
             sparse = [part for part in self.parts if not isinstance(part, np.ndarray)]
-            first, *rest = [*dense, *([_Table(sparse)._joined().toarray()] if sparse else [])]
-            return sum(rest, first)
+            if sparse:
+                dense.append(_Table(sparse)._joined().toarray())
+            return sum(dense[1:], dense[0])
         if len(self.parts) == 1 and self.parts[0].format == "csr":
             return self.parts[0]
         table = self._joined()

@@ -182,18 +182,15 @@ def _sets_of_all_terms(equations: LevelEquations, pairs: Sequence[ConnectedSets]
     return count, np.concatenate([np.tile(labels[owners[t]], equations.terms[t].height) for t in equations.others])
 
 
-def null_vectors(solver: LevelSolver, pairs: Sequence[ConnectedSets]) -> Array:
+def null_vectors(solver: LevelSolver) -> Array:
     """Two random changes of the effects, of about unit size, that leave every fitted value as it is.
 
-    A new row's prediction is determined if these leave it as it is too.
+    A new row's prediction is determined if these leave it as it is too. Two terms without slopes need none, since
+    their connected sets tell.
     """
-    equations, rng = solver.equations, np.random.default_rng(0)
-    null = np.zeros((2, equations.width))
-    if equations.has_slopes or len(equations.terms) > 2:
-        spreads = np.concatenate([(np.einsum("jjl->jl", t.blocks) / t.blocks[0, 0]).ravel() for t in equations.terms])
-        null = _null_parts(solver, rng.standard_normal(null.shape) / np.sqrt(np.where(spreads > 0, spreads, 1)))
-    for pair in pairs:
-        shifts = rng.standard_normal((2, pair.count)) * (pair.count > 1)
-        for t, labels, sign in zip(pair.terms, pair.labels, (1, -1), strict=True):
-            null[:, equations.spans[t].start + np.arange(len(labels))] += sign * shifts[:, labels]
-    return null
+    equations = solver.equations
+    if not equations.has_slopes and len(equations.terms) <= 2:
+        return np.zeros((0, equations.width))
+    spreads = np.concatenate([(np.einsum("jjl->jl", t.blocks) / t.blocks[0, 0]).ravel() for t in equations.terms])
+    random = np.random.default_rng(0).standard_normal((2, equations.width))
+    return _null_parts(solver, random / np.sqrt(np.where(spreads > 0, spreads, 1)))
