@@ -1,0 +1,92 @@
+"""An orthonormal basis Q of the absorbed columns, for the leverages that HC2, HC3 and CR2 correct for.
+
+The largest term's own columns, scaled within each level, are its first part Q₁. The other terms' residuals on those
+are sparse, U = D₂ - Q₁ Q₁'WD₂, and have the Gram matrix S. With a root of its inverse, the second part is U root.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.linalg.absorb.equations import LevelEquations
+from betahat.linalg.absorb.rank import pivoted_cholesky
+from betahat.linalg.crosstab import LevelColumns
+from betahat.linalg.triangular import invert_upper
+
+# Speed thresholds.
+_GATHER_COST = 150  # dense multiplications in the time that one entry is looked up in
+_BATCH_VALUES = 2**20
+
+
+class LevelBasis:
+    """Its memory is the square, and its time the cube, of the number of levels outside the largest term."""
+
+    def __init__(self, equations: LevelEquations) -> None:
+        self.equations = equations
+
+    @cached_property
+    def root(self) -> Array:
+        """Reduced columns x their rank."""
+        size = self.equations.size
+        triangle, columns = pivoted_cholesky(self.equations) if size else (np.zeros((0, 0)), np.zeros(0, np.intp))
+        root = np.zeros((size, len(columns)))
+        root[columns] = invert_upper(triangle)
+        return root
+
+    @cached_property
+    def inverse(self) -> Array:
+        """A generalised inverse of the scaled S."""
+        return np.asarray(self.root @ self.root.T)
+
+    @cached_property
+    def links(self) -> Any:
+        """Q₁'WD₂, with D₂ scaled within each level."""
+        from scipy.sparse import csr_array, hstack
+
+        equations = self.equations
+        empty = csr_array((equations.terms[equations.largest].width, 0))
+        return hstack([empty, *map(csr_array, equations.scaled_links())], "csr")
+
+    def scaled(self, columns: Sequence[LevelColumns]) -> tuple[Any, Any]:
+        """Q₁ and the scaled D₂ on these rows, as sparse matrices."""
+        from scipy.sparse import csr_array, hstack
+
+        parts = [own.matrix() @ term.sparse_root for own, term in zip(columns, self.equations.terms, strict=True)]
+        largest = parts.pop(self.equations.largest)
+        return largest, hstack([csr_array((largest.shape[0], 0)), *parts], "csr")
+
+    def quadratic(self, columns: Sequence[LevelColumns]) -> Array:
+        """d'(D'WD)⁻d for each row d. Times the row's weight, it is its leverage on the effects."""
+        largest, others = self.scaled(columns)
+        squares = np.asarray(largest.multiply(largest).sum(axis=1))
+        if self.equations.size:
+            step = max(1, 4 * _BATCH_VALUES // (1 + int(np.diff(self.links.indptr).max())))
+            for start in range(0, len(squares), step):
+                run = slice(start, start + step)
+                squares[run] += _row_forms(others[run] - largest[run] @ self.links, self.inverse)
+        return squares
+
+
+def _row_forms(rows: Any, middle: Array) -> Array:
+    """u' middle u for each sparse row u."""
+    lengths, forms, size = np.diff(rows.indptr), np.zeros(rows.shape[0]), len(middle)
+    order = np.argsort(lengths, kind="stable")
+    for alike in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1):
+        length = int(lengths[alike[0]])
+        is_dense = _GATHER_COST * length**2 > size**2
+        step = max(1, _BATCH_VALUES // (size if is_dense else 1 + length**2))
+        for chosen in np.split(alike, range(step, len(alike), step)):
+            if is_dense:
+                values = rows[chosen].toarray()
+                forms[chosen] = np.einsum("ij,ij->i", values @ middle, values)
+            else:
+                entries = rows.indptr[chosen, None] + np.arange(length)
+                places, values = rows.indices[entries].astype(np.intp), rows.data[entries]
+                blocks = middle.take(places[:, :, None] * size + places[:, None])
+                forms[chosen] = np.einsum("ij,ij->i", np.einsum("ijk,ik->ij", blocks, values), values)
+    return forms

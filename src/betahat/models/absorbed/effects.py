@@ -1,0 +1,62 @@
+"""What any fit gains from absorbed effects: the effects themselves, and predictions that include them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.data.source import Source
+from betahat.design.absorbed import AbsorbedDesign, WithinMatrix
+from betahat.errors import BetahatError
+from betahat.inference.level_effects import AbsorbedPredictor, LevelEffects
+from betahat.inference.prediction import Predictor, new_rows
+from betahat.linalg.absorb.within import level_values
+from betahat.linalg.rows import Block
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from betahat.models.base.formula_fit import FormulaFit as _Fit
+else:
+    _Fit = object
+
+
+class AbsorbedEffects(_Fit):
+    """Joins a `FormulaFit` whose design came from `absorb`. It stands first among the bases."""
+
+    design: AbsorbedDesign
+    level_effects: LevelEffects
+
+    @property
+    def effects(self) -> dict[str, pd.Series[float]]:
+        """One solution for the absorbed effects: a Series over the levels of each term.
+
+        A term `firm[t]` has its levels under "firm" and their slopes under "firm[t]". The first term carries the
+        constant, and each later one is 0 at the first level of each connected set. Only differences within a
+        connected set mean anything.
+        """
+        return self.level_effects.by_term(self.design.schema, self.estimates)
+
+    def block_linear(self, block: Block) -> Array:
+        """The linear predictor of a block of rows, with their offset and their absorbed effects."""
+        linear = super().block_linear(block)
+        if isinstance(block.x, WithinMatrix):
+            return linear
+        return np.asarray(linear + level_values(self.design.absorbed.terms.columns(block), self.level_effects.coef))
+
+    def predictor(
+        self, new: Any, interval: str | None, level: float, weights: Any, scale: str | None
+    ) -> tuple[Predictor, Source | None]:
+        plan = self.design.plan
+        if new is not None:
+            new = new_rows(new, [*plan.predictor_names, *plan.part_names], False)
+        plain, source = super().predictor(new, interval, level, weights, scale)
+        if interval is not None and not self.estimates.covariance.is_classical:
+            raise BetahatError(
+                "An interval needs the variance of the absorbed effects, which a robust covariance leaves out. "
+                "Predict from the fit before robust(), or without interval=."
+            )
+        options = (plain.schema, plain.estimates, plain.level, plain.error, plain.scale)
+        return AbsorbedPredictor(*options, design=self.design, effects=self.level_effects), source

@@ -1,0 +1,72 @@
+"""Least squares with absorbed effects."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from betahat.design.absorbed import absorb
+from betahat.design.design import Design
+from betahat.inference.level_effects import LevelEffects
+from betahat.models.absorbed.effects import AbsorbedEffects
+from betahat.models.linear.fit import LinearFit
+from betahat.models.linear.solver import least_squares
+from betahat.present.numbers import number, proportion
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class AbsorbedLinearFit(AbsorbedEffects, LinearFit):
+    """A least-squares fit with absorbed effects. `r2`, `aic` and `bic` are those of the dummy columns.
+
+    `f_test`, `anova` and `vif` are of the other terms, given the effects.
+    """
+
+    level_effects: LevelEffects
+
+    @property
+    def tss(self) -> float:
+        """The total sum of squares about the mean."""
+        return self.design.total_norm * self.design.total_norm
+
+    @property
+    def r2(self) -> float:
+        """`1 - rss / tss`, so it counts what the effects explain; NaN for a constant response."""
+        total = self.design.total_norm
+        return 1 - (self.solved.residual_norm / total) ** 2 if total else math.nan
+
+    @property
+    def adj_r2(self) -> float:
+        """R² adjusted for the number of coefficients and effects."""
+        return 1 - (1 - self.r2) * (self.nobs - 1) / self.df_resid if self.df_resid > 0 else math.nan
+
+    @property
+    def within_r2(self) -> float:
+        """The share that the regressors explain of what the effects alone leave."""
+        return self.solved.r2
+
+    def statistics(self) -> dict[str, float]:
+        return super().statistics() | {"within_r2": self.within_r2}
+
+    def _statistic_lines(self) -> list[str]:
+        words = [f"sigma = {number(self.sigma)} on {self.df_resid:,} df"]
+        if not math.isnan(self.r2):
+            words.append(f"R2 = {proportion(self.r2)} (adjusted {proportion(self.adj_r2)})")
+        if self.solved.rank and not math.isnan(self.within_r2):
+            words.append(f"within R2 = {proportion(self.within_r2)}")
+        tests = [line.replace("All terms", "All regressors") for line in super()._statistic_lines()[1:]]
+        return ["   ".join(words), *tests]
+
+
+def fit_absorbed(whole: Design, restrict: Any = None) -> AbsorbedLinearFit:
+    """The least-squares fit of a design whose formula has absorbed terms."""
+    design = absorb(whole)
+    solved, estimates = least_squares(design, design, design.moments, restrict)
+    return AbsorbedLinearFit(
+        estimates=estimates,
+        nobs=solved.nobs,
+        df_resid=solved.df,
+        design=design,
+        solved=solved,
+        level_effects=LevelEffects.of(design, estimates.working),
+    )
