@@ -57,8 +57,13 @@ class AbsorbedDesign(Design):
         vars(self).update(vars(whole), remembered={})
         self.absorbed, self.transform = absorbed, transform
         self.counts, self.count, self.moments = counts, counts.used, moments
-        self.raw_moments = whole.moments
         self.is_within = True
+        self.shift = whole.schema.reader.centring.targets[0]
+        """The constant that the target's effects lack."""
+
+    @property
+    def removed_norm(self) -> float:
+        return 2 * float(self.transform.sizes[-1])
 
     def untransformed(self) -> AbsorbedDesign:
         """The same rows, with their columns as they are."""
@@ -78,7 +83,7 @@ class AbsorbedDesign(Design):
     ) -> Result:
         """As `Design.reduce`. The transformation rounds, so no pass is `exact`."""
         terms, transform, is_within = self.absorbed.terms, self.transform, self.is_within
-        shift = sum(self.schema.reader.centring.targets[:1])
+        shift = self.shift
 
         def of_block(block: Block) -> Result:
             rows, columns = terms.kept(block)
@@ -122,7 +127,10 @@ class AbsorbedDesign(Design):
 
 def within_block(block: Block, columns: Sequence[LevelColumns], transform: Within, shift: float) -> Block:
     """The block with the effects taken out. `shift` is the constant that its target lacks."""
-    x, fitted = less_effects(columns, block.x.dense(), transform.effects[:-1]), level_values(columns, transform.effects[-1])
+    x, fitted = (
+        less_effects(columns, block.x.dense(), transform.effects[:-1]),
+        level_values(columns, transform.effects[-1]),
+    )
     x[transform.absorbed[:-1]] = 0
     target = np.zeros(block.size) if transform.absorbed[-1] else block.target - fitted
     return replace(block, x=WithinMatrix(x), target=target, offset=block.with_offset(fitted + shift), low=None)
@@ -163,7 +171,9 @@ def absorb(design: Design) -> AbsorbedDesign:
     """
     terms, width = AbsorbedTerms.find(design, design.parts), design.schema.layout.width
     check_dense(width)
-    require_memory(6 * (width + 1) * terms.spans[-1].stop, "Each column's absorbed effects", remedy="Absorb large factors too.")
+    require_memory(
+        6 * (width + 1) * terms.spans[-1].stop, "Each column's absorbed effects", remedy="Absorb large factors too."
+    )
     unit, is_weighted = _unit_of_target(design), design.schema.reader.weights is not None
     least = min(terms.block_rows(), max(terms.spans[-1].stop, _BLOCK_VALUES // (width + 2)))
 

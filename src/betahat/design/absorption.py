@@ -9,7 +9,7 @@ from functools import cached_property
 from betahat.arrays import Array
 from betahat.design.absorbed_terms import AbsorbedTerms
 from betahat.errors import DataError
-from betahat.linalg.absorb.basis import LevelBasis
+from betahat.linalg.absorb.basis import MOST_IN_BASIS, LevelBasis
 from betahat.linalg.absorb.rank import (
     ConnectedSets,
     connected_sets,
@@ -60,10 +60,26 @@ class Absorption:
             )
         return self.weighted
 
+    @property
+    def no_leverage(self) -> str:
+        """Why leverages are out of reach, or ""."""
+        equations = self.solver.equations
+        if equations.size <= MOST_IN_BASIS:
+            return ""
+        return (
+            f"is computed for up to {MOST_IN_BASIS:,} absorbed levels outside the largest term, "
+            f"and this fit has {equations.size:,}"
+        )
+
+    def basis(self, what: str) -> LevelBasis:
+        """An orthonormal basis of the effects' columns, for `what` needs their leverages."""
+        if self.no_leverage:
+            raise DataError(f"{what} needs each row's leverage, which {self.no_leverage}. Absorb coarser terms.")
+        return self._basis
+
     @cached_property
-    def basis(self) -> LevelBasis:
-        """An orthonormal basis of the effects' columns, from which leverages follow."""
-        return LevelBasis(self.solver.equations)
+    def _basis(self) -> LevelBasis:
+        return LevelBasis.of(self.solver.equations)
 
     @cached_property
     def null(self) -> Array:

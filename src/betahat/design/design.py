@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -14,6 +15,7 @@ from betahat.arrays import Array
 from betahat.data.columns import Chunk, Column
 from betahat.data.source import Source
 from betahat.data.table import Table
+from betahat.design.absorption import Absorption
 from betahat.design.centring import Centring
 from betahat.design.checksum import Checksum
 from betahat.design.first_pass import RowCounts
@@ -29,6 +31,8 @@ from betahat.runtime.threads import add, blas_threads_for
 
 
 class Design(Rows):
+    absorbed: Absorption | None = None
+    """The effects that have been taken out of the columns, if any."""
     _trusted = False
 
     def __init__(
@@ -46,6 +50,8 @@ class Design(Rows):
         self.counts = counts
         self.count = counts.used
         self.moments = moments
+        self.raw_moments = moments
+        """Those of the columns before any absorbed effects are taken out."""
         self._source = source
         self._checksum = checksum
         self.remembered: dict[str, Any] = {}
@@ -67,6 +73,11 @@ class Design(Rows):
         """For work that alternates between passes and algebra. A BLAS thread once woken would spin through the pass."""
         layout = self.schema.layout
         return blas_threads_for(layout.width - (0 if layout.eliminated is None else len(layout.eliminated)), self.count)
+
+    @property
+    def removed_norm(self) -> float:
+        """The length of what was subtracted from the response to make the target. Rounding is relative to that too."""
+        return abs(self.schema.reader.centring.targets[0]) * math.sqrt(self.moments.weight)
 
     def in_table(self) -> Table | None:
         return self._source if isinstance(self._source, Table) else None

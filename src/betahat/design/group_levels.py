@@ -11,7 +11,7 @@ import numpy as np
 
 from betahat.arrays import Array, places_in
 from betahat.data.columns import Categories, level_label
-from betahat.design.parts import Combinations
+from betahat.data.combinations import Combinations
 from betahat.linalg.grouping import grouped_sums
 
 _BACKLOG = 2**19  # a speed threshold: levels that may wait before equal ones are merged
@@ -65,6 +65,11 @@ class GroupLevels:
         index = index if self._chosen is None else index[self._chosen]
         index.get_indexer(index[:1])  # builds its hash table, which threads must not do side by side
         return index
+
+    @property
+    def is_text(self) -> list[bool]:
+        """For each crossed factor, whether its levels are words."""
+        return _is_text(self.index)
 
     def codes(self, groups: Categories) -> Array:
         """Each row's place among these levels: -1 where it is missing or has another level."""

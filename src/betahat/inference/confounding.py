@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
+from betahat.design.absorption import Absorption
 from betahat.design.design import Design
 from betahat.errors import listing
 from betahat.inference.estimates import Estimates
@@ -35,7 +36,7 @@ def combination(weights: Array, names: Sequence[str]) -> str:
 
 def empty_cells(design: Design) -> list[str]:
     """The combinations of levels that the model's terms cross and that no row has."""
-    layout, moments = design.schema.layout, design.moments
+    layout, moments = design.schema.layout, design.raw_moments
     crosses = [term.factors for term in design.plan.terms if len(term.factors) == len(term.variables) > 1]
     lines: list[str] = []
     explained: list[dict[int, Array]] = []
@@ -94,7 +95,9 @@ def describe_confounding(estimates: Estimates, design: Design | None, identified
     for column, null in zip(aliased, take_columns(estimates.user.null, first).T, strict=False):
         others = -null
         others[column] = 0
-        if others.any() or not cells:
+        if design and design.absorbed and (others.any() or column in design.absorbed.absorbers):
+            causes.append(_absorbed_relation(design.absorbed, column, others, names))
+        elif others.any() or not cells:
             causes.append(f"{names[column]} = {combination(others, names)}" + ("" if others.any() else " in every row"))
     if design and design.count < len(names):
         cells.insert(0, f"there are only {design.count:,} rows for {len(names):,} columns")
@@ -112,6 +115,16 @@ def describe_confounding(estimates: Estimates, design: Design | None, identified
             meanings.append(f"{names[column]} estimates {combination(function, names)}")
         lines += _indented(meanings)
     return lines
+
+
+def _absorbed_relation(absorbed: Absorption, column: int, others: Array, names: Sequence[str]) -> str:
+    if others.any():
+        return f"{names[column]} = {combination(others, names)}, apart from the absorbed effects"
+    term = next((term for term in absorbed.terms.parts.absorbed if term.label == absorbed.absorbers[column]), None)
+    if term is None:
+        return f"{names[column]} is absorbed: it is a sum of the effects of {' and '.join(absorbed.terms.labels)}"
+    how = f"is linear in {listing(node.label for node in term.slopes)}" if term.slopes else "does not vary"
+    return f"{names[column]} is absorbed: it {how} within each {term.grouping.label}"
 
 
 def _indented(lines: list[str]) -> list[str]:

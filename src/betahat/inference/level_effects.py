@@ -14,6 +14,7 @@ from betahat.data.source import Source
 from betahat.design.absorbed import AbsorbedDesign, WithinMatrix, within_block
 from betahat.design.absorbed_terms import has_levels
 from betahat.design.absorption import Absorption
+from betahat.design.parts import chunk_of
 from betahat.design.schema import Schema
 from betahat.inference.estimates import ESTIMABILITY_TOLERANCE, Estimates, Space
 from betahat.inference.prediction import NewError, Predictor
@@ -108,10 +109,11 @@ class AbsorbedPredictor(Predictor):
         self.estimates = replace(self.estimates, working=determined)
         if self.level is not None:
             absorbed, own, scale = self.effects.absorbed, self.error, self.estimates.covariance.scale
-            basis = absorbed.basis.prepared()
+            basis = absorbed.basis("An interval for a prediction")
 
             def spread(block: Block) -> Array:
-                columns = [replace(term, codes=np.maximum(term.codes, 0)) for term in absorbed.terms.columns(block)]
+                columns = absorbed.terms.columns(chunk_of(block))
+                columns = [replace(term, codes=np.maximum(term.codes, 0)) for term in columns]
                 of_effects = scale * np.sqrt(np.maximum(basis.quadratic(columns), 0))
                 return np.asarray(np.hypot(of_effects, own.of_block(block)) if own else of_effects)
 
@@ -131,7 +133,7 @@ class AbsorbedPredictor(Predictor):
     def of_block(self, block: Block) -> Array:
         if isinstance(block.x, WithinMatrix):
             return super().of_block(block)
-        columns = self.effects.absorbed.terms.columns(chunk_of_new(block))
+        columns = self.effects.absorbed.terms.columns(chunk_of(block))
         known = self.effects.determines(block.x, columns)
         if self.level is None:
             block = replace(block, offset=block.with_offset(level_values(columns, self.effects.coef)))

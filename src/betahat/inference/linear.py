@@ -40,6 +40,8 @@ class LeastSquares:
     ones: Array | None
     """The constant in orthonormal coordinates, where the columns span it."""
     restriction: Restriction | None = None
+    absorbed: int = 0
+    """The number of effects that were taken out of the rows."""
 
     def restricted(self, restriction: Restriction) -> LeastSquares:
         return replace(self, coef=self.coef + self.factor.root @ restriction.step, restriction=restriction)
@@ -59,7 +61,7 @@ class LeastSquares:
 
     @property
     def df(self) -> int:
-        return self.nobs - self.rank
+        return max(self.nobs - self.rank - self.absorbed, 0)
 
     @property
     def residual_norm(self) -> float:

@@ -1,56 +1,55 @@
 """An orthonormal basis Q of the absorbed columns, for the leverages that HC2, HC3 and CR2 correct for.
 
 The largest term's own columns, scaled within each level, are its first part Q₁. The other terms' residuals on those
-are sparse, U = D₂ - Q₁ Q₁'WD₂, and have the Gram matrix S. With a root of its inverse, the second part is U root.
+are sparse, U = D₂ - Q₁ Q₁'WD₂, and have the Gram matrix S. The second part Q₂ has Q₂Q₂' = US⁻U'.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.linalg import lapack
 
 from betahat.arrays import Array
 from betahat.linalg.absorb.equations import LevelEquations
 from betahat.linalg.absorb.rank import pivoted_cholesky
 from betahat.linalg.crosstab import LevelColumns
-from betahat.linalg.triangular import invert_upper
+
+MOST_IN_BASIS = 6000
+"""The most levels outside the largest term: their matrix takes 0.3 GB, and some seconds to invert."""
 
 # Speed thresholds.
 _GATHER_COST = 150  # dense multiplications in the time that one entry is looked up in
 _BATCH_VALUES = 2**20
 
 
+@dataclass(frozen=True)
 class LevelBasis:
     """Its memory is the square, and its time the cube, of the number of levels outside the largest term."""
 
-    def __init__(self, equations: LevelEquations) -> None:
-        self.equations = equations
+    equations: LevelEquations
+    links: Any
+    """Q₁'WD₂, with D₂ scaled within each level. Sparse."""
+    inverse: Array
+    """A generalised inverse of S, for D₂ so scaled."""
 
-    @cached_property
-    def root(self) -> Array:
-        """Reduced columns x their rank."""
-        size = self.equations.size
-        triangle, columns = pivoted_cholesky(self.equations) if size else (np.zeros((0, 0)), np.zeros(0, np.intp))
-        root = np.zeros((size, len(columns)))
-        root[columns] = invert_upper(triangle)
-        return root
-
-    @cached_property
-    def inverse(self) -> Array:
-        """A generalised inverse of the scaled S."""
-        return np.asarray(self.root @ self.root.T)
-
-    @cached_property
-    def links(self) -> Any:
-        """Q₁'WD₂, with D₂ scaled within each level."""
+    @staticmethod
+    def of(equations: LevelEquations) -> LevelBasis:
+        """The basis under the weights of these equations."""
         from scipy.sparse import csr_array, hstack
 
-        equations = self.equations
         empty = csr_array((equations.terms[equations.largest].width, 0))
-        return hstack([empty, *map(csr_array, equations.scaled_links())], "csr")
+        links = hstack([empty, *map(csr_array, equations.scaled_links())], "csr")
+        inverse = np.zeros((equations.size, equations.size))
+        if equations.size:
+            triangle, columns = pivoted_cholesky(equations)
+            if len(columns):
+                upper = lapack.dpotri(triangle, overwrite_c=True)[0]
+                inverse[np.ix_(columns, columns)] = upper + np.triu(upper, 1).T
+        return LevelBasis(equations, links, inverse)
 
     def scaled(self, columns: Sequence[LevelColumns]) -> tuple[Any, Any]:
         """Q₁ and the scaled D₂ on these rows, as sparse matrices."""

@@ -14,6 +14,7 @@ from betahat.inference.level_effects import AbsorbedPredictor, LevelEffects
 from betahat.inference.prediction import Predictor, new_rows
 from betahat.linalg.absorb.within import level_values
 from betahat.linalg.rows import Block
+from betahat.models.base.protocols import Description
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,6 +40,11 @@ class AbsorbedEffects(_Fit):
         """
         return self.level_effects.by_term(self.design.schema, self.estimates)
 
+    def describe(self) -> Description:
+        description = super().describe()
+        description.facts.insert(1, self.design.absorbed.describe())
+        return description
+
     def block_linear(self, block: Block) -> Array:
         """The linear predictor of a block of rows, with their offset and their absorbed effects."""
         linear = super().block_linear(block)
@@ -51,7 +57,7 @@ class AbsorbedEffects(_Fit):
     ) -> tuple[Predictor, Source | None]:
         plan = self.design.plan
         if new is not None:
-            new = new_rows(new, [*plan.predictor_names, *plan.part_names], False)
+            new = new_rows(new, [*plan.columns_for_new_rows, *plan.part_names], False)
         plain, source = super().predictor(new, interval, level, weights, scale)
         if interval is not None and not self.estimates.covariance.is_classical:
             raise BetahatError(

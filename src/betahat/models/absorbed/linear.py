@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from betahat.design.absorbed import absorb
+from betahat.design.build import without_redundant_references
 from betahat.design.design import Design
 from betahat.inference.level_effects import LevelEffects
 from betahat.models.absorbed.effects import AbsorbedEffects
@@ -60,7 +61,7 @@ class AbsorbedLinearFit(AbsorbedEffects, LinearFit):
 
 def fit_absorbed(whole: Design, restrict: Any = None) -> AbsorbedLinearFit:
     """The least-squares fit of a design whose formula has absorbed terms."""
-    design = absorb(whole)
+    design = without_redundant_references(whole, absorb)
     solved, estimates = least_squares(design, design, design.moments, restrict)
     return AbsorbedLinearFit(
         estimates=estimates,

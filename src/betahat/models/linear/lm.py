@@ -8,6 +8,7 @@ import numpy as np
 
 from betahat.design.build import build_design
 from betahat.formula.terms import parse_formula
+from betahat.models.absorbed.linear import fit_absorbed
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
 
@@ -55,7 +56,8 @@ def lm(
     """
     several = _has_several_responses(formula)
     if by is None and not several:
-        return fit_design(build_design(formula, data, weights=weights, freq=freq, intercept=intercept), restrict)
+        design = build_design(formula, data, weights=weights, freq=freq, intercept=intercept, parts=["absorbed"])
+        return fit_absorbed(design, restrict) if design.plan.absorbed else fit_design(design, restrict)
     from betahat.models.grouped.many import fit_many
 
     return fit_many(formula, data, weights, freq, restrict, by, intercept, several)

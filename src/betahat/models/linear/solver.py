@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -47,9 +46,7 @@ def least_squares(
     factor = design.factorise(moments.gram, rows=rows)
     level = hidden_constant(rows, factor, moments, ones) if constant is None else factor.triangle @ constant
     for extended in (False, True):
-        solution = solve(
-            rows, factor, moments.cross, moments.target_square, abs(shift) * math.sqrt(moments.weight), extended
-        )
+        solution = solve(rows, factor, moments.cross, moments.target_square, design.removed_norm, extended)
         solved = LeastSquares(
             rows,
             factor,
@@ -59,6 +56,7 @@ def least_squares(
             solution.noise,
             design.counts.nobs,
             level,
+            absorbed=design.absorbed.rank if design.absorbed else 0,
         )
         parts = [solution.coef] if constant is None else [solution.coef, shift * constant]
         exact = None if solution.low is None else schema.basis.to_user_exactly([*parts, solution.low])
