@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from betahat.models.absorbed.linear import AbsorbedLinearFit
 from betahat.models.glm.families import Family
 from betahat.models.glm.fit import GlmFit
 from betahat.models.glm.likelihood import Outcome, Separation
@@ -18,6 +19,7 @@ from betahat.saving.files import read_fit
 
 # The classes that the layouts in `betahat.saving` name. A file can build no others.
 _CLASSES = (
+    *(AbsorbedLinearFit,),
     *(LinearFit, QuantileFit, RobustFit, NonlinearFit),
     *(GlsFit, AR1, Exchangeable, GroupVariances, PowerVariance),
     *(GlmFit, Outcome, Family, Separation),

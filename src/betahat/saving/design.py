@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from betahat.design.absorbed import AbsorbedDesign
 from betahat.design.centring import Centring
 from betahat.design.design import Design
 from betahat.design.first_pass import RowCounts
@@ -15,6 +16,7 @@ from betahat.formula.parts import parse_formula
 from betahat.formula.plan import plan_of
 from betahat.inference.means.averaging import Margins, margins_of
 from betahat.linalg.least_squares import Moments
+from betahat.saving.absorbed import read_absorbed, write_absorbed
 from betahat.saving.codecs import (
     COUNT,
     FLAG,
@@ -96,10 +98,13 @@ def write_design(design: Design, with_margins: bool) -> dict[str, Any]:
         "freq": reader.freq,
         "required": reader.required,
         "counts": design.counts,
-        "moments": design.moments,
+        "moments": design.raw_moments,
         "margins": margins_of(design) if with_margins else None,
     }
-    return {key: codec.write(values[key]) for key, codec in _KEYS.items()}
+    record = {key: codec.write(values[key]) for key, codec in _KEYS.items()}
+    if isinstance(design, AbsorbedDesign):
+        record["absorbed"] = write_absorbed(design) | {"moments": _KEYS["moments"].write(design.moments)}
+    return record
 
 
 def read_design(record: Any, reading: Reading) -> Design:
@@ -119,4 +124,7 @@ def read_design(record: Any, reading: Reading) -> Design:
         require(list(cells.shape) == [schema.layout.sizes[f] for f in cross], "its cells do not match its levels")
     design = Design(schema, None, saved["counts"], saved["moments"], None, Parts(plan, state, saved["effect_levels"]))
     design.remembered["margins"] = margins
-    return design
+    if not plan.absorbed:
+        return design
+    moments = _KEYS["moments"].read(record["absorbed"]["moments"], reading)
+    return read_absorbed(record["absorbed"], reading, design, moments)

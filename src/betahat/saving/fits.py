@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from betahat.saving.absorbed import LEVEL_EFFECTS
 from betahat.saving.codecs import (
     COUNT,
     FLAG,
@@ -34,6 +36,17 @@ def private(*keys: str) -> dict[str, str]:
 
 
 _LM = fit_layout("LinearFit", {"least_squares": LEAST_SQUARES}, {"least_squares": "solved"})
+
+_ABSORBED_LM = fit_layout(
+    "AbsorbedLinearFit",
+    {
+        "least_squares": replace(
+            LEAST_SQUARES, unsaved=lambda design: {"rows": design, "absorbed": design.absorbed.rank}
+        ),
+        "level_effects": LEVEL_EFFECTS,
+    },
+    {"least_squares": "solved"},
+)
 
 _ERROR_STRUCTURE = OneOf(
     ar1=Struct("AR1", {"rho": Optional(NUMBER), "time": Optional(TEXT), "group": Optional(TEXT)}),
@@ -128,6 +141,7 @@ _NLS = fit_layout(
 
 FIT = OneOf(
     lm=_LM,
+    absorbed_lm=_ABSORBED_LM,
     gls=_GLS,
     glm=_GLM,
     rq=_RQ,

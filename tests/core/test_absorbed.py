@@ -1,0 +1,139 @@
+"""Least squares with absorbed effects, against the same model with dummy columns."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import betahat as bh
+
+
+def panel(seed=0, rows=600):
+    rng = np.random.default_rng(seed)
+    firm, year = rng.integers(0, 40, rows), rng.integers(2001, 2009, rows)
+    d = pd.DataFrame({"firm": firm, "year": year, "region": np.array(list("nesw"))[firm % 4]})
+    d["shift"], d["g"] = rng.integers(0, 5, rows), rng.choice(list("abc"), rows)
+    d["x"], d["z"] = rng.normal(size=rows) + firm / 10, rng.normal(size=rows) + year
+    d["w"], d["f"] = rng.uniform(0.2, 5, rows), rng.integers(1, 4, rows)
+    d["y"] = d.x - 0.5 * d.z + np.sin(firm) + np.cos(year) + rng.normal(size=rows) * (1 + firm % 3)
+    return d
+
+
+TERMS = {
+    "firm": "C(firm)",
+    "firm + year": "C(firm) + C(year)",
+    "year + firm + shift": "C(firm) + C(year) + C(shift)",
+    "firm + region^year": "C(firm) + region:C(year)",
+    "firm[year] + year": "C(firm) * year + C(year)",
+    "shift + region[year, w]": "C(shift) + region * (year + w)",
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "w"}, {"weights": "w", "freq": "f"}])
+@pytest.mark.parametrize("terms", TERMS)
+def test_results_are_those_of_the_dummy_columns(terms, options):
+    d = panel()
+    fit, dummies = (
+        bh.lm(f"y ~ x * z + g | {terms}", d, **options),
+        bh.lm(f"y ~ x * z + g + {TERMS[terms]}", d, **options),
+    )
+    assert_allclose(fit.table()[["estimate", "se"]], dummies.table().loc[fit.coef.index, ["estimate", "se"]], 1e-9)
+    assert (fit.nobs, fit.df_resid) == (dummies.nobs, dummies.df_resid)
+    for name in ("r2", "adj_r2", "aic", "bic", "sigma", "tss", "ess", "fitted", "residuals"):
+        assert_allclose(getattr(fit, name), getattr(dummies, name), 1e-9, 1e-9)
+    assert_allclose(fit.within_r2, 1 - fit.rss / bh.lm(f"y ~ {TERMS[terms]}", d, **options).rss)
+    assert_allclose(fit.anova().loc[["g", "x:z"], "p_value"], dummies.anova().loc[["g", "x:z"], "p_value"], 1e-8)
+    new = panel(1, 30)
+    assert_allclose(fit.predict(new), dummies.predict(new), 1e-9)
+    assert_allclose(fit.predict(new, "prediction"), dummies.predict(new, "prediction"), 1e-8)
+    assert_allclose(fit.predict(interval="confidence"), dummies.predict(interval="confidence"), 1e-8)
+
+
+def test_effects_add_up_to_the_fitted_values():
+    d = panel().assign(size=lambda d: d.firm**2 + 100.0)
+    fit = bh.lm("y ~ size + x + z | firm[w] + region:year", d)
+    effects = fit.effects
+    assert list(effects) == ["firm", "firm[w]", "region:year"]
+    of_levels = effects["firm"][d.firm].to_numpy() + effects["firm[w]"][d.firm].to_numpy() * d.w
+    of_cells = effects["region:year"][list(zip(d.region, d.year, strict=True))].to_numpy()
+    assert_allclose(d[["x", "z"]] @ fit.coef[["x", "z"]] + of_levels + of_cells, fit.fitted, 1e-10)
+    assert effects["region:year"].xs(2001, level="year").tolist() == [0, 0, 0, 0]
+
+
+def test_absorbed_regressors_are_aliased_and_named():
+    d = panel().assign(size=lambda d: 1e6 + np.sqrt(d.firm), age=lambda d: d.year - 0.3 * d.firm)
+    d["sum"] = 2 * d.x + np.log(d.year)
+    fit = bh.lm("y ~ size + x + age + z + sum | firm + year", d)
+    assert fit.aliased == ["size", "age", "sum"]
+    assert fit.is_estimable("z, x, x + 2*sum").tolist() == [True, False, True]
+    assert_allclose(fit.coef[["x", "z"]], bh.lm("y ~ x + z | firm + year", d).coef)
+    text = str(fit)
+    assert "size is absorbed: it does not vary within each firm" in text
+    assert "age is absorbed: it is a sum of the effects of firm and year" in text
+    assert "sum = 2 x, apart from the absorbed effects" in text
+    assert_allclose(fit.predict(d), fit.fitted)
+    assert fit.predict(d.assign(age=d.age + 0.01)).isna().all()
+
+
+@pytest.mark.parametrize("unit", [1e-170, 1.0, 1e170])
+def test_a_regressor_that_barely_varies_within_levels_keeps_its_digits(unit):
+    d = panel()
+    d["tiny"] = np.round(d.x * 64) / 64
+    exact = bh.lm("y ~ tiny | firm + year", d)
+    d["tiny"], d["y"] = d.tiny + 2.0**30 * (d.firm - d.year), d.y * unit
+    fit = bh.lm("y ~ tiny | firm + year", d)
+    assert_allclose([fit.coef.iloc[0] / unit, fit.se.iloc[0] / unit], [exact.coef.iloc[0], exact.se.iloc[0]], 1e-5)
+    assert_allclose(fit.r2, exact.r2, 1e-5)
+
+
+def test_rows_alone_in_a_level_are_left_out_repeatedly():
+    d = panel()
+    tail = pd.DataFrame({"firm": [0, 90, 90, 91, 91], "year": [1, 1, 2, 2, 3], "x": 1.0, "y": 1e12, "g": "a"})
+    both = pd.concat([tail, d], ignore_index=True)
+    fit, expected = bh.lm("y ~ x | firm + year", both), bh.lm("y ~ x | firm + year", d)
+    assert_allclose([*fit.coef, *fit.se, fit.r2, fit.aic], [*expected.coef, *expected.se, expected.r2, expected.aic])
+    assert "600 rows; left out: 5 alone in a level" in str(fit)
+    assert fit.fitted.index.tolist() == fit.design_matrix().index.tolist() == list(range(5, 605))
+    assert fit.predict(both).isna().tolist() == [True] * 5 + [False] * 600
+    assert bh.lm("y ~ x | firm + year", both.assign(f=2), freq="f").nobs == 1210
+    with pytest.raises(bh.DataError, match="No rows are left"):
+        bh.lm("y ~ x | firm", d.assign(firm=range(600)))
+
+
+@pytest.mark.parametrize("terms", ["firm + year", "shift + firm + year", "firm[w] + year"])
+def test_no_prediction_across_connected_sets(terms, tmp_path):
+    d = panel()
+    d["year"] += 100 * (d.firm % 2)
+    fit, new = bh.lm(f"y ~ x | {terms}", d), d.head(4).assign(firm=[0, 1, 0, 77], year=[2001, 2101, 2101, 2001])
+    fit.save(tmp_path / "fit.json")
+    saved = bh.load(tmp_path / "fit.json")
+    assert fit.predict(new).isna().tolist() == [False, False, True, True]
+    assert_allclose(saved.predict(new), fit.predict(new))
+    assert str(saved) == str(fit)
+    pd.testing.assert_series_equal(saved.effects["year"], fit.effects["year"])
+
+
+def test_perfect_and_empty_fits():
+    d = panel().assign(y=lambda d: 3 * d.x + np.sqrt(d.firm) + d.year / 7)
+    assert bh.lm("y ~ x | firm + year", d).sigma == 0
+    bare, dummies = bh.lm("z ~ 1 | firm + year", d), bh.lm("z ~ C(firm) + C(year)", d)
+    assert_allclose([bare.r2, bare.sigma], [dummies.r2, dummies.sigma])
+    assert "Absorbed: firm (40 levels), year (8 levels)" in str(bare)
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet", "dask"])
+def test_streamed_rows_give_the_frames_results(kind, tmp_path):
+    d = panel()
+    d.loc[:2, "firm"], d.loc[5, "region"] = [71, 72, 73], None
+    formula = "y ~ x + g | firm[w] + region:year + shift"
+    if kind == "dask":
+        source = pytest.importorskip("dask.dataframe").from_pandas(d, npartitions=7)
+    else:
+        source = [tmp_path / f"{i}.{kind}" for i in range(6)]
+        for i, path in enumerate(source):
+            getattr(d.iloc[100 * i : 100 * i + 100], f"to_{kind}")(path, index=False)
+    fit, expected = bh.lm(formula, source, weights="f"), bh.lm(formula, d, weights="f")
+    assert str(fit) == str(expected)
+    assert_allclose(fit.residuals, expected.residuals, atol=1e-9)
+    assert_allclose(fit.predict(d), expected.predict(source), 1e-9)
+    pd.testing.assert_series_equal(fit.effects["region:year"], expected.effects["region:year"], check_index_type=False)
