@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from betahat.design.absorbed import absorb
+from betahat.design.absorbed import AbsorbedDesign, absorb
 from betahat.design.build import without_redundant_references
 from betahat.design.design import Design
 from betahat.inference.level_effects import LevelEffects
@@ -23,6 +23,7 @@ class AbsorbedLinearFit(AbsorbedEffects, LinearFit):
     `f_test`, `anova` and `vif` are of the other terms, given the effects.
     """
 
+    design: AbsorbedDesign
     level_effects: LevelEffects
 
     @property
