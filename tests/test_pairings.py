@@ -107,7 +107,7 @@ def test_weights_with_gls_equal_the_full_covariance():
 @pytest.mark.parametrize(("kind", "options"), [("HC3", {}), ("cluster", {"groups": FRAME.g})])
 def test_restrictions_with_a_robust_covariance_equal_the_substituted_model(kind, options):
     fit = bh.lm("y ~ x + z", FRAME, restrict="x + z = 1", weights="w")
-    fit = fit.robust(cluster="g") if options else fit.robust(kind)
+    fit = fit.robust("CR1", "g") if options else fit.robust(kind)
     expected = sm.WLS(FRAME.y - FRAME.z, sm.add_constant(FRAME.x - FRAME.z), FRAME.w).fit(
         cov_type=kind, cov_kwds=options
     )

@@ -181,11 +181,11 @@ def test_more_levels_than_a_dense_matrix_holds(source, tmp_path, monkeypatch):
     assert_allclose(fit.se.iloc[1:] ** 2, variance * np.append(bread.diagonal(), spreads), rtol=1e-10)
 
     scores = pd.DataFrame(x * residuals[:, None]).groupby(d.state.to_numpy()).sum().to_numpy()
-    factor = len(scores) / (len(scores) - 1) * (len(d) - 1) / df
+    factor = len(scores) / (len(scores) - 1) * (len(d) - 1) / (len(d) - 3)
     clustered = fit.robust(cluster="state")
     assert_allclose(clustered.se[["x", "z"]] ** 2, factor * (bread @ scores.T @ scores @ bread).diagonal(), rtol=1e-9)
     assert fit.anova().sum_sq["C(firm)"] == pytest.approx(bh.lm("y ~ x + z", d).rss - fit.rss)
-    assert clustered.se.notna().all()
+    assert clustered.se.dropna().index.tolist() == ["x", "z"]
     assert bh.lm("y ~ C(firm)", data).robust(cluster="state").se.isna().all()
     assert "CR1, 2,223 clusters" in str(clustered)
     for call in (lambda: fit.vcov, fit.vif, fit.dfbetas, fit.estimable_functions, lambda: fit.robust("HAC")):
@@ -207,8 +207,8 @@ def test_a_large_factor_among_many_small_ones_from_a_query(rng):
 SAVED = {
     "lm": lambda d: bh.lm("y ~ x + size + firm", d),
     "lm-nested-clusters": lambda d: bh.lm("y ~ x + firm", d).robust(cluster="state"),
-    "lm-crossed-clusters": lambda d: bh.lm("y ~ x + firm", d).robust(cluster="year"),
-    "lm-hc3": lambda d: bh.lm("y ~ x + firm", d).robust(),
+    "lm-crossed-clusters": lambda d: bh.lm("y ~ x + firm", d).robust("CR1", "year"),
+    "lm-hc3": lambda d: bh.lm("y ~ x + firm", d).robust("HC3"),
     "glm": lambda d: bh.glm("w ~ z + firm", d, family="gamma", link="log"),
 }
 

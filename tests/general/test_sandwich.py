@@ -32,7 +32,7 @@ def test_heteroskedastic_kinds_match_sandwich():
     # R: sqrt(diag(NeweyWest(m, lag=4, prewhite=FALSE)))
     close(fit.robust("HAC").se, [0.39831105782, 0.11952504516, 0.38342453388, 0.35079250681])
     # R: sqrt(diag(vcovCL(m, ~k, type="HC1")))
-    close(fit.robust(cluster="k").se, [0.32382675429, 0.089270424621, 0.36797473187, 0.27226209466])
+    close(fit.robust("CR1", cluster="k").se, [0.32382675429, 0.089270424621, 0.36797473187, 0.27226209466])
 
 
 def test_cr2_and_cr3_match_sandwich():
@@ -66,8 +66,7 @@ def test_cr2_for_two_groups_of_single_rows_is_welchs_standard_error():
 
 def test_cr2_with_the_clusters_as_a_term_keeps_the_slope():
     data = trial()
-    with pytest.warns(bh.BetahatWarning, match="leverage 1"):
-        fit = bh.lm("y ~ x + C(k)", data).robust("CR2", cluster="k")
+    fit = bh.lm("y ~ x + C(k)", data).robust("CR2", cluster="k")
     x = fit.design_matrix().to_numpy()
     close(fit.estimate("x")[["se", "df"]], dense_cr2(x, data.y, data.k, np.eye(x.shape[1])[1:2]))
 
@@ -133,7 +132,7 @@ def test_a_row_of_leverage_one_gives_nan_only_where_it_counts(kind):
 
 def test_all_inference_uses_the_chosen_covariance():
     plain = bh.lm("y ~ x + a", trial())
-    fit = plain.robust(cluster="k")
+    fit = plain.robust("CR1", cluster="k")
     names = ["a[T.q]", "a[T.r]"]
     wald = fit.coef[names] @ np.linalg.solve(fit.vcov.loc[names, names], fit.coef[names]) / 2
     for test in fit.test(names), bh.compare(bh.lm("y ~ x", trial()), fit):

@@ -96,9 +96,17 @@ def _add_fit(commands: Any) -> Any:
     add("--method", choices=["m", "mm"], help="for rlm")
     add("--weights", metavar="COLUMN", help="inverse variances")
     add("--freq", metavar="COLUMN", help="counts of repeated rows")
-    add("--robust", metavar="KIND", nargs="?", const="", help="HC0 to HC4 (HC3), CR1 to CR3, or HAC")
-    add("--cluster", metavar="COLUMN", action="append", help="cluster the errors; twice for two ways")
+    add("--robust", metavar="KIND", nargs="?", const="", help="HC0 to HC4, CR1 to CR3, HAC or EWC; may be left out")
+    add(
+        "--cluster",
+        metavar="COLUMN",
+        action="append",
+        help="cluster the errors; a:b for combinations, twice for two ways",
+    )
     add("--lags", type=int, help="for HAC")
+    add("--time", metavar="COLUMN", help="errors are correlated over these dates or numbers")
+    add("--group", metavar="COLUMN", help="the independent series, with --time or --lags")
+    add("--strata", metavar="COLUMN", help="a survey's strata; --cluster names its sampling units")
     add("--restrict", metavar="TEXT", action="append", help='for lm: such as "x1 + x2 = 1, x3 >= 0"')
     add(
         "--test",

@@ -82,12 +82,12 @@ def _model_and_options(options: Namespace) -> tuple[str, dict[str, Any]]:
 
 
 def _with_covariance(model: Any, options: Namespace) -> Any:
-    clusters = options.cluster
-    if options.robust is None and clusters is None and options.lags is None:
+    clusters, others = options.cluster, _chosen(options, "lags", "time", "group", "strata")
+    if options.robust is None and clusters is None and all(value is None for value in others.values()):
         return model
     if clusters and len(clusters) == 1 and "," in clusters[0] and not model.design.source.holds(clusters[0]):
         clusters = _words(clusters[0])
-    return model.robust(options.robust or None, clusters, options.lags)
+    return model.robust(options.robust or None, clusters, **others)
 
 
 def _results(model: Any, options: Namespace) -> dict[str, _Result]:

@@ -7,7 +7,9 @@ covariance of u is a multiple of the identity. The function c'β has the *loadin
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -39,6 +41,32 @@ class DfRule(Protocol):
         """
 
 
+class StructuredDfRule(ABC):
+    """A `DfRule` that takes loadings as they come: of any length, and with a large factor's block structure."""
+
+    @abstractmethod
+    def of_loadings(self, loadings: Operator) -> Array:
+        """The degrees of freedom of each row."""
+
+    @abstractmethod
+    def joint(self, directions: Array) -> tuple[float, float]:
+        """As `DfRule.joint`."""
+
+    def of(self, directions: Array) -> Array:
+        return self.of_loadings(directions)
+
+    def for_rows(self, count: float) -> DfRule:
+        """The rule for predicting `count` rows, block by block, within a pass over them."""
+        return self
+
+
+def dfs_by(rule: DfRule, loadings: Operator) -> Array:
+    """The degrees of freedom that `rule` gives each row of `loadings`."""
+    if isinstance(rule, StructuredDfRule):
+        return rule.of_loadings(loadings)
+    return rule.of(unit_rows(to_dense(loadings), row_norms(loadings)))
+
+
 class Wald(NamedTuple):
     """A Wald statistic W on q functions, where `scale` W / q is referred to F(q, `df`)."""
 
@@ -67,6 +95,8 @@ class Covariance:
     """The rounding error of a function with unit loadings. It matters where `scale` is 0."""
     is_sandwich: bool = False
     """Whether it is estimated from the scores and distrusts the model's variances, so that no likelihood applies."""
+    clusters: int = 0
+    """The number of clusters, where it is clustered."""
 
     @property
     def is_spherical(self) -> bool:
@@ -121,7 +151,12 @@ class Covariance:
         """The degrees of freedom of each row of `loadings`, as one number where all have the same."""
         if self.df_rule is None:
             return self.df
-        return self.df_rule.of(unit_rows(to_dense(loadings), row_norms(loadings)))
+        return np.where(row_norms(loadings) > 0, dfs_by(self.df_rule, loadings), self.df)
+
+    def for_rows(self, count: float) -> Covariance:
+        """This covariance, prepared to give the degrees of freedom of `count` predictions."""
+        rule = self.df_rule
+        return replace(self, df_rule=rule.for_rows(count)) if isinstance(rule, StructuredDfRule) else self
 
     def wald(self, directions: Array, distances: Array) -> tuple[float, float]:
         """The scaled Wald statistic of `distances` along the orthonormal columns of `directions`, and its df.
@@ -169,11 +204,17 @@ def fai_cornelius_df(dfs: Array) -> float:
     return 2 * mean / (mean - len(dfs)) if mean > len(dfs) else math.inf
 
 
-def probes_of(columns: Array) -> Array:
+def probes_of(columns: Symmetric) -> Array:
     """`PROBES` random combinations of `columns`, the same ones on every call; or the columns, if there are no more."""
     if columns.shape[1] <= PROBES:
         return to_dense(columns)
     return np.asarray(columns @ np.random.default_rng(0).standard_normal((columns.shape[1], PROBES)))
+
+
+def joined_unknowns(parts: Iterable[Symmetric | None]) -> Array | None:
+    """A value of `Covariance.unknown` that holds the directions of all these."""
+    probes = [probes_of(part) for part in parts if part is not None]
+    return probes_of(np.hstack(probes)) if probes else None
 
 
 def unit_rows(matrix: Array, norms: Array) -> Array:

@@ -76,10 +76,11 @@ def estimate_columns(
     nulls: Any = 0.0,
     family: Family | None = None,
     norms: Array | None = None,
+    asked: bool = True,
 ) -> Columns:
     """The estimate table of functions with these values and loadings, each tested against its entry of `nulls`."""
     norms = row_norms(loadings) if norms is None else norms
-    se = standard_errors(covariance, values, loadings, norms)
+    se = standard_errors(covariance, values, loadings, norms, asked)
     adjust = None if family is None else partial(adjusted, family, loadings=to_dense(loadings), covariance=covariance)
     return tested_columns(
         values, se, covariance.dfs(loadings), covariance.noise * norms, estimable, level, alternative, nulls, adjust
@@ -131,19 +132,29 @@ def tested_columns(
     }
 
 
-def standard_errors(covariance: Covariance, values: Array, loadings: Operator, norms: Array) -> Array:
-    """NaN where the value is not finite, and with a warning where a robust covariance has none."""
+def standard_errors(
+    covariance: Covariance, values: Array, loadings: Operator, norms: Array, asked: bool = True
+) -> Array:
+    """NaN where the value is not finite, and with a warning where a robust covariance has none.
+
+    A cluster's own level is expected to have none, so it is warned of only where the user `asked` for the functions.
+    """
     se = covariance.se(loadings, norms)
-    warn_of_undefined(covariance, values, se)
+    is_expected = covariance.clusters and not asked and covariance.unknown is not None
+    warn_of_undefined(
+        covariance, values, np.where(covariance.is_unknown(loadings, norms), 0, se) if is_expected else se
+    )
     return se if all_between(values, -math.inf, math.inf) else np.where(np.isfinite(values), se, np.nan)
 
 
 def warn_of_undefined(covariance: Covariance, values: Array, se: Array) -> None:
-    if covariance.meat is not None and np.count_nonzero(np.isnan(se) & np.isfinite(values)):
+    """Warn where a sandwich has left a finite value without a standard error."""
+    if covariance.is_sandwich and np.count_nonzero(np.isnan(se) & np.isfinite(values)):
         warn(UNDEFINED_VARIANCE)
 
 
 UNDEFINED_VARIANCE = (
-    "Some robust standard errors are NaN: they depend on a row or cluster of leverage 1, whose residual is always 0, "
-    "or their estimated variance is not positive. Pool rare levels, use more clusters, or use the classical covariance."
+    "Some robust standard errors or tests are NaN: they depend on what one row or cluster alone determines (leverage "
+    "1), their estimated variance is not positive, or a test has too many rows for the clusters. Pool rare levels, use "
+    "more clusters, or use the classical covariance."
 )

@@ -81,7 +81,7 @@ class Hypothesis:
     def test(self, covariance: Covariance, quiet: bool = False) -> Test:
         """The Wald test under `covariance`. Unless `quiet`, it warns where a sandwich gives no test."""
         statistic, df = covariance.wald(self.directions, self.distances)
-        if covariance.meat is not None and self.df and math.isnan(statistic) and not quiet:
+        if covariance.is_sandwich and self.df and math.isnan(statistic) and not quiet:
             warn(UNDEFINED_VARIANCE)
         return Test.wald(statistic if self.consistent else math.nan, self.df, df)
 

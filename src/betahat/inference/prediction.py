@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ from betahat.data.table import Table
 from betahat.design.schema import Schema
 from betahat.errors import DataError, listing, suggestion
 from betahat.formula.evaluate import CONSTANTS
+from betahat.inference.covariance import StructuredDfRule
 from betahat.inference.distributions import t_critical
 from betahat.inference.estimates import Estimates
 from betahat.inference.scales import Scale
@@ -47,13 +48,20 @@ class Predictor:
     error: NewError | None = None
     scale: Scale | None = None
 
+    def prepared(self, count: float) -> Predictor:
+        """This predictor for `count` rows, whose degrees of freedom may need a pass over the fit's rows first."""
+        if self.level is None:
+            return self
+        return replace(self, estimates=self.estimates.with_covariance(self.estimates.covariance.for_rows(count)))
+
     @cached_property
     def _form(self) -> QuadraticForm:
         return QuadraticForm(self.estimates.working.root)
 
     @cached_property
     def _rotation(self) -> Rotation | None:
-        return None if self.estimates.covariance.df_rule else Rotation.by(self.estimates.working.root)
+        rule = self.estimates.covariance.df_rule
+        return Rotation.by(self.estimates.working.root) if rule is None or isinstance(rule, StructuredDfRule) else None
 
     @property
     def _needs_loadings(self) -> bool:

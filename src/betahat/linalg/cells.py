@@ -37,13 +37,14 @@ class Cells:
         joined = Cells([a + b for a, b in zip(self.ways, other.ways, strict=True)], self.parts + other.parts)
         waiting = sum(part.shape[0] for part in joined.parts[1:])
         # Settling only when the backlog has grown keeps both the time and the memory linear in the cells.
-        return joined._settled() if waiting > max(4 * joined.parts[0].shape[0], _LEAST_BACKLOG) else joined
+        return joined.settled() if waiting > max(4 * joined.parts[0].shape[0], _LEAST_BACKLOG) else joined
 
     def __reduce__(self) -> tuple[object, ...]:
-        settled = self._settled()
+        settled = self.settled()
         return Cells, (settled.ways, settled.parts)
 
-    def _settled(self) -> Cells:
+    def settled(self) -> Cells:
+        """The same sums in one part, with each cell once."""
         from scipy.sparse import vstack
 
         if len(self.parts) == 1:
@@ -57,4 +58,4 @@ class Cells:
 
     def total(self) -> Any:
         """The sums, with one row for each occupied cell."""
-        return self._settled().parts[0]
+        return self.settled().parts[0]

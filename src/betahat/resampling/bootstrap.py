@@ -268,7 +268,7 @@ def _units(resampler: Resampler, cluster: Any) -> tuple[Array | None, int]:
     if cluster is None:
         return None, resampler.size
     clustering = Clustering.of(resampler.rows, cluster)
-    if len(clustering.names) > 1:
+    if len(clustering.ways) > 1:
         raise BetahatError("The bootstrap takes one cluster column. For two, use robust().")
     codes, count = clustering.codes()
     if count < 2:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from betahat.inference.covariance import Covariance
+from betahat.inference.df import CoefficientDf, Wishart
 from betahat.inference.estimates import Estimates, Space
 from betahat.inference.linear import LeastSquares
 from betahat.inference.restrictions import Restriction
-from betahat.inference.sandwich.clusters import Quartic
+from betahat.inference.sandwich.quartic import Quartic
 from betahat.linalg.cholesky import Cholesky
 from betahat.saving.codecs import (
     COUNT,
@@ -40,7 +41,11 @@ CHOLESKY = Struct(
     },
 )
 
-DF_RULE = OneOf(cluster_quartic=Struct(Quartic, {"total": Numbers("pairs"), "form": Numbers("pairs", "pairs")}))
+DF_RULE = OneOf(
+    cluster_quartic=Struct(Quartic, {"total": Numbers("pairs"), "form": Numbers("pairs", "pairs"), "is_ordered": FLAG}),
+    by_coefficient=Struct(CoefficientDf, {"dfs": Numbers("coefficients")}, unsaved=lambda design: {"root": None}),
+    wishart=Struct(Wishart, {"df": NUMBER}),
+)
 
 COVARIANCE = Struct(
     Covariance,
@@ -53,6 +58,7 @@ COVARIANCE = Struct(
         "df_rule": Optional(DF_RULE),
         "noise": NUMBER,
         "is_sandwich": FLAG,
+        "clusters": COUNT,
     },
 )
 
@@ -83,7 +89,10 @@ class _Estimates:
     def read(self, saved: Any, reading: Reading) -> Estimates:
         names = Several(TEXT, "coefficients").read(saved["names"], reading)
         working, user = (_SPACE.read(saved[key], reading) for key in ("working", "user"))
-        estimates = Estimates(names, working, user, COVARIANCE.read(saved["covariance"], reading))
+        covariance = COVARIANCE.read(saved["covariance"], reading)
+        if isinstance(rule := covariance.df_rule, CoefficientDf):
+            covariance = replace(covariance, df_rule=replace(rule, root=user.root))
+        estimates = Estimates(names, working, user, covariance)
         if not FLAG.read(saved["in_design"], reading):
             return estimates
         require(names == reading.design.schema.names, "its coefficients are not those of its design")

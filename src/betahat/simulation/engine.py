@@ -16,7 +16,8 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.inference.distributions import t_critical
 from betahat.inference.linear import chi_square_limits
-from betahat.inference.sandwich.robust import default_lags, leverage_divisor
+from betahat.inference.sandwich.hc import leverage_divisor
+from betahat.inference.sandwich.newey_west import default_lags
 from betahat.inference.sandwich.scores import LEVERAGE_ONE
 from betahat.linalg.batched import apply, cholesky_batch, row_products, symmetric
 from betahat.models.glm.families import Family

@@ -1,150 +1,192 @@
-"""Sandwich covariances, written once over a model's scores, bread and leverage."""
+"""Choose and build the sandwich covariance that `robust()` asks for.
+
+A kind that is named is the textbook's. Where none is, the choice is one whose tests hold their level in small samples.
+"""
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.design.design import Design
 from betahat.errors import BetahatError, check_choice
-from betahat.inference.covariance import Covariance, probes_of
-from betahat.inference.sandwich.clusters import CLUSTER_KINDS, cluster_covariance
-from betahat.inference.sandwich.scores import LEVERAGE_ONE, Scores
-from betahat.linalg.matrices import DenseMatrix, QuadraticForm, resolved
+from betahat.inference.covariance import Covariance, StructuredDfRule, joined_unknowns
+from betahat.inference.df import CoefficientDf
+from betahat.inference.sandwich import serial, survey
+from betahat.inference.sandwich.clusters import Clustering, enough_clusters
+from betahat.inference.sandwich.cr1 import cluster_sums, cr1
+from betahat.inference.sandwich.cr2 import MOST_VALUES, Leverages, leverage_adjusted
+from betahat.inference.sandwich.hc import heteroskedastic
+from betahat.inference.sandwich.hc3_df import HC3Df
+from betahat.inference.sandwich.nesting import Nesting
+from betahat.inference.sandwich.newey_west import in_row_order
+from betahat.inference.sandwich.scores import Scores
+from betahat.inference.sandwich.single_cluster import single_cluster_directions
+from betahat.linalg.bordered import Operator
 from betahat.linalg.panels import blas_threads_on
-from betahat.linalg.products import cross_product
-from betahat.linalg.rows import Block
 
 HC_KINDS = ("HC0", "HC1", "HC2", "HC3", "HC4")
+CLUSTER_KINDS = ("CR1", "CR2", "CR3")
+KINDS = (*HC_KINDS, *CLUSTER_KINDS, "HAC", "EWC", "survey")
+FEW_CLUSTERS = 100
+"""Up to so many clusters, the default is CR2."""
+_MOST_DEFAULT_WORK = 3e11
+"""The arithmetic, some ten seconds of it, beyond which the default is CR1 even for few clusters."""
+
+_GOES_WITH = {
+    "cluster": (*CLUSTER_KINDS, "survey"),
+    "lags": ("HAC",),
+    "time": ("HAC", "EWC"),
+    "group": ("HAC",),
+    "strata": ("survey",),
+}
 
 
-def robust_covariance(scores: Callable[[], Scores], kind: str | None, cluster: Any, lags: int | None) -> Covariance:
-    chosen = kind is not None
-    if kind is None:
-        kind = "CR1" if cluster is not None else "HAC" if lags is not None else "HC3"
-    kind = kind.upper() if isinstance(kind, str) else kind
-    check_choice("kind", kind, (*HC_KINDS, *CLUSTER_KINDS, "HAC"))
-    if (cluster is not None) != (kind in CLUSTER_KINDS):
-        raise BetahatError(
-            f'"{kind}" needs cluster=, a column that names each row\'s cluster.'
-            if cluster is None
-            else f'cluster= goes with the kinds "CR1", "CR2" and "CR3", not "{kind}".'
-        )
-    if lags is not None and kind != "HAC":
-        raise BetahatError(f'lags= goes with the kind "HAC", not "{kind}".')
-    model = scores()
-    if model.no_leverage and kind == "HC3" and not chosen:
-        kind = "HC0"
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `robust()`."""
+
+    kind: str | None = None
+    cluster: Any = None
+    lags: Any = None
+    time: Any = None
+    group: Any = None
+    strata: Any = None
+
+    def checked(self, is_survey: bool) -> Request:
+        """With the kind filled in wherever the options decide it. It stays None for a default HC or CR kind."""
+        kind = self.kind
+        if isinstance(kind, str):
+            kind = next((known for known in KINDS if known.casefold() == kind.casefold()), kind)
+        check_choice("kind", kind, (*KINDS, None))
+        if kind is None and self.group is not None and self.lags is None and self.cluster is None:
+            # Independent series are clusters, and clustering needs no bound on how far the correlation reaches.
+            return replace(self, cluster=self.group, group=None, time=None).checked(is_survey)
+        if kind is None and self.cluster is None and (self.lags is not None or self.time is not None):
+            kind = "EWC" if self.lags is None else "HAC"
+        elif kind is None and (self.strata is not None or is_survey):
+            kind = "survey"
+        for option, kinds in _GOES_WITH.items():
+            if getattr(self, option) is not None and kind not in kinds and (kind or option != "cluster"):
+                named = " or ".join(f'"{known}"' for known in kinds)
+                raise BetahatError(f"{option}= goes with the kind {named}, not {f'{kind!r}' if kind else 'cluster='}.")
+        if kind in CLUSTER_KINDS and self.cluster is None:
+            raise BetahatError(f'"{kind}" needs cluster=, a column that names each row\'s cluster.')
+        if self.lags is not None and (not isinstance(self.lags, numbers.Integral) or int(self.lags) < 0):
+            raise BetahatError(f"lags={self.lags!r} must be a whole number, at least 0.")
+        return replace(self, kind=kind, lags=None if self.lags is None else int(self.lags))
+
+
+def robust_covariance(
+    scores: Callable[[], Scores], request: Request, root: Operator, design: Design | None, is_survey: bool = False
+) -> Covariance:
+    """The covariance for a fit with these `scores`, whose coefficients have the loadings `root`.
+
+    `design` is the fit's, if it has a formula, and `is_survey` says that its weights are sampling weights.
+    """
+    request, model = request.checked(is_survey), scores()
+    model, kind = replace(model, design=model.design or design), request.kind
     if model.no_leverage and kind in ("HC2", "HC3", "HC4", "CR2", "CR3"):
         raise BetahatError(
             f'{kind} corrects for leverage, which {model.no_leverage}. Use "HC0", "HC1", "CR1" or bootstrap().'
         )
     with blas_threads_on(model.root):
-        if kind in CLUSTER_KINDS:
-            covariance = cluster_covariance(model, kind, cluster)
+        if kind == "survey":
+            covariance = _design_based(model, request)
+        elif kind in ("HAC", "EWC"):
+            covariance = _over_time(model, request)
+        elif request.cluster is not None:
+            covariance = _clustered(model, kind, request.cluster)
+        elif kind is None and not model.no_leverage:
+            covariance = replace(heteroskedastic(model, "HC3"), label="HC3, Satterthwaite df", df_rule=HC3Df(scores))
         else:
-            covariance = _newey_west(model, lags) if kind == "HAC" else _heteroskedastic(model, kind)
-    # Residuals that are all zero, or all forced to be, leave nothing to estimate a variance from.
-    if model.scale == 0 or model.nobs <= model.rank:
-        return replace(model.classical, label=covariance.label, df=covariance.df)
-    parts = [probes_of(part) for part in (covariance.unknown, model.classical.unknown) if part is not None]
-    return replace(covariance, unknown=probes_of(np.hstack(parts)) if parts else None, is_sandwich=True)
+            covariance = heteroskedastic(model, kind or "HC0")
+        # Residuals that are all zero, or all forced to be, leave nothing to estimate a variance from.
+        if model.scale == 0 or model.nobs <= model.parameters:
+            return replace(model.classical, label=covariance.label, df=covariance.df)
+        if isinstance(rule := covariance.df_rule, StructuredDfRule):
+            covariance = replace(covariance, df_rule=CoefficientDf.by(rule, root))
+    unknown = joined_unknowns([covariance.unknown, model.classical.unknown])
+    return replace(covariance, unknown=unknown, is_sandwich=True)
 
 
-def leverage_divisor(kind: str, leverage: Array, rows_per_column: float) -> Array:
-    """What HC2, HC3 or HC4 divides a squared residual by; infinite at leverage 1."""
-    rest = 1 - leverage
-    if rest.min(initial=1) <= LEVERAGE_ONE:
-        rest[rest <= LEVERAGE_ONE] = np.inf
-    if kind == "HC4":
-        return np.asarray(rest ** np.minimum(4, rows_per_column * leverage))
-    return rest if kind == "HC2" else rest * rest
+def _nesting(scores: Scores, clustering: Clustering, cluster: Any, count: int) -> Nesting:
+    """Rows that a model has transformed no longer carry its factors, so these are then read from its design."""
+    if scores.design is not None and not isinstance(scores.rows, Design) and scores.design.plan.factors:
+        clustering = Clustering.of(scores.design, cluster)
+    return Nesting.of(scores, clustering, count)
 
 
-def default_lags(nobs: int) -> int:
-    return math.floor(4 * math.pow(nobs / 100, 2 / 9))
+def _clustered(scores: Scores, kind: str | None, cluster: Any) -> Covariance:
+    clustering = Clustering.of(scores.rows, cluster)
+    nesting_of = partial(_nesting, scores, clustering, cluster)
+    if kind in ("CR2", "CR3") and len(clustering.ways) > 1:
+        raise BetahatError(f'{kind} takes one cluster column. For two, use "CR1", or "a:b" for their combinations.')
+    may_adjust = kind != "CR1" and len(clustering.ways) == 1 and not scores.no_leverage
+    sums = None
+    if not may_adjust or (kind is None and not 0 < clustering.known_count <= FEW_CLUSTERS):
+        sums = cluster_sums(scores, clustering)
+        may_adjust = may_adjust and sums[0].shape[0] <= FEW_CLUSTERS
+    if may_adjust:
+        sizes = clustering.sizes()
+        nested = nesting_of(enough_clusters(len(sizes))).eliminated[0] if scores.is_sparse else np.zeros(0, bool)
+        leverages = Leverages.of(scores, sizes, nested)
+        if kind is not None or (leverages.values <= MOST_VALUES / 4 and leverages.work <= _MOST_DEFAULT_WORK):
+            return leverage_adjusted(scores, kind or "CR2", clustering, leverages)
+    sums = sums or cluster_sums(scores, clustering)
+    return cr1(scores, clustering, sums, nesting_of(min(part.shape[0] for part in sums)))
 
 
-def _heteroskedastic(scores: Scores, kind: str) -> Covariance:
-    rotation, rank, nobs = scores.rotation, scores.rank, scores.nobs
-    form = None if rotation else QuadraticForm(scores.outer)
-
-    def products(block: Block) -> tuple[Any, list[Any]]:
-        """The Gram matrix of the scores, and that of any rows of leverage 1 in orthonormal coordinates."""
-        x: Any
-        x, multipliers, weights = (rotation.of(block.x), *scores.scaled(block)) if rotation else scores.parts(block)
-        squares = multipliers * multipliers if block.freq is None else multipliers * multipliers / block.freq
-        if kind in ("HC0", "HC1"):
-            return x.gram(squares), []
-        leverage, unknown = x.squares() if rotation else x.quadratic(form), []
-        if weights is not None:
-            leverage *= weights if block.freq is None else weights / block.freq
-        if leverage.max(initial=0) >= 1 - LEVERAGE_ONE:
-            rows = np.flatnonzero(leverage >= 1 - LEVERAGE_ONE)
-            alone = rotation.of(block.x.take(rows)) if rotation else DenseMatrix(x.take(rows).times(scores.outer))
-            unknown = [alone.gram(np.ones(len(rows)) if weights is None else weights[rows])]
-        squares /= leverage_divisor(kind, leverage, nobs / max(rank, 1))
-        return x.gram(squares), unknown
-
-    def merge(a: tuple[Any, list[Any]], b: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
-        return a[0] + b[0], [a[1][0] + b[1][0]] if a[1] and b[1] else a[1] or b[1]
-
-    gram, unknown = scores.rows.reduce(products, merge)
-    meat = gram if rotation else scores.meat(resolved(gram))
-    if kind == "HC1":
-        meat = meat * (nobs / max(nobs - rank, 1))
-    return Covariance(scores.scale, scores.classical.df, kind, meat, unknown[0] if unknown else None)
+def _without_single_clusters(scores: Scores, covariance: Covariance, cluster: Any, sums: Any) -> Covariance:
+    """The covariance with no variance for what one of these clusters alone determines."""
+    if scores.design is None:
+        return covariance
+    clustering = Clustering.of(scores.rows, cluster)
+    nested = _nesting(scores, clustering, cluster, scores.nobs + 1).eliminated[0]
+    unknown = single_cluster_directions(scores, clustering, 0, sums, nested)
+    return replace(covariance, unknown=unknown, clusters=sums.shape[0])
 
 
-@dataclass(frozen=True)
-class _Run:
-    """Consecutive rows' Bartlett-weighted products, with the scores at both ends that later merges need."""
-
-    products: Array
-    head: Array
-    tail: Array
-    lags: int
-
-    @staticmethod
-    def products_of(rows: Array, lags: int) -> Array:
-        """Bartlett's weights are the overlap of two windows, so all lags together cost one Gram matrix."""
-        size = rows.shape[1]
-        running = np.zeros((len(rows), size + 2 * lags + 1))
-        np.cumsum(rows, axis=1, out=running[:, lags + 1 : lags + 1 + size])
-        running[:, lags + 1 + size :] = running[:, lags + size, None]
-        return cross_product(running[:, lags + 1 :] - running[:, : -lags - 1]) / (lags + 1)
-
-    @staticmethod
-    def of(rows: Array, lags: int) -> _Run:
-        return _Run(_Run.products_of(rows, lags), rows[:, :lags].copy(), _last(rows, lags).copy(), lags)
-
-    def __add__(self, other: _Run) -> _Run:
-        lags = self.lags
-        seam = np.hstack([self.tail, other.head])
-        across = self.products_of(seam, lags) - self.products_of(self.tail, lags) - self.products_of(other.head, lags)
-        head, tail = np.hstack([self.head, other.head]), np.hstack([self.tail, other.tail])
-        return _Run(self.products + other.products + across, head[:, :lags], _last(tail, lags), lags)
+def _over_time(scores: Scores, request: Request) -> Covariance:
+    time = serial.time_index(scores.rows) if request.time is None else request.time
+    if time is None and request.kind == "EWC":
+        raise BetahatError('"EWC" needs time=, a column of dates or numbers.')
+    if time is None and request.group is None:
+        return in_row_order(scores, request.lags)
+    series = serial.Series.of(scores, time, request.group)
+    pooled = request.group is None and len(series.times) < scores.rows.count
+    if request.kind == "EWC":
+        covariance = serial.cosine(scores, series)
+    else:
+        covariance = serial.bartlett(scores, series, request.lags, pooled)
+    return _without_single_clusters(scores, covariance, time, series.sums) if pooled else covariance
 
 
-def _last(rows: Array, count: int) -> Array:
-    return rows[:, max(rows.shape[1] - count, 0) :]
-
-
-def _newey_west(scores: Scores, lags: int | None) -> Covariance:
-    chosen = default_lags(scores.nobs) if lags is None else lags
-    if not isinstance(chosen, numbers.Integral) or not 0 <= chosen < scores.nobs:
-        raise BetahatError(f"lags={chosen!r} must be a whole number from 0 to {scores.nobs - 1}.")
-
-    def run(block: Block) -> _Run:
-        if block.freq is not None:
-            raise BetahatError("Rows with frequencies have no order in time. Repeat the rows, or use another kind.")
-        x, multipliers, _ = scores.parts(block)
-        return _Run.of(x.dense() * multipliers, int(chosen))
-
-    meat = scores.meat(scores.rows.reduce(run, least=4 * int(chosen)).products)
-    return Covariance(scores.scale, scores.classical.df, f"Newey-West, {chosen} lags", meat)
+def _design_based(scores: Scores, request: Request) -> Covariance:
+    if request.cluster is None and request.strata is None:
+        return survey.independent_rows(scores)
+    units = None if request.cluster is None else Clustering.of(scores.rows, request.cluster)
+    strata = None
+    if request.strata is not None:
+        strata = Clustering.of(units.rows if units else scores.rows, request.strata, "strata")
+    if units is not None and len(units.ways) > 1 and strata is None:
+        return _clustered(scores, "CR1", request.cluster)
+    if any(way is not None and len(way.ways) > 1 for way in (units, strata)):
+        raise BetahatError(
+            'A survey has one column of first-stage units and one of strata. For combinations write "a:b".'
+        )
+    covariance, sums = survey.stratified(scores, units, strata)
+    if units is None:
+        return covariance
+    # Units may be numbered anew in each stratum.
+    within = (
+        units
+        if strata is None
+        else replace(units, rows=strata.rows, ways=[(*strata.ways[0], *units.ways[0])], known_count=0)
+    )
+    return _without_single_clusters(scores, covariance, within, sums)

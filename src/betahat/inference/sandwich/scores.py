@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from betahat.arrays import Array
+from betahat.design.design import Design
 from betahat.inference.covariance import Covariance
 from betahat.linalg.bordered import Bordered, Operator, Symmetric, check_dense, to_dense
 from betahat.linalg.cholesky import MILD_GROWTH
@@ -18,6 +19,22 @@ from betahat.linalg.rows import Block, Rows
 
 LEVERAGE_ONE = 1e-10
 """A leverage within this of 1 is 1."""
+BATCH_VALUES = 2**20
+"""About how many numbers a batch of work holds: 8 MB."""
+
+
+def slices(count: int, width: int, values: int = BATCH_VALUES) -> list[slice]:
+    """Cut `count` items of `width` numbers each into batches of about `values` numbers."""
+    step = max(values // max(width, 1), 1)
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+@dataclass(frozen=True)
+class FactorTerm:
+    """A term that holds only factors: its number of cells, and what gives the cell of each row of a block."""
+
+    cells: int
+    codes: Callable[[Block], Array]
 
 
 @dataclass(frozen=True)
@@ -36,10 +53,32 @@ class Scores:
     """Why the model has no leverage, if so."""
     inverse_jacobian: Array | None = None
     """Where the bread is not root root': the inverse derivative of the scores, in the coordinates of `root`."""
+    design: Design | None = None
+    """The model's design, where it has a formula. `robust()` fills it in."""
+    absorbed: int = 0
+    """The number of parameters that were projected out of the rows, and so have no column in `root`."""
+    absorbed_terms: Sequence[FactorTerm] = ()
+    """The factors behind those parameters."""
 
     @property
     def rank(self) -> int:
+        """The number of orthonormal coordinates."""
         return int(self.root.shape[1])
+
+    @property
+    def parameters(self) -> int:
+        """The r in n - r."""
+        return self.rank + self.absorbed
+
+    @property
+    def dense_rank(self) -> int:
+        """The number of coordinates outside a large factor."""
+        return self.rank - len(Bordered.of(self.root).rows)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether sums of scores are kept sparse, as they can be beside a large factor."""
+        return isinstance(self.root, Bordered) and self.inverse_jacobian is None
 
     @property
     def scale(self) -> float:
@@ -53,6 +92,7 @@ class Scores:
         return np.eye(self.rank) if self.growth > MILD_GROWTH else to_dense(self.root)
 
     def parts(self, block: Block) -> tuple[Matrix, Array, Array | None]:
+        """A block's design, rotated if it is ill-conditioned, with `scaled`."""
         x = DenseMatrix(block.x.times(self.root)) if self.growth > MILD_GROWTH else block.x
         return x, *self.scaled(block)
 
@@ -72,5 +112,6 @@ class Scores:
         return Rotation.by(root) if cheaper else None
 
     def meat(self, gram: Symmetric) -> Array:
+        """A Gram matrix of the matrices from `parts`, as the meat of a `Covariance`."""
         meat: Array = self.outer.T @ gram @ self.outer
         return meat if self.inverse_jacobian is None else self.inverse_jacobian @ meat @ self.inverse_jacobian.T

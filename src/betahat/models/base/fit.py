@@ -18,7 +18,8 @@ from betahat.inference.functions import Columns, LinearFunctions, estimate_colum
 from betahat.inference.hypothesis import read_hypothesis
 from betahat.inference.multiplicity.adjust import Family
 from betahat.inference.region import ConfidenceRegion, confidence_region
-from betahat.inference.sandwich.robust import robust_covariance
+from betahat.inference.sandwich.robust import Request, robust_covariance
+from betahat.inference.sandwich.single_cluster import describe_single_clusters
 from betahat.inference.scales import RATIO_NOTE, Scales, require_ratio
 from betahat.inference.statements import Statements, read_statements
 from betahat.inference.tables import effects_title, function_table
@@ -65,6 +66,8 @@ class Fit(Summarised):
     """The residual degrees of freedom: `nobs` less `rank`."""
     notes: tuple[str, ...] = ()
     """Remarks on how the fit came about, which its summary prints."""
+    has_sampling_weights: bool = False
+    """Whether the weights are a survey's, which say how many people each row stands for and nothing of its variance."""
 
     if not TYPE_CHECKING:
 
@@ -101,6 +104,7 @@ class Fit(Summarised):
             level,
             alternative,
             norms=estimates.user.spreads,
+            asked=False,
         )
 
     @property
@@ -112,7 +116,7 @@ class Fit(Summarised):
     def se(self) -> pd.Series[float]:
         """The coefficients' standard errors, under the fit's covariance."""
         user = self.estimates.user
-        se = standard_errors(self.estimates.covariance, self.coef_array(), user.root, user.spreads)
+        se = standard_errors(self.estimates.covariance, self.coef_array(), user.root, user.spreads, asked=False)
         return series(se, self.coef_index, "se", copy=False)
 
     @property
@@ -252,14 +256,49 @@ class Fit(Summarised):
         self.require_inference("A confidence region")
         return confidence_region(self.estimates, self.statements(what), level)
 
-    def robust(self, kind: str | None = None, cluster: Any = None, lags: int | None = None) -> Self:
-        """The same fit with a sandwich covariance: "HC0" to "HC4", "CR1" to "CR3" with `cluster`, or "HAC"."""
+    def robust(
+        self,
+        kind: str | None = None,
+        cluster: Any = None,
+        lags: int | None = None,
+        *,
+        time: Any = None,
+        group: Any = None,
+        strata: Any = None,
+    ) -> Self:
+        """The same fit with a sandwich covariance, which its tables, tests, means and intervals then use.
+
+        Parameters
+        ----------
+        kind
+            "HC0" to "HC4", "CR1" to "CR3", "HAC", "EWC" or "survey", each as in the textbook. By default it is one
+            whose tests hold their level: HC3 with Satterthwaite's df; with `cluster`, CR2 for up to 100 clusters and
+            else CR1; with `time`, the equal-weighted cosine estimator; and after `sampling_weights`, the survey's.
+        cluster
+            A column's name, "a:b" for the combinations of two, or an array. A list of two clusters in both ways.
+        lags
+            For HAC: the greatest distance in time at which errors count as correlated.
+        time
+            A column of numbers or dates. Dates count in the series' own period. HAC by default uses a frame's time
+            index, and else the rows' order.
+        group
+            Independent series within the data. Without it, the rows of one time are summed (Driscoll and Kraay).
+        strata
+            A survey's strata. `cluster` then names its sampling units.
+
+        Examples
+        --------
+        >>> fit = bh.lm("body_mass_g ~ flipper_length_mm + sex", "examples/penguins.csv")
+        >>> fit.robust(cluster="island:year").covariance_kind
+        'CR2, 9 clusters by island:year'
+        """
         self.require_inference("A robust covariance")
         if not isinstance(self, HasScores):
             self.refuse("robust()", "estimating equations")
-        covariance = robust_covariance(self.scores, kind, cluster, lags)
-        user = self.estimates.user
-        standard_errors(covariance, self.coef_array(), user.root, user.spreads)  # for its warning
+        request, user = Request(kind, cluster, lags, time, group, strata), self.estimates.user
+        design = getattr(self, "design", None)
+        covariance = robust_covariance(self.scores, request, user.root, design, self.has_sampling_weights)
+        standard_errors(covariance, self.coef_array(), user.root, user.spreads, asked=False)  # for its warning
         return replace(self, estimates=self.estimates.with_covariance(covariance))
 
     def bootstrap(
@@ -316,7 +355,8 @@ class Fit(Summarised):
         facts += covariance_facts(self.covariance_kind)
         folds = large_terms(self.term_columns())
         grid = estimate_grid("term", names, self.coef_columns(level), level, folds) if names else None
-        return Summary(title, facts, grid, described.statistics, [*described.notes, *self.notes])
+        notes = [*described.notes, *describe_single_clusters(self.estimates), *self.notes]
+        return Summary(title, facts, grid, described.statistics, notes)
 
 
 def _default_sandwich(fit: Fit, cluster: Any) -> Covariance:

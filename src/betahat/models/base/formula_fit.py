@@ -138,7 +138,8 @@ class FormulaFit(Fit):
         if interval == "prediction":
             error, source = self.new_error(source, weights)
         back = self._prediction_scale(scale, interval == "prediction")
-        return Predictor(self.design.schema, self.estimates, level if interval else None, error, back), source
+        predictor = Predictor(self.design.schema, self.estimates, level if interval else None, error, back)
+        return predictor.prepared(self.design.count if source is None else getattr(source, "size", np.inf)), source
 
     def predict(
         self,

@@ -93,9 +93,19 @@ class Fits(Summarised, Mapping[Any, Fit]):
             raise errors[0]
         return found
 
-    def robust(self, kind: str | None = None, cluster: str | None = None, lags: int | None = None) -> Fits:
-        """Each fit with a sandwich covariance."""
-        return Fits(self._keys, partial(_made, self._each(lambda fit: fit.robust(kind, cluster, lags))), self._title)
+    def robust(
+        self,
+        kind: str | None = None,
+        cluster: str | None = None,
+        lags: int | None = None,
+        *,
+        time: str | None = None,
+        group: str | None = None,
+        strata: str | None = None,
+    ) -> Fits:
+        """Each fit with a sandwich covariance. The options are those of a single fit's `robust`, by column name."""
+        fits = self._each(lambda fit: fit.robust(kind, cluster, lags, time=time, group=group, strata=strata))
+        return Fits(self._keys, partial(_made, fits), self._title)
 
     def _stacked(self, columns: Callable[[Any], Columns]) -> tuple[tuple[str, ...], Columns]:
         """The single fits' names, and their columns end to end."""

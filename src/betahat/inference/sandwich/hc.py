@@ -1,0 +1,56 @@
+"""HC0 to HC4: sandwich covariances for independent rows of unequal variance."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.inference.covariance import Covariance, joined_unknowns
+from betahat.inference.sandwich.scores import LEVERAGE_ONE, Scores
+from betahat.linalg.matrices import DenseMatrix, QuadraticForm, resolved
+from betahat.linalg.rows import Block
+
+
+def leverage_divisor(kind: str, leverage: Array, rows_per_column: float) -> Array:
+    """What HC2, HC3 or HC4 divides a squared residual by; infinite at leverage 1."""
+    rest = 1 - leverage
+    if rest.min(initial=1) <= LEVERAGE_ONE:
+        rest[rest <= LEVERAGE_ONE] = np.inf
+    if kind == "HC4":
+        return np.asarray(rest ** np.minimum(4, rows_per_column * leverage))
+    return rest if kind == "HC2" else rest * rest
+
+
+def heteroskedastic(scores: Scores, kind: str, extra: Sequence[str] = ()) -> Covariance:
+    """White's (1980) covariance, or one of its corrections. `extra` names any columns that the scores read."""
+    rotation, rank, nobs = scores.rotation, scores.rank, scores.nobs
+    form = None if rotation else QuadraticForm(scores.outer)
+
+    def products(block: Block) -> tuple[Any, list[Any]]:
+        """The Gram matrix of the scores, and that of any rows of leverage 1 in orthonormal coordinates."""
+        x: Any
+        x, multipliers, weights = (rotation.of(block.x), *scores.scaled(block)) if rotation else scores.parts(block)
+        squares = multipliers * multipliers if block.freq is None else multipliers * multipliers / block.freq
+        if kind in ("HC0", "HC1"):
+            return x.gram(squares), []
+        leverage, unknown = x.squares() if rotation else x.quadratic(form), []
+        if weights is not None:
+            leverage *= weights if block.freq is None else weights / block.freq
+        if leverage.max(initial=0) >= 1 - LEVERAGE_ONE:
+            rows = np.flatnonzero(leverage >= 1 - LEVERAGE_ONE)
+            alone = rotation.of(block.x.take(rows)) if rotation else DenseMatrix(x.take(rows).times(scores.outer))
+            unknown = [alone.gram(np.ones(len(rows)) if weights is None else weights[rows])]
+        squares /= leverage_divisor(kind, leverage, nobs / max(rank, 1))
+        return x.gram(squares), unknown
+
+    def merge(a: tuple[Any, list[Any]], b: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+        return a[0] + b[0], [a[1][0] + b[1][0]] if a[1] and b[1] else a[1] or b[1]
+
+    gram, unknown = scores.rows.reduce(products, merge, extra=extra)
+    meat = gram if rotation else scores.meat(resolved(gram))
+    if kind == "HC1":
+        meat = meat * (nobs / max(nobs - scores.parameters, 1))
+    return Covariance(scores.scale, scores.classical.df, kind, meat, joined_unknowns(unknown))

@@ -1,0 +1,254 @@
+"""Satterthwaite's degrees of freedom of the HC3 variance, under independent errors of equal variance.
+
+A function with loadings a has the HC3 variance Σ λ_i e_i², where λ_i = (a'q_i)² / (1 - h_i)², q_i is a row in
+orthonormal coordinates and h_i its leverage. The mean of that is Σ λ_i (1 - h_i), and half its variance is
+
+    Ψ(λ) = Σ_ij λ_i λ_j M_ij² = Σ λ_i² (1 - 2 h_i) + ‖Σ λ_i q_i q_i'‖²,
+
+so nothing of size n x n is needed. The last term costs a Gram matrix for each function. Ψ(λ) is at most
+Σ λ_i² (1 - h_i), and exceeds Σ λ_i² (1 - h_i)², so that bound serves where the difference cannot matter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array, row_norms
+from betahat.inference.covariance import DfRule, StructuredDfRule, unit_rows
+from betahat.inference.df import hotelling
+from betahat.inference.sandwich.quartic import Quartic, htz, quartic_sums, satterthwaite_df, standardising
+from betahat.inference.sandwich.scores import BATCH_VALUES, LEVERAGE_ONE, Scores, slices
+from betahat.linalg.bordered import Bordered, Operator, Symmetric
+from betahat.linalg.grouping import grouped_sums
+from betahat.linalg.panels import take_rows, unit_forms
+from betahat.linalg.products import cross_product
+from betahat.linalg.rotation import RotatedRows, Rotation
+from betahat.linalg.rows import Block, HeldRows, Rows
+from betahat.runtime.threads import add
+
+_NEGLIGIBLE = 1e-6
+"""An error in 1 / df below this moves a t quantile by about as little."""
+
+# Amounts of arithmetic, in multiplications.
+_CHEAP = 1e9
+_AFFORDABLE = 2e10
+_FEW_ROWS = 64
+_MOST_QUARTIC_RANK = 30
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Some rows in orthonormal coordinates, each for one of its `copies`."""
+
+    dense: Array
+    rotated: RotatedRows | None
+    """Beside a large factor: the same with each row's eliminated coordinate."""
+    copies: Array
+    leverage: Array
+    inflation: Array
+    """1 / (1 - h), and 0 at leverage 1."""
+
+    @staticmethod
+    def of(scores: Scores, rotation: Rotation | None, block: Block) -> _Rows:
+        rotated = rotation.of(block.x) if rotation else None
+        values, weights = rotated.values if rotated else block.x.times(scores.root), scores.of_block(block)[1]
+        copies = np.ones(block.size) if block.freq is None else block.freq
+        if weights is not None:
+            values *= np.sqrt(weights / copies)
+        leverage = np.einsum("ij,ij->j", values, values)
+        inflation = 1 / np.where(leverage < 1 - LEVERAGE_ONE, 1 - leverage, np.inf)
+        return _Rows(values[1:] if rotated else values, rotated, copies, leverage, inflation)
+
+    def adjusted(self, directions: Array) -> Array:
+        """a'q / (1 - h) for each direction a and each row."""
+        if self.rotated is None:
+            along = directions @ self.dense
+        else:
+            root = self.rotated.root
+            along = directions[:, root.rest] @ self.dense
+            along += directions[:, root.columns[self.rotated.places]] * self.rotated.values[0]
+        along *= self.inflation
+        return np.asarray(along)
+
+    def gram_entries(self, weights: Array) -> Array:
+        """For each row of `weights`, numbers whose squares add up to those of Σ w q q'."""
+        width, size = self.dense.shape
+        entries = np.empty((len(weights), width, width))
+        for part in slices(len(weights), width * size):
+            entries[part] = (weights[part, None] * self.dense) @ self.dense.T
+        if self.rotated is None:
+            return entries.reshape(len(weights), -1)
+        rotated, count = self.rotated, len(self.rotated.root.columns)
+        values = np.vstack([rotated.values[:1], np.sqrt(2) * self.dense]) * rotated.values[0]
+        by_level = [grouped_sums(rotated.places, count, weights, row) for row in values]
+        return np.hstack([entries.reshape(len(weights), -1), *by_level])
+
+
+@dataclass(frozen=True)
+class HC3Df(StructuredDfRule):
+    """The rule that passes over the rows of the data."""
+
+    scores: Callable[[], Scores]
+    held: Rows | None = None
+    """The same rows in memory, for use within another pass."""
+
+    def _reduce(self, scores: Scores, task: Callable[[_Rows], Any], height: int) -> Any:
+        """The sum of `task` over batches of rows, which may hold `height` numbers for each."""
+        rotation = Rotation.by(scores.root)
+
+        def batches(block: Block) -> Iterator[Any]:
+            parts = slices(block.size, height + scores.dense_rank, BATCH_VALUES // 4)
+            for some in map(block.take, parts) if len(parts) > 1 else [block]:
+                yield task(_Rows.of(scores, rotation, some))
+
+        return (self.held or scores.rows).reduce(lambda block: reduce(add, batches(block)))
+
+    @staticmethod
+    def _work(scores: Scores, count: float) -> float:
+        """Of the exact Ψ for `count` functions."""
+        width = scores.dense_rank
+        return scores.rows.count * count * (width + 1) * (width + (10 if width == scores.rank else 100))
+
+    def _psi(self, scores: Scores, weights: Callable[[_Rows, slice], Array], count: int) -> tuple[Array, Array]:
+        """The mean and Ψ for `count` rows of λ, some of which `weights` gives."""
+        means, psis = [], []
+        for part in slices(count, (scores.dense_rank + 1) * scores.rank, 2 * BATCH_VALUES):
+
+            def sums(rows: _Rows, part: slice = part) -> tuple[Array, ...]:
+                own = weights(rows, part)
+                counted = own * rows.copies
+                return (
+                    counted @ (1 - rows.leverage),
+                    (counted * own) @ (1 - 2 * rows.leverage),
+                    rows.gram_entries(counted),
+                )
+
+            mean, diagonal, entries = self._reduce(scores, sums, part.stop - part.start)
+            means.append(mean)
+            psis.append(diagonal + np.einsum("ij,ij->i", entries, entries))
+        return np.concatenate(means), np.concatenate(psis)
+
+    def _exact(self, scores: Scores, directions: Array) -> Array:
+        moments = self._psi(scores, lambda rows, part: np.square(rows.adjusted(directions[part])), len(directions))
+        return satterthwaite_df(*moments)
+
+    def _of_directions(self, scores: Scores, directions: Array) -> Array:
+        if self.held or self._work(scores, len(directions)) <= _CHEAP:
+            return self._exact(scores, directions)
+
+        def sums(rows: _Rows) -> tuple[Array, Array]:
+            own, rest = np.square(rows.adjusted(directions)), 1 - rows.leverage
+            mean = own @ (rows.copies * rest)
+            return mean, np.square(own, out=own) @ np.column_stack([rows.copies * rest, rows.copies * rest * rest])
+
+        mean, bounds = self._reduce(scores, sums, len(directions))
+        dfs = satterthwaite_df(mean, bounds[:, 0])
+        doubt = 1 / dfs - 1 / satterthwaite_df(mean, bounds[:, 1])
+        doubtful = np.argsort(-doubt)[: np.count_nonzero(doubt > _NEGLIGIBLE)]
+        if len(doubtful := doubtful[: int(_AFFORDABLE / self._work(scores, 1))]):
+            dfs[doubtful] = self._exact(scores, directions[doubtful])
+        return dfs
+
+    def of_loadings(self, loadings: Operator) -> Array:
+        scores, blocks = self.scores(), Bordered.of(loadings)
+        dfs, rows = np.full(len(loadings), np.nan), np.arange(len(loadings))
+        is_cheap = self._work(scores, len(rows)) <= _CHEAP and len(rows) * scores.rank <= 4 * BATCH_VALUES
+        if not (self.held or is_cheap):
+            rows = np.delete(rows, blocks.rows)
+            # Passes for so many functions would cost far more than the fit did.
+            if len(rows) > 4 * scores.dense_rank and scores.rows.count * len(rows) * scores.dense_rank > _AFFORDABLE:
+                rows = rows[:0]
+            if len(rows) < len(loadings):
+                dfs = self._rough(scores).of_loadings(loadings)
+        for part in slices(len(rows), scores.rank, 8 * BATCH_VALUES):
+            directions = take_rows(loadings, rows[part])
+            dfs[rows[part]] = self._of_directions(scores, unit_rows(directions, row_norms(directions)))
+        return dfs
+
+    def joint(self, directions: Array) -> tuple[float, float]:
+        scores, count = self.scores(), len(directions)
+
+        def expected(rows: _Rows) -> Array:
+            return cross_product(rows.adjusted(directions), rows.copies * np.maximum(1 - rows.leverage, 0))
+
+        standard = standardising(self._reduce(scores, expected, count)) @ directions
+        first, second = np.triu_indices(count)
+        if self._work(scores, len(first)) > _CHEAP:
+
+            def bound(rows: _Rows) -> float:
+                lengths = np.square(rows.adjusted(standard)).sum(axis=0)
+                return 2 * float(np.square(lengths) @ (rows.copies * (1 - rows.leverage)))
+
+            return htz(count, self._reduce(scores, bound, count))
+
+        def products(rows: _Rows, part: slice) -> Array:
+            adjusted = rows.adjusted(standard)
+            return np.asarray(adjusted[first[part]] * adjusted[second[part]])
+
+        # With c the adjusted rows, Var d[s, t] = 2 Ψ(c_s c_t), and each pair s < t stands for two.
+        return htz(count, float(self._psi(scores, products, len(first))[1] @ np.where(first == second, 2, 4)))
+
+    def for_rows(self, count: float) -> DfRule:
+        scores = self.scores()
+        size, rank = scores.rows.count, scores.rank
+        if size * scores.dense_rank <= BATCH_VALUES and self._work(scores, count) <= _CHEAP:
+            return replace(self, held=HeldRows(scores.rows.reduce(lambda block: [block])))
+        if count <= _FEW_ROWS:
+            return self
+        if scores.dense_rank < rank or rank > _MOST_QUARTIC_RANK or size * rank**4 > _AFFORDABLE / 2:
+            return self._rough(scores)
+
+        def sums(rows: _Rows) -> tuple[Array, Array, Array]:
+            outer = rows.dense.T[:, :, None] * (rows.dense * rows.inflation).T[:, None]
+            return quartic_sums(outer, outer, rows.copies)
+
+        return Quartic.of_sums(*self._reduce(scores, sums, rank * rank))
+
+    def _rough(self, scores: Scores) -> RoughDf:
+        def sums(rows: _Rows) -> tuple[Any, ...]:
+            counted, levels = rows.copies * rows.inflation, np.zeros(scores.rank)
+            cubed = counted * np.square(rows.inflation)
+            spread = cross_product(rows.dense, cubed * np.einsum("ij,ij->j", rows.dense, rows.dense))
+            if (rotated := rows.rotated) is None:
+                return cross_product(rows.dense, counted), spread, levels
+            columns = rotated.root.columns
+            levels[columns] = np.bincount(rotated.places, cubed * np.square(np.square(rotated.values[0])), len(columns))
+            return rotated.gram(counted), spread, levels
+
+        places = np.arange(scores.rank) if scores.dense_rank == scores.rank else Bordered.of(scores.root).rest
+        mean, spread, levels = self._reduce(scores, sums, 0)
+        return RoughDf(mean, spread, levels, places)
+
+
+@dataclass(frozen=True)
+class RoughDf(StructuredDfRule):
+    """An approximation for very many functions, such as a large factor's levels or the predictions of many rows.
+
+    It bounds Ψ as above, and bounds (a'q_i)² by the leverage, apart for a row's own level and for the other columns.
+    So it is exact for the mean of a cell, and otherwise errs low.
+    """
+
+    mean: Symmetric
+    spread: Array
+    """Σ h q q' / (1 - h)³ over the coordinates `places`."""
+    levels: Array
+    """Σ q⁴ / (1 - h)³ for each eliminated coordinate, and 0 for the others."""
+    places: Array
+
+    def of_loadings(self, loadings: Operator) -> Array:
+        blocks, norms = Bordered.of(loadings), row_norms(loadings)
+        others, own = unit_rows(blocks.take_columns(self.places), norms), np.flatnonzero(self.levels[blocks.rest])
+        psi = np.vecdot(others, others) * np.vecdot(others @ self.spread, others)
+        psi += unit_rows(blocks.panel[:, own], norms) ** 4 @ self.levels[blocks.rest[own]]
+        psi[blocks.rows] += (
+            unit_rows(blocks.values[:, None], norms[blocks.rows])[:, 0] ** 4 * self.levels[blocks.columns]
+        )
+        return satterthwaite_df(unit_forms(loadings, norms, self.mean), psi)
+
+    def joint(self, directions: Array) -> tuple[float, float]:
+        return hotelling(float(self.of(directions).min()), len(directions))
