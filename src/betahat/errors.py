@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import pairwise
 from types import FrameType
 from typing import Any
 
@@ -87,15 +89,43 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     return ", ".join(words[:most]) + rest
 
 
+def interaction_key(name: str) -> tuple[str, ...]:
+    """The same for `a:b` and `b:a`: a name's parts between colons outside brackets, sorted."""
+    cuts, depth = [-1], 0
+    for match in re.finditer(r"[(\[:)\]]", name):
+        depth += (match[0] in "([") - (match[0] in ")]")
+        if match[0] == ":" and not depth:
+            cuts.append(match.start())
+    return tuple(sorted(name[start + 1 : end].strip() for start, end in pairwise([*cuts, len(name)])))
+
+
+def known_name(word: str, known: Collection[str]) -> str | None:
+    """`word` if it is known, or else the known interaction that has its parts in another order."""
+    if word in known or ":" not in word:
+        return word if word in known else None
+    key = interaction_key(word)
+    return next((name for name in known if ":" in name and interaction_key(name) == key), None)
+
+
 def suggestion(word: str, known: Collection[str]) -> str:
-    """A sentence that offers the known name nearest to `word`, or else lists them."""
+    """A sentence that offers the known name that `word` may be a slip for, or else lists the names.
+
+    Another number or another level, as x2 for x3 or g[T.b] for g[T.a], is a different thing and not a slip.
+    """
     import difflib
 
+    def outline(name: str) -> str:
+        return re.sub(r"\[.*?\]", "[]", re.sub(r"-?\d[\d.]*", "0", name))
+
     folded = {name.casefold(): name for name in known}
+    if same := folded.get(word.casefold()) or known_name(word, known):
+        return f"Did you mean {same!r}?"
     close = difflib.get_close_matches(word.casefold()[:100], folded, n=1)
-    if close:
+    if close and outline(close[0]) != (own := outline(word.casefold())):
         return f"Did you mean {folded[close[0]]!r}?"
-    return f"Choose from: {listing(known, 12)}." if folded else "There are none to choose from."
+    alike = [name for name in known if outline(name.casefold()) == own] if close else known
+    reference = " A reference level has no coefficient." if close and "[T." in word else ""
+    return f"Choose from: {listing(alike, 12)}.{reference}" if folded else "There are none to choose from."
 
 
 def check_choice(option: str, value: object, choices: Collection[object]) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.errors import FormulaError, suggestion
+from betahat.errors import FormulaError, interaction_key, suggestion
 from betahat.formula.evaluate import CONSTANTS, Evaluator
 from betahat.formula.functions import FUNCTIONS, Dual
 from betahat.formula.syntax import NAME_CHARACTER, Node, Parser, Token, pointed_error, read_token
@@ -22,6 +22,7 @@ from betahat.inference.monotone import Monotone, as_monotone
 
 _CONTINUES_NAME = re.compile(rf"{NAME_CHARACTER}|[(\[:]")
 _NAME_LIKE = re.compile(rf"(?:{NAME_CHARACTER}|:|\[[^\]]*\]|\([^)]*\))+")
+_BRACKET_OR_OPERATOR = re.compile(r"[-+*/^=<>,()\[\]]")
 _NUMBER_LIKE = re.compile(r"(?![eE])[\d.eE+-]*\d\.?|\s*")
 _FACTOR_CALL = re.compile(rf"(?<!{NAME_CHARACTER})(?:C|factor|as\.factor)\(({NAME_CHARACTER}+)(?:,.*?)?\)(?=[\[:]|$)")
 # What a coefficient's name adds to a variable's. The last look-ahead lets a level itself hold "]:".
@@ -69,6 +70,8 @@ class _Spellings:
             if spelling != name and uses[spelling] == 1:
                 self.exact[spelling] = name
         self.exact_lengths, self.loose_lengths = set(map(len, self.exact)), set(map(len, self.loose))
+        self.reordered = {interaction_key(_loosely(text)): name for text, name in self.exact.items() if ":" in text}
+        """The interactions, by a key that ignores the order of their parts."""
 
 
 _spellings = lru_cache(maxsize=32)(_Spellings)
@@ -76,6 +79,16 @@ _spellings = lru_cache(maxsize=32)(_Spellings)
 
 def _loosely(text: str) -> str:
     return re.sub(r"[\s`]", "", text).replace("**", "^").replace("'", '"')
+
+
+def _end_of_name(source: str, start: int) -> int:
+    """Where a name with its calls, levels and colons ends: at the first operator outside its brackets."""
+    depth = 0
+    for match in _BRACKET_OR_OPERATOR.finditer(source, start):
+        if not depth and (match[0] not in "([" or match.start() == start):
+            return start + len(source[start : match.start()].rstrip())
+        depth += (match[0] in "([") - (match[0] in ")]")
+    return len(source.rstrip())
 
 
 class _Written(NamedTuple):
@@ -107,6 +120,10 @@ class _CoefficientParser(Parser):
             text = self._loose_text[first : first + length]
             if first + length <= len(self._ends) and text in spellings.loose:
                 yield self._ends[first + length - 1], spellings.loose[text]
+        if spellings.reordered:
+            end = _end_of_name(self.source, position)
+            if name := spellings.reordered.get(interaction_key(_loosely(self.source[position:end]))):
+                yield end, name
 
     def _read(self, position: int) -> Token:
         source = self.source

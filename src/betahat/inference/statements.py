@@ -10,7 +10,7 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.data.convert import is_instance
-from betahat.errors import FormulaError, listing, suggestion
+from betahat.errors import FormulaError, known_name, listing, suggestion
 from betahat.inference.relations import Relation, read_relations
 
 
@@ -126,9 +126,9 @@ def by_name(values: Any, names: Sequence[str], what: str) -> Array:
         columns = {name: finite_numbers(column, what) for name, column in values.items()}
         array = np.zeros((*next(iter(columns.values()), np.zeros(())).shape, len(names)))
         for name, column in columns.items():
-            if name not in places:
+            if (found := name if name in places else known_name(str(name), places)) is None:
                 raise FormulaError(f"There is no coefficient {name!r}. {suggestion(str(name), names)}")
-            array[..., places[name]] = column
+            array[..., places[found]] = column
     else:
         try:
             array = np.array(values, np.float64)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from betahat.arrays import Array, label_index, row_norms
-from betahat.errors import BetahatError, suggestion
+from betahat.errors import BetahatError, known_name, suggestion
 from betahat.linalg.panels import take_rows
 
 if TYPE_CHECKING:
@@ -84,6 +84,7 @@ class Diagnostics(ABC):
         usable = [name for name, is_free in zip(estimates.names, free, strict=True) if is_free and name != "Intercept"]
         if not usable:
             raise BetahatError("No coefficient besides the intercept is estimable on its own. Use plot() instead.")
+        column = None if column is None else known_name(str(column), usable) or column
         if column is not None and column not in usable:
             raise BetahatError(f"There is no estimable coefficient {column!r}. {suggestion(column, usable)}")
         chosen = [estimates.names.index(name) for name in (usable[:MOST_PANELS] if column is None else [column])]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.errors import check_choice
+from betahat.errors import BetahatError, check_choice
 from betahat.models.glm.links import LINKS, Link
 
 _TINY = 1e-300
@@ -30,6 +30,12 @@ FAMILY_LINKS = {
     "inverse_gaussian": ("inverse_squared", "inverse", "log", "identity"),
 }
 """The first link is the default."""
+_LINKS_TAKEN_FOR_FAMILIES = {
+    **{link: ("binomial", link) for link in ("logit", "probit", "cloglog", "cauchit")},
+    "logistic": ("binomial", "logit"),
+    "log": ("poisson", "log"),
+    "identity": ("gaussian", "identity"),
+}
 _VARIANCE_POWERS = {"gaussian": 0, "poisson": 1, "gamma": 2, "inverse_gaussian": 3}
 _CONCAVE_LINKS = {
     "gaussian": ("identity",),
@@ -55,6 +61,8 @@ class Family:
     def of(name: Any, link: str | None) -> Family:
         """The family that a user names, with its default link where `link` is None."""
         name = name.lower().replace(".", "_").replace(" ", "_") if isinstance(name, str) else name
+        if isinstance(name, str) and (meant := _LINKS_TAKEN_FOR_FAMILIES.get(name)):
+            raise BetahatError(f'family={name!r} names a link. Write family="{meant[0]}", link="{meant[1]}".')
         check_choice("family", name, FAMILY_LINKS)
         link = {None: FAMILY_LINKS[name][0], "1/mu^2": "inverse_squared"}.get(link, link)
         check_choice(f"For the {name} family, link", link, FAMILY_LINKS[name])
