@@ -9,6 +9,7 @@ from betahat.design.design import Design
 from betahat.errors import BetahatError
 from betahat.inference.distributions import Test
 from betahat.inference.hypothesis import Hypothesis
+from betahat.inference.sandwich.survey import EVERY_ROW
 from betahat.linalg.bordered import Operator, to_dense
 from betahat.linalg.least_squares import length
 from betahat.linalg.triangular import orthonormal_basis
@@ -97,7 +98,9 @@ def _check_same_errors(small: Projected, large: Projected) -> None:
                 "The fits have different error covariances, so their sums of squares cannot be compared. "
                 "Give both the same cov=, or compare their aic."
             )
-    if small.covariance_kind not in ("classical", large.covariance_kind):
+    if small.has_sampling_weights != large.has_sampling_weights:
+        raise BetahatError("Only one of the fits has sampling weights. Give both the same kind of weights.")
+    if small.covariance_kind not in ("classical", EVERY_ROW, large.covariance_kind):
         raise BetahatError(
             f"The test uses the larger fit's covariance ({large.covariance_kind}), and the smaller fit has another "
             f"({small.covariance_kind}). Call robust() on the larger."

@@ -22,7 +22,13 @@ from betahat.saving.codecs import (
 )
 from betahat.saving.estimates import CHOLESKY, ESTIMATES, LEAST_SQUARES
 
-_EVERY_FIT: dict[str, Codec] = {"estimates": ESTIMATES, "nobs": COUNT, "df_resid": NUMBER, "notes": Several(TEXT)}
+_EVERY_FIT: dict[str, Codec] = {
+    "estimates": ESTIMATES,
+    "nobs": COUNT,
+    "df_resid": NUMBER,
+    "notes": Several(TEXT),
+    "has_sampling_weights": FLAG,
+}
 
 
 def fit_layout(class_name: str, keys: Mapping[str, Codec], attributes: Mapping[str, str], **unsaved: Any) -> Struct:

@@ -34,7 +34,7 @@ _ADDED: dict[str, Callable[[Record], Record]] = {
 def converted(design: Any, fit: Any) -> tuple[Record, Record]:
     """The records of the design and the fit in the current format."""
     require(isinstance(fit, dict), "it holds no model")
-    return _converted({**design, "type": "design"}), _converted(fit)
+    return _converted({**design, "type": "design"}), {**_converted(fit), "has_sampling_weights": False}
 
 
 def _converted(old: Any) -> Any:

@@ -21,6 +21,8 @@ from betahat.linalg.cells import Cells
 from betahat.linalg.grouping import membership
 from betahat.linalg.rows import Block
 
+EVERY_ROW = "survey design, each row a sampling unit"
+
 
 def independent_rows(scores: Scores) -> Covariance:
     """Every row is a sampling unit: n/(n - 1) times HC0, where n counts the rows that the fit left out too."""
@@ -32,7 +34,7 @@ def independent_rows(scores: Scores) -> Covariance:
     plain = heteroskedastic(scores, "HC0")
     assert plain.meat is not None
     meat = plain.meat * (drawn / max(drawn - 1, 1))
-    return Covariance(scores.scale, scores.nobs - 1, "survey design, each row a sampling unit", meat)
+    return Covariance(scores.scale, scores.nobs - 1, EVERY_ROW, meat)
 
 
 def stratified(scores: Scores, units: Clustering | None, strata: Clustering | None) -> tuple[Covariance, Any]:
@@ -76,7 +78,7 @@ def stratified(scores: Scores, units: Clustering | None, strata: Clustering | No
         squares = heteroskedastic(replace(scores, rows=rows, of_block=inflated), "HC0", names).meat
         assert squares is not None
         meat = to_dense(squares) + to_dense(meat_of(scores, [means]))
-    label = f"survey design, {count:,} units by {units.label()}" if units else "survey design, each row a sampling unit"
+    label = f"survey design, {count:,} units by {units.label()}" if units else EVERY_ROW
     if strata is not None:
         label += f" in {len(sizes):,} strata by {strata.label()}"
     return Covariance(scores.scale, count - len(sizes), label, meat, clusters=count if units else 0), total

@@ -19,6 +19,7 @@ from betahat.linalg.bordered import Bordered
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block
+from betahat.models.base.survey import one_kind_of_weights, with_sampling_weights
 from betahat.models.glm.estimation import Estimated, estimate_glm
 from betahat.models.glm.families import Family
 from betahat.models.glm.fit import GlmFit
@@ -26,6 +27,8 @@ from betahat.models.glm.likelihood import Outcome
 
 _ROUNDING = 1e-15
 """The relative rounding error of a fitted mean. Pearson residuals within it are those of a perfect fit."""
+_WHOLE_TRIALS = 1e-9
+"""The relative error that arithmetic may have left in a whole number of trials."""
 
 
 def glm(
@@ -35,6 +38,7 @@ def glm(
     family: str,
     link: str | None = None,
     weights: Any = None,
+    sampling_weights: Any = None,
     freq: Any = None,
     firth: bool = False,
     theta: float | None = None,
@@ -53,7 +57,9 @@ def glm(
     link
         One of the family's links, such as "probit" or "log". The default is its canonical link, or "log" for counts.
     weights
-        Prior weights, which divide each row's variance: a column's name or an array.
+        Prior weights, which divide each row's variance: a column's name or an array. Binomial ones are whole trials.
+    sampling_weights
+        A survey's weights. They give the same coefficients as `weights`, with a design-based covariance.
     freq
         How many identical rows each row stands for.
     firth
@@ -71,14 +77,20 @@ def glm(
     """
     chosen = _family(family, link, firth, theta)
     response = "any" if chosen.kind == "binomial" else "numbers"
-    design = build_design(formula, data, weights=weights, freq=freq, intercept=intercept, response=response)
+    given = one_kind_of_weights(weights, sampling_weights)
+    design = build_design(formula, data, weights=given, freq=freq, intercept=intercept, response=response)
+    if chosen.name == "binomial" and weights is not None:
+        design.reduce(_check_trials)
     outcome, find_theta = Outcome(chosen, _level_values(design)), chosen.name == "negative_binomial" and theta is None
     with design.blas_threads(), np.errstate(all="ignore"):
         found = estimate_glm(
             design, design.for_iteration(just_read=True), design.factorise(), outcome, firth, find_theta
         )
         fit = _fit(found, find_theta)
-    if found.totals.fractional and chosen.fixed_dispersion:
+    if sampling_weights is not None:
+        # The weighted likelihood is only an estimating equation, whose value depends on the weights' unit.
+        fit = with_sampling_weights(replace(fit, loglik=math.nan))
+    elif found.totals.fractional and chosen.fixed_dispersion:
         quasi = "quasibinomial" if chosen.name == "binomial" else "quasipoisson"
         warn(
             f"Some counts in {design.plan.response_label} are not whole numbers. "
@@ -92,6 +104,16 @@ def glm(
     for note in filter(None, (fit._separation_note, *fit.notes)):
         warn(note)
     return fit
+
+
+def _check_trials(block: Block) -> None:
+    trials = np.asarray(block.weights_per_copy())
+    if (fractional := np.abs(trials - trials.round()) > _WHOLE_TRIALS * trials).any():
+        row = int(fractional.argmax())
+        raise DataError(
+            f"Binomial weights are numbers of trials, and {block.row_name(row)} has {trials[row]:.10g}. For a survey's "
+            'or propensity weights use sampling_weights=, and for inverse variances family="quasibinomial".'
+        )
 
 
 def _family(name: str, link: str | None, firth: bool, theta: float | None) -> Family:

@@ -104,8 +104,11 @@ class Fits(Summarised, Mapping[Any, Fit]):
         strata: str | None = None,
     ) -> Fits:
         """Each fit with a sandwich covariance. The options are those of a single fit's `robust`, by column name."""
-        fits = self._each(lambda fit: fit.robust(kind, cluster, lags, time=time, group=group, strata=strata))
-        return Fits(self._keys, partial(_made, fits), self._title)
+        return self.changed_by(lambda fit: fit.robust(kind, cluster, lags, time=time, group=group, strata=strata))
+
+    def changed_by(self, change: Callable[[Fit], Fit]) -> Fits:
+        """The collection of `change(fit)` for each fit. Where that raises a `BetahatError`, the fit has NaN rows."""
+        return Fits(self._keys, partial(_made, self._each(change)), self._title)
 
     def _stacked(self, columns: Callable[[Any], Columns]) -> tuple[tuple[str, ...], Columns]:
         """The single fits' names, and their columns end to end."""

@@ -48,7 +48,12 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
     @property
     def sigma(self) -> float:
         """The root of `sigma2`."""
-        return self.solved.sigma
+        return self.solved.sigma / math.sqrt(self._weight_unit)
+
+    @property
+    def _weight_unit(self) -> float:
+        """Sampling weights say nothing of a row's variance, so they count relative to their mean."""
+        return self.design.moments.weight / self.nobs if self.has_sampling_weights else 1.0
 
     @property
     def sigma2(self) -> float:
@@ -58,7 +63,7 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
     @property
     def sigma2_mle(self) -> float:
         """RSS / n."""
-        return self.rss / self.nobs
+        return self.rss / (self.nobs * self._weight_unit)
 
     @property
     def rss(self) -> float:
@@ -96,7 +101,7 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
 
     @property
     def loglik(self) -> float:
-        return self.solved.loglik(self.design.counts.log_weights)
+        return math.nan if self.has_sampling_weights else self.solved.loglik(self.design.counts.log_weights)
 
     @property
     def parameter_count(self) -> int:
@@ -109,11 +114,17 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
 
     def sigma2_interval(self, level: float = 0.95) -> tuple[float, float]:
         """The confidence interval of σ², from RSS / σ² ~ χ²(n - r)."""
+        self._require_chi_square("sigma2_interval()")
         return self.solved.sigma2_interval(level)
 
     def test_sigma2(self, value: float, alternative: str = "two-sided") -> Test:
         """The chi-square test of σ² = value."""
+        self._require_chi_square("test_sigma2()")
         return self.solved.test_sigma2(value, alternative)
+
+    def _require_chi_square(self, what: str) -> None:
+        if self.has_sampling_weights:
+            self.refuse(what, "a chi-square sum of squares, which sampling weights do not give")
 
     def criteria(self) -> pd.Series[float]:
         """adj_r2, aic, aicc, bic, press, gcv, aic_per_obs and sc_per_obs."""
@@ -207,7 +218,7 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
         return self.sigma if self.design.schema.reader.weights is None else None
 
     def new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
-        own, sigma = self.design.schema.reader.weights, self.sigma
+        own, sigma = None if self.has_sampling_weights else self.design.schema.reader.weights, self.sigma
         if weights is None and own is not None and (source is None or own in source.names):
             weights = own
         elif weights is None and own is not None:

@@ -9,6 +9,7 @@ import numpy as np
 from betahat.design.build import build_design
 from betahat.formula.terms import parse_formula
 from betahat.models.absorbed.linear import fit_absorbed
+from betahat.models.base.survey import one_kind_of_weights, with_sampling_weights
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
 
@@ -22,6 +23,7 @@ def lm(
     data: Any,
     *,
     weights: Any = None,
+    sampling_weights: Any = None,
     freq: Any = None,
     restrict: Any = None,
     by: None = None,
@@ -33,6 +35,7 @@ def lm(
     data: Any,
     *,
     weights: Any = None,
+    sampling_weights: Any = None,
     freq: Any = None,
     restrict: Any = None,
     by: Any,
@@ -43,6 +46,7 @@ def lm(
     data: Any,
     *,
     weights: Any = None,
+    sampling_weights: Any = None,
     freq: Any = None,
     restrict: Any = None,
     by: Any = None,
@@ -51,16 +55,19 @@ def lm(
     """Fit a linear model by least squares, from a formula and its data or from arrays `y` and `X`.
 
     `weights` are inverse variances and `freq` counts repeated rows; each is a column name or an array.
+    `sampling_weights` are a survey's: they give the same coefficients as `weights`, with a design-based covariance.
     `restrict` holds equalities or inequalities, such as "x1 + x2 = 1, x3 >= 0".
     With `by`, or with several responses, the result is a collection of fits.
     """
-    several = _has_several_responses(formula)
+    several, weights = _has_several_responses(formula), one_kind_of_weights(weights, sampling_weights)
     if by is None and not several:
         design = build_design(formula, data, weights=weights, freq=freq, intercept=intercept, parts=["absorbed"])
-        return fit_absorbed(design, restrict) if design.plan.absorbed else fit_design(design, restrict)
+        fit = fit_absorbed(design, restrict) if design.plan.absorbed else fit_design(design, restrict)
+        return fit if sampling_weights is None else with_sampling_weights(fit)
     from betahat.models.grouped.many import fit_many
 
-    return fit_many(formula, data, weights, freq, restrict, by, intercept, several)
+    fits = fit_many(formula, data, weights, freq, restrict, by, intercept, several)
+    return fits if sampling_weights is None else fits.changed_by(with_sampling_weights)
 
 
 def _has_several_responses(formula: Any) -> bool:

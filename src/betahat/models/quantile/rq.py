@@ -26,6 +26,7 @@ from betahat.linalg.rows import Block, Rows
 from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import symmetric_eigen
 from betahat.models.base.formula_fit import FormulaFit, target_estimates
+from betahat.models.base.survey import one_kind_of_weights, with_sampling_weights
 from betahat.models.grouped.fits import Fits
 from betahat.models.quantile.solver import QuantileSolver
 from betahat.runtime.threads import blas_threads_for
@@ -81,12 +82,34 @@ class QuantileFit(FormulaFit):
 
 
 @overload
-def rq(formula: Any, data: Any, *, tau: float = 0.5, weights: Any = None, intercept: bool = True) -> QuantileFit: ...
+def rq(
+    formula: Any,
+    data: Any,
+    *,
+    tau: float = 0.5,
+    weights: Any = None,
+    sampling_weights: Any = None,
+    intercept: bool = True,
+) -> QuantileFit: ...
 @overload
 def rq(
-    formula: Any, data: Any, *, tau: Sequence[float] | Array, weights: Any = None, intercept: bool = True
+    formula: Any,
+    data: Any,
+    *,
+    tau: Sequence[float] | Array,
+    weights: Any = None,
+    sampling_weights: Any = None,
+    intercept: bool = True,
 ) -> Fits: ...
-def rq(formula: Any, data: Any, *, tau: Any = 0.5, weights: Any = None, intercept: bool = True) -> QuantileFit | Fits:
+def rq(
+    formula: Any,
+    data: Any,
+    *,
+    tau: Any = 0.5,
+    weights: Any = None,
+    sampling_weights: Any = None,
+    intercept: bool = True,
+) -> QuantileFit | Fits:
     """Fit a conditional quantile by minimising the check loss Σ w r (τ - [r < 0]) (Koenker and Bassett, 1978).
 
     Parameters
@@ -97,13 +120,15 @@ def rq(formula: Any, data: Any, *, tau: Any = 0.5, weights: Any = None, intercep
         The quantile, strictly between 0 and 1. A list gives a collection of fits.
     weights
         The w that multiply each row's loss: a column's name or an array.
+    sampling_weights
+        A survey's weights. They give the same coefficients as `weights`, with a design-based covariance.
 
     Examples
     --------
     >>> rq("y ~ x", {"x": [1, 2, 3, 4, 5], "y": [1, 2, 30, 4, 5]}).coef["x"].round(3).item()
     1.0
     """
-    taus = _read_taus(tau)
+    taus, weights = _read_taus(tau), one_kind_of_weights(weights, sampling_weights)
     design = build_design(formula, data, weights=weights, intercept=intercept, load=True)
     problem = _Problem.of(design, design.factorise())
     factor, point, fits = problem.factor, None, {}
@@ -123,6 +148,8 @@ def rq(formula: Any, data: Any, *, tau: Any = 0.5, weights: Any = None, intercep
             tau=each,
             objective=float(each * weighted.sum() - np.minimum(weighted, 0).sum()),
         )
+    if sampling_weights is not None:
+        fits = {each: with_sampling_weights(fit) for each, fit in fits.items()}
     if np.ndim(tau) == 0:
         return fits[taus[0]]
     return Fits.of(fits, "tau", f"Quantile regressions: {design.plan.formula.text}")
