@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from betahat.data.files.source import read
+    from betahat.data.files.reading import read
     from betahat.errors import (
         BetahatError,
         BetahatWarning,
@@ -46,7 +46,7 @@ bytes(31 << 20)
 
 # Each part is imported at first use, so that a small job starts quickly.
 _HOMES = {
-    "read": "data.files.source",
+    "read": "data.files.reading",
     "BetahatError": "errors",
     "BetahatWarning": "errors",
     "ConvergenceError": "errors",

@@ -32,7 +32,7 @@ def make_table(size):
     return table
 
 
-@pytest.fixture(scope="module", params=[40, 2500], ids=["csv module", "polars"])
+@pytest.fixture(scope="module", params=[40, 2500], ids=["short", "long"])
 def table(request):
     return make_table(request.param)
 

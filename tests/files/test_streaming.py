@@ -123,7 +123,8 @@ def test_a_file_that_changed_between_passes_is_an_error(small_bytes, tmp_path, m
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_what_needs_all_rows_refuses_with_the_size(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("betahat.data.streaming.physical_memory", lambda: 1000)
+    monkeypatch.setattr("betahat.runtime.memory.memory_limit", lambda: 1000)
+    monkeypatch.setattr("betahat.runtime.memory._ALWAYS_FITS", 0)
     with pytest.raises(bh.DataError, match="about 240 rows of 2 columns"):
         bh.rq("y ~ x", SOURCES[source]([make_table(0)], tmp_path))
 

@@ -70,8 +70,8 @@ def test_a_damaged_file_is_an_error(suffix, table, tmp_path):
 @pytest.mark.parametrize("suffix", ["parquet", "dta", "sav"])
 def test_batches_give_the_same(suffix, table, tmp_path, monkeypatch):
     monkeypatch.setattr("betahat.data.files.source.SMALL_BYTES", 0)
-    monkeypatch.setattr("betahat.data.files.file._BATCH_VALUES", 1)
-    monkeypatch.setattr("betahat.data.files.file._LEAST_BATCH_ROWS", 10)
+    monkeypatch.setattr("betahat.data.streaming._BATCH_VALUES", 1)
+    monkeypatch.setattr("betahat.data.streaming._LEAST_BATCH_ROWS", 10)
     WRITERS[suffix](table, path := tmp_path / f"data.{suffix}")
     assert_same(bh.lm(FORMULA, path).robust(), bh.lm(FORMULA, table).robust())
 

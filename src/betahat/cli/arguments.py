@@ -23,16 +23,22 @@ _EXAMPLES = {
     "simulate": """
   betahat simulate "y ~ x" design.csv --coef 3,2 --reps 100000 --seed 1
   betahat simulate "y ~ x" design.csv --coef 3,2 --errors t:3 --estimators ols,HC3,huber""",
+    "inspect": """
+  betahat inspect survey.sav
+  betahat inspect export.csv --header-rows 2 --missing age=999""",
 }
 FILE_OPTIONS = (
     "separator",
     "decimal",
     "encoding",
     "header_line",
+    "header_rows",
     "skip_footer",
+    "fill",
     "sheet",
     "date_format",
-    "missing",
+    "first_year",
+    "labels",
     "text",
 )
 
@@ -47,7 +53,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"betahat: {message}. See '{self.prog} --help'.\n")
 
 
-def _command(commands: Any, name: str, summary: str, first: str, meaning: str) -> Any:
+def _command(commands: Any, name: str, summary: str, first: str = "", meaning: str = "") -> Any:
     parser = commands.add_parser(
         name,
         help=summary,
@@ -55,12 +61,13 @@ def _command(commands: Any, name: str, summary: str, first: str, meaning: str) -
         epilog=f"examples:{_EXAMPLES[name]}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument(first, metavar=first.upper(), help=meaning)
+    if first:
+        parser.add_argument(first, metavar=first.upper(), help=meaning)
     parser.add_argument(
         "files",
         metavar="FILE",
         nargs="+",
-        help="CSV, TSV, Parquet, xlsx, Stata, SPSS or SAS; a glob; or - for standard input",
+        help="CSV, Parquet (or a folder of it), Feather, xlsx, Stata, SPSS or SAS; a glob; or - for standard input",
     )
     return parser
 
@@ -71,15 +78,19 @@ def _add_file_options(parser: Any) -> None:
     add("--decimal", metavar="MARK", choices=[".", ","], help="the decimal mark")
     add("--encoding", metavar="NAME", help="such as cp1250")
     add("--header-line", metavar="N", type=int, help="the line that names the columns, from 1")
+    add("--header-rows", metavar="N", type=int, help="the rows that the header takes, such as 2 with a row of units")
+    add("--fill", action="store_true", help="let a row leave out its last, empty cells")
     add("--skip-footer", metavar="N", type=int, help="lines to leave out at the end")
     add("--sheet", metavar="NAME", help="a spreadsheet's sheet, by name or from 1")
     add("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y")
+    add("--first-year", metavar="YEAR", type=int, help="two-digit years fall in the hundred years from this one")
+    add("--no-labels", dest="labels", action="store_false", help="read Stata, SPSS or SAS codes as plain numbers")
     add(
         "--missing",
         metavar="TEXT",
         action="append",
         default=[],
-        help="a further spelling of a missing value; may be repeated",
+        help="a further spelling of a missing value, or COLUMN=TEXT for one column; may be repeated",
     )
     add("--text", metavar="COLUMN", action="append", default=[], help="read this column as a factor; may be repeated")
 
@@ -209,6 +220,10 @@ def _add_simulate(commands: Any) -> Any:
     return parser
 
 
+def _add_inspect(commands: Any) -> Any:
+    return _command(commands, "inspect", "Show how a file is read: its layout, and each column's kind and values.")
+
+
 def build_parser() -> argparse.ArgumentParser:
     epilog = "examples:" + "".join("\n" + examples.splitlines()[1] for examples in _EXAMPLES.values())
     description = "Linear models: estimation, inference and simulation."
@@ -217,6 +232,6 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"betahat {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for add in (_add_fit, _add_predict, _add_select, _add_simulate):
+    for add in (_add_fit, _add_predict, _add_select, _add_simulate, _add_inspect):
         _add_file_options(add(commands))
     return parser

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import betahat as bh
 from betahat.cli.arguments import FILE_OPTIONS
 from betahat.cli.output import as_json, records, table_summary, write_rows
-from betahat.data.files.source import Files
+from betahat.data.files.reading import Files
 from betahat.data.writing import atomic_write, check_output
 from betahat.errors import BetahatError
 from betahat.formula.terms import parse_formula
@@ -57,7 +57,11 @@ def _data(options: Namespace, *outputs: str | None, also_read: tuple[str, ...] =
     if "-" in paths:
         copy, also_read = _standard_input(options), (*also_read, "/dev/stdin")
         paths = [copy if path == "-" else path for path in paths]
-    files = bh.read(paths, **_chosen(options, *FILE_OPTIONS))
+    missing: dict[str | None, list[str]] = {}
+    for given in options.missing:
+        column, _, word = given.rpartition("=")
+        missing.setdefault(column or None, []).append(word)
+    files = bh.read(paths, missing=missing, **_chosen(options, *FILE_OPTIONS))
     targets = [os.path.expanduser(path) for path in outputs if path is not None]
     if len(set(map(os.path.realpath, targets))) < len(targets):
         raise BetahatError("Two outputs have the same path. Give each its own.")
@@ -193,3 +197,7 @@ def simulate(options: Namespace) -> None:
         **_chosen(options, "sigma", "family", "link", "reps", "seed"),
     )
     print(as_json({"reps": study.reps, "seed": study.seed, "table": records(study.table())}) if options.json else study)
+
+
+def inspect(options: Namespace) -> None:
+    print(_data(options).describe())

@@ -12,6 +12,16 @@ from betahat.arrays import Array
 from betahat.errors import DataError
 
 Level = str | int | float | bool
+EXACT_INTEGERS = 2**53
+"""Float64 holds every integer below this size, and not all above it."""
+
+
+class Label(str):
+    """A level from a Stata, SPSS or SAS file: the text of a value label, which remembers the number it stands for."""
+
+    code: float
+    objection = ""
+    """Why the code must not be used as a number, where it marks a missing answer."""
 
 
 @dataclass(slots=True)
@@ -34,7 +44,7 @@ class Categories:
         return len(self.levels) > 0 and all(isinstance(level, bool) for level in self.levels)
 
     def seen(self) -> Array:
-        """Which levels occur."""
+        """A boolean array that says which levels occur."""
         seen = np.zeros(len(self.levels) + 1, bool)
         head = 20 * len(seen) + 1000
         seen.put(self.codes[:head], True)
@@ -56,6 +66,33 @@ class Dates(np.ndarray[Any, Any]):
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else array.view(np.ndarray)
+
+
+class LongIntegers(np.ndarray[Any, Any]):
+    """Integers that no NumPy type holds exactly, being both long and sometimes missing. Most are identifiers.
+
+    The array has their float64 values, for arithmetic. `exact` has the integers themselves, for use as levels.
+    """
+
+    exact: Categories | None = None
+
+    @staticmethod
+    def of(exact: Categories) -> LongIntegers:
+        column = np.array([*exact.levels, np.nan], np.float64)[exact.codes].view(LongIntegers)
+        column.exact = exact
+        return column
+
+    def __getitem__(self, rows: Any) -> Any:
+        part = super().__getitem__(rows)
+        if isinstance(part, LongIntegers) and self.exact is not None and part.ndim == 1:
+            part.exact = self.exact[rows]
+        return part
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(np.ndarray)
+
+    def __reduce__(self) -> Any:
+        return super().__reduce__() if self.exact is None else (LongIntegers.of, (self.exact,))
 
 
 Column = Array | Categories
@@ -97,6 +134,38 @@ def concatenate(parts: Sequence[Categories]) -> Categories:
     return Categories(codes, list(places), all(part.declared and len(part.levels) == len(places) for part in parts))
 
 
+def join_columns(parts: list[Column]) -> Column:
+    """The parts of a column end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    # A part that is all missing shows no kind of its own.
+    if any(isinstance(part, Categories) and part.levels for part in parts):
+        return concatenate([as_categories(part) for part in parts if len(part)] or [as_categories(parts[0])])
+    arrays = [np.full(len(part), np.nan) if isinstance(part, Categories) else part for part in parts]
+    joined = np.concatenate(arrays)
+    if joined.dtype.kind == "f" and any(map(_has_long_integers, arrays)):
+        return LongIntegers.of(concatenate([as_categories(part) for part in arrays]))
+    return joined.view(Dates) if any(isinstance(part, Dates) for part in parts) else joined
+
+
+def _has_long_integers(column: Array) -> bool:
+    if column.dtype.kind not in "iu":
+        return isinstance(column, LongIntegers)
+    return bool(len(column)) and max(int(column.max()), -int(column.min())) >= EXACT_INTEGERS
+
+
+def with_gaps(column: Column, gaps: Array) -> Column:
+    """The column with the rows marked in the boolean array `gaps` made missing."""
+    if not gaps.any():
+        return column
+    if not isinstance(column, Categories) and not _has_long_integers(column):
+        numbers = np.where(gaps, np.nan, column)
+        return numbers.view(Dates) if isinstance(column, Dates) else numbers
+    factor = as_categories(column)
+    factor = Categories(np.where(gaps, -1, factor.codes), factor.levels, factor.declared)
+    return factor if isinstance(column, Categories) else LongIntegers.of(factor)
+
+
 def level_label(level: object) -> str:
     """A level as it is written in names. 6.0 is "6", since a missing value turns integers into floats."""
     if isinstance(level, float) and level.is_integer() and abs(level) < 1e16:
@@ -105,10 +174,12 @@ def level_label(level: object) -> str:
 
 
 def is_missing(column: Column) -> Array:
+    """A boolean array that marks the missing rows."""
     return column.codes < 0 if isinstance(column, Categories) else np.isnan(column)
 
 
 def booleans(values: Array, missing: Array | None = None) -> Categories:
+    """Truth values as a factor with the levels False and True."""
     codes = values.astype(np.int8)
     if missing is not None:
         codes[missing] = -1
@@ -116,17 +187,28 @@ def booleans(values: Array, missing: Array | None = None) -> Categories:
 
 
 def as_numbers(column: Column, name: str) -> Array:
-    """The column as float64, with booleans as 0 and 1."""
+    """The column as float64, with booleans as 0 and 1, and value labels as their codes."""
     if not isinstance(column, Categories):
         return np.asarray(column, np.float64)
-    if column.levels and not column.is_boolean:
+    levels: Sequence[Any] = column.levels
+    if is_labelled(column):
+        for level, occurs in zip(levels, column.seen(), strict=True):
+            if occurs and level.objection:
+                raise DataError(level.objection)
+        levels = [level.code for level in levels]
+    elif levels and not column.is_boolean:
         example = next((level for level in column.levels if not reads_as_number(level)), column.levels[0])
         raise DataError(
             f"{name!r} holds text or categories, such as {example!r}, where numbers are needed. "
             "Convert the column to numbers, or use it as a factor."
         )
-    numbers: Array = np.array([*column.levels, np.nan], np.float64)[column.codes]
+    numbers: Array = np.array([*levels, np.nan], np.float64)[column.codes]
     return numbers
+
+
+def is_labelled(column: Column) -> bool:
+    """Whether the column is a factor of value labels, and so can also be used as its numeric codes."""
+    return isinstance(column, Categories) and bool(column.levels) and all(isinstance(x, Label) for x in column.levels)
 
 
 def reads_as_number(level: Level) -> bool:
@@ -138,9 +220,11 @@ def reads_as_number(level: Level) -> bool:
 
 
 def as_categories(column: Column) -> Categories:
-    """The column as a factor. Each distinct number is a level, in rising order."""
+    """The column as a factor. Each distinct number is a level."""
     if isinstance(column, Categories):
         return column
+    if isinstance(column, LongIntegers) and column.exact is not None:
+        return column.exact
     if column.dtype.kind in "iu" and len(column):
         low, high = column.item(column.argmin()), column.item(column.argmax())
         if high - low <= min(4 * len(column), 1 << 20) and high < 1 << 62:
@@ -148,5 +232,8 @@ def as_categories(column: Column) -> Categories:
             return Categories(codes, range(low, high + 1)).compact()
     import pandas as pd
 
-    codes, levels = pd.factorize(column, sort=True)
+    codes, levels = pd.factorize(np.asarray(column), sort=True)
+    if levels.dtype.kind == "f" and levels.itemsize < 8:
+        # The level is 0.1, as the user wrote it, and not the 0.10000000149 that float32 holds.
+        levels = np.where(levels == np.floor(levels), levels, levels.astype(str).astype(np.float64))
     return Categories(codes, levels.tolist())

@@ -22,7 +22,7 @@ from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, Chunk, Column, is_missing
+from betahat.data.columns import Categories, Chunk, Column, is_missing, join_columns
 from betahat.data.convert import to_column
 from betahat.data.source import CHUNK_ROWS, Result, Source
 from betahat.data.streaming import Attaching, check_fits_in_memory
@@ -31,7 +31,6 @@ from betahat.runtime.threads import add, single_blas_thread, single_worker
 
 _BRANCHING = 8
 _SAMPLE_ROWS = 64
-_UNKNOWN = "__UNKNOWN_CATEGORIES__"
 _RESERVED_BYTES = 2**24
 _PIECE_BYTES = 120_000
 """Just under the size from which glibc maps memory apart from its heap."""
@@ -49,7 +48,6 @@ class _Job:
     """One pass, as the workers need to know it."""
 
     names: Sequence[str]
-    unordered: Sequence[str]
     task: Callable[[Chunk], Any]
     merge: Callable[[Any, Any], Any]
     rows: int
@@ -71,14 +69,6 @@ class _Labels:
         return self.index[position - self.start]
 
 
-def _chunk(frame: Any, names: Sequence[str], unordered: Sequence[str]) -> Chunk:
-    chunk = PandasTable(frame).chunk(names)
-    for name in unordered:
-        if isinstance(column := chunk.columns.get(name), Categories):
-            column.declared = False
-    return chunk
-
-
 @contextmanager
 def _reusing_memory() -> Iterator[None]:
     """Spare a pass its page faults, which otherwise double its time.
@@ -93,7 +83,7 @@ def _reusing_memory() -> Iterator[None]:
 
 def _reduce_partition(packed: bytes, start: int, attached: dict[str, Column], frame: Any) -> Any:
     job: _Job = pickle.loads(packed)
-    columns = _chunk(frame, job.names, job.unordered).columns | attached
+    columns = PandasTable(frame).chunk(job.names).columns | attached
     chunk = Chunk(columns, len(frame), start, _Labels(frame.index, start), origin=start)
     # Dask runs the partitions side by side already.
     with single_blas_thread(), single_worker(), _reusing_memory():
@@ -142,8 +132,12 @@ def _lengths(frame: Any) -> list[int]:
     return [len(frame)]
 
 
-def _joined(*parts: list[int]) -> list[int]:
-    return [length for part in parts for length in part]
+def _listed(frame: Any) -> list[Any]:
+    return [frame]
+
+
+def _joined(*parts: list[Any]) -> list[Any]:
+    return [item for part in parts for item in part]
 
 
 class DaskSource(Attaching):
@@ -155,12 +149,6 @@ class DaskSource(Attaching):
         self._types = dict(zip(map(str, frame.columns), frame.dtypes, strict=True))
         self._starts: list[int] | None = None
         self._graphs: dict[tuple[str, ...], _Partitions] = {}
-        # Categories that Dask has not unified come in whatever order each partition met them.
-        self._unordered = [
-            name
-            for name, dtype in self._types.items()
-            if isinstance(dtype, pd.CategoricalDtype) and _UNKNOWN in dtype.categories
-        ]
 
     def _chosen(self, names: Sequence[str]) -> Any:
         return self._frame[[self._labels[name] for name in names or self.names[:1]]]
@@ -195,7 +183,7 @@ class DaskSource(Attaching):
         for place in range(len(partitions)):
             if len(frame := partitions.run({place: _some_rows}, _joined)):
                 break
-        chunk = _chunk(frame, own, self._unordered)
+        chunk = PandasTable(frame).chunk(own)
         for name in own:
             # Objects that are all missing here are most likely text further on.
             if pd.api.types.is_object_dtype(self._types[name]) and is_missing(chunk.columns[name]).all():
@@ -210,7 +198,7 @@ class DaskSource(Attaching):
         rows: int = CHUNK_ROWS,
     ) -> Result:
         own = self._own(names)
-        partitions, job = self._partitions(own), _Job(own, self._unordered, task, merge, rows).packed()
+        partitions, job = self._partitions(own), _Job(own, task, merge, rows).packed()
         functions: dict[int, Callable[[Any], Any]] = {}
         for place, (start, stop) in enumerate(pairwise(self._starts or [0] * (len(partitions) + 1))):
             attached = {name: column[start:stop] for name, column in self._attached.items() if name in names}
@@ -221,7 +209,13 @@ class DaskSource(Attaching):
     def gather(self, names: Sequence[str]) -> Chunk:
         own = self._own(names)
         check_fits_in_memory(self._count_rows()[-1], len(names))
-        chunk = _chunk(self._chosen(own).compute(), own, self._unordered)
+        # Each partition is converted alone: Dask would join differing categories in the order in which it met them.
+        partitions = self._partitions(own)
+        frames = partitions.run(dict.fromkeys(range(len(partitions)), _listed), _joined)
+        tables = [PandasTable(frame) for frame in frames if len(frame)] or [PandasTable(frames[0])]
+        index = tables[0].index.append([table.index for table in tables[1:]])
+        columns = {name: join_columns([table.column(name) for table in tables]) for name in own}
+        chunk = Chunk(columns, len(index), 0, index)
         chunk.columns.update({name: column for name, column in self._attached.items() if name in names})
         return chunk
 

@@ -10,8 +10,8 @@ import polars as pl
 
 from betahat.data.columns import Chunk
 from betahat.data.convert import from_polars
-from betahat.data.files.file import SAMPLE_ROWS, Batch, Work, batch_rows
-from betahat.data.streaming import Streamed
+from betahat.data.source import STORED_INDEX
+from betahat.data.streaming import SAMPLE_ROWS, Batch, Streamed, Work, batch_rows
 from betahat.errors import DataError
 
 
@@ -31,11 +31,12 @@ class LazySource(Streamed):
     def __init__(self, frame: pl.LazyFrame) -> None:
         self._frame = frame
         with _explained():
-            super().__init__(frame.collect_schema().names())
+            self._stored = frame.collect_schema().names()
+        super().__init__([name for name in self._stored if not STORED_INDEX.fullmatch(name)])
 
     def _selected(self, names: Sequence[str]) -> pl.LazyFrame:
         # By place, since a name such as ^a$ would be taken for a pattern.
-        return self._frame.select(pl.nth([self.names.index(name) for name in names] or 0))
+        return self._frame.select(pl.nth([self._stored.index(name) for name in names] or 0))
 
     def sample(self, names: Sequence[str]) -> Chunk:
         own = self._own(names)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from betahat.arrays import Array, places_in
 from betahat.data.columns import Categories, Level
+from betahat.errors import listing
+
+# Punctuation beside a digit, and a sign at either end, tell levels apart: 1.5 and 15, A+ and A-.
+_IDLE_MARKS = re.compile(r"(?<!\d)[\s.,;:!?'’\"_/]+(?!\d)|(?<=[^\W\d])[\s_](?=\d)|(?<=[^\W\d])-(?=[^\W\d])|[.,;]$")
 
 
 @dataclass(slots=True)
@@ -46,6 +52,22 @@ def in_model_order(factor: Categories) -> Categories:
         return Categories(factor.codes, factor.levels, declared=True)
     recoding = places_in(codes, len(factor.levels) + 1)
     return Categories(recoding[factor.codes], [factor.levels[code] for code in codes], declared=True)
+
+
+def similar_levels_note(name: str, levels: Iterable[Level]) -> str:
+    """A sentence on the levels that differ only in letter case, spacing or punctuation; empty if there are none."""
+    alike: dict[str, list[str]] = {}
+    for level in levels:
+        if isinstance(level, str):
+            key = _IDLE_MARKS.sub("", unicodedata.normalize("NFKC", level).casefold())
+            alike.setdefault(key or level, []).append(level)
+    groups = [" and ".join(map(repr, group[:4])) for group in alike.values() if len(group) > 1]
+    if not groups:
+        return ""
+    return (
+        f"Some levels of {name} differ only in case or punctuation: {listing(groups, 3)}. "
+        "They count as different levels. If they are the same, spell them in one way."
+    )
 
 
 @dataclass(slots=True)

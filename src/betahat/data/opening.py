@@ -10,7 +10,7 @@ import numpy as np
 
 from betahat.data.convert import is_instance
 from betahat.data.source import Source
-from betahat.data.table import MappingTable, PandasTable, PolarsTable
+from betahat.data.table import ArrowTable, MappingTable, PandasTable, PolarsTable
 from betahat.errors import DataError
 
 
@@ -25,7 +25,7 @@ def open_source(data: Any, wanted: Sequence[str] = ()) -> Source:
     if isinstance(data, Mapping):
         return MappingTable(data)
     if is_instance(data, "pyarrow", "Table", "RecordBatch"):
-        return MappingTable(dict(zip(data.column_names, data.columns, strict=True)))
+        return ArrowTable(data, wanted)
     if isinstance(data, np.ndarray) and data.dtype.names:
         return MappingTable({name: data[name] for name in data.dtype.names})
     if is_instance(data, "polars", "LazyFrame"):
@@ -36,7 +36,7 @@ def open_source(data: Any, wanted: Sequence[str] = ()) -> Source:
         from betahat.data.dask import DaskSource
 
         return DaskSource(data)
-    from betahat.data.files.source import Files, read
+    from betahat.data.files.reading import Files, read
 
     paths = data if isinstance(data, (list, tuple)) and data else [data]
     if all(isinstance(path, (str, os.PathLike)) for path in paths):

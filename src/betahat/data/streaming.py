@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import copy
-import os
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
 from typing import Any
 
-import numpy as np
-
-from betahat.data.columns import Categories, Chunk, Column, Dates, as_categories, concatenate, is_missing
+from betahat.data.columns import Categories, Chunk, Column, is_missing, join_columns
 from betahat.data.convert import to_column
-from betahat.data.files.file import Batch, Work
-from betahat.data.source import CHUNK_ROWS, Result, Source
-from betahat.data.table import Table, reduce_chunk, wrong_length
+from betahat.data.source import CHUNK_ROWS, Result, Source, Table, reduce_chunk, wrong_length
 from betahat.errors import DataError
+from betahat.runtime.memory import require_memory
 from betahat.runtime.progress import progress
 from betahat.runtime.threads import add, single_blas_thread, single_worker
 
+SAMPLE_ROWS = 500
+_BATCH_VALUES = 2**21
+_LEAST_BATCH_ROWS = 4096
 _READ_AHEAD = 3
 _WORKING_COPIES = 4
+
+Batch = tuple[dict[str, Column], int]
+"""Some columns, and their number of rows."""
+Work = tuple[Callable[[], Batch], float | None]
+"""A function that makes a batch, perhaps in another thread, and the share of the input that is then done."""
+
+
+def batch_rows(names: Sequence[str]) -> int:
+    """How many rows of these columns to read at a time."""
+    return max(_LEAST_BATCH_ROWS, _BATCH_VALUES // max(len(names), 1))
 
 
 class Attaching(Source):
@@ -142,29 +150,13 @@ def _ahead(work: Iterable[Work]) -> Iterator[tuple[Batch, float | None]]:
         yield from ((future.result(), done) for future, done in pending)
 
 
-def join_columns(parts: list[Column]) -> Column:
-    if len(parts) == 1:
-        return parts[0]
-    # A part that is all missing shows no kind of its own.
-    if any(isinstance(part, Categories) and part.levels for part in parts):
-        return concatenate([as_categories(part) for part in parts if len(part)] or [as_categories(parts[0])])
-    joined = np.concatenate([np.full(len(part), np.nan) if isinstance(part, Categories) else part for part in parts])
-    return joined.view(Dates) if any(isinstance(part, Dates) for part in parts) else joined
-
-
-@cache
-def physical_memory() -> float:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
-
-
 def check_fits_in_memory(rows: float, columns: int) -> None:
-    needed, available = 8 * rows * columns * _WORKING_COPIES, physical_memory()
-    if needed > available:
-        raise DataError(
-            f"This needs all rows at once: about {rows:,.0f} rows of {columns} columns, which take "
-            f"{needed / 1e9:.3g} GB to work on, and this machine has {available / 1e9:.3g} GB. "
-            "Use a sample of the rows, or a model that streams: lm() or glm()."
-        )
+    """Refuse to load a table that could not be worked on in this machine's memory."""
+    require_memory(
+        rows * columns * _WORKING_COPIES,
+        f"Working on all rows at once, about {rows:,.0f} rows of {columns} columns,",
+        remedy="Use a sample of the rows, or a model that streams: lm() or glm().",
+    )
 
 
 class LoadedTable(Table):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from betahat.arrays import MAX_COLUMNS, Array, places_in
-from betahat.data.columns import Categories, Chunk, Level, reads_as_number
+from betahat.data.columns import Categories, Chunk, Level, is_labelled, reads_as_number
 from betahat.data.matrix import response_and_matrix
 from betahat.data.opening import open_source
 from betahat.data.source import Source
@@ -124,7 +124,12 @@ def make_plan(
         _refuse_identifiers(formula, dot, response, source, [name for name in used if name not in group_names])
     sample = source.sample(used)
     categorical = frozenset(name for name, column in sample.columns.items() if isinstance(column, Categories))
-    return plan_of(formula, dot, categorical, response, frozenset(), formula.instruments is not None), sample
+    plan = plan_of(formula, dot, categorical, response, frozenset(), formula.instruments is not None)
+    # A labelled scale that enters a calculation is its numbers throughout, as in x + I(x^2).
+    calculated = categorical.intersection(name.value for base in plan.bases for name in named_columns(base.node))
+    if scales := {name for name in calculated if is_labelled(sample.columns[name])}:
+        plan = plan_of(formula, dot, categorical - scales, response, frozenset(), formula.instruments is not None)
+    return plan, sample
 
 
 def _refuse_identifiers(formula: Formula, dot: tuple[str, ...], response: str, table: Table, used: list[str]) -> None:

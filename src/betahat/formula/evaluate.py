@@ -11,6 +11,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.data.columns import (
     Categories,
+    Label,
     as_categories,
     as_numbers,
     booleans,
@@ -245,11 +246,17 @@ class Evaluator:
             column, wanted = (node.args[1], first) if first.kind == "text" else node.args
             factor = self.factor(column)
             labels = set(map(level_label, constants(wanted)))
-            hits = np.array([(level_label(level) in labels) != (symbol == "!=") for level in factor.levels] + [0])
+            # A value label answers to its text and to its code.
+            names = ({level_label(x), level_label(x.code if isinstance(x, Label) else x)} for x in factor.levels)
+            hits = np.array([labels.isdisjoint(own) == (symbol == "!=") for own in names] + [0])
             return booleans(hits[factor.codes], factor.codes < 0)
         operands = [self.number(operand) for operand in node.args]
         if any(isinstance(operand, Dual) for operand in operands):
             raise node.error("A comparison cannot involve a parameter: it has no derivative.")
+        # Beside a float32 column, 0.1 means the float32 nearest to it.
+        stored = (self.values.get(operand.value) for operand in node.args if operand.kind == "name")
+        if any(getattr(column, "dtype", None) == np.float32 for column in stored):
+            operands = [operand if np.ndim(operand) else np.float32(operand) for operand in operands]
         result, missing = operands[0], np.isnan(operands[0])
         for operand in operands[1:]:
             result, missing = _LOGIC[symbol](result, operand), missing | np.isnan(operand)

@@ -105,7 +105,7 @@ class Predictor:
                     f"The new rows have no column {name!r}, which the fit needs. {suggestion(name, source.names)}"
                 )
         factors = zip(self.schema.plan.factors, self.schema.levels, strict=False)
-        text = [f.values.value for f, levels in factors if f.values.kind == "name" and isinstance(levels[0], str)]
+        text = {f.values.value: own for f, own in factors if f.values.kind == "name" and isinstance(own[0], str)}
         source.expect(self.schema.plan.predictor_names, text)
         return list(dict.fromkeys(names))
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
+from betahat.data.columns import join_columns
 from betahat.data.opening import open_source
-from betahat.data.streaming import join_columns
 from betahat.data.table import Table
 from betahat.design.build import make_plan, make_reader, survey_design
 from betahat.design.design import Design

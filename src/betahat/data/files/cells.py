@@ -1,136 +1,141 @@
-"""What the text in a column's cells means: numbers, dates, truth values or words."""
+"""What the text in a column's cells means: numbers, dates, times, truth values or words."""
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import polars as pl
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, Column
-from betahat.data.convert import from_words
+from betahat.data.columns import EXACT_INTEGERS, Categories, Column, Dates, as_categories
+from betahat.data.convert import from_polars
 from betahat.data.files import spellings
-from betahat.data.files.options import FileOptions, option
-from betahat.data.files.spellings import MISSING_VALUES, MISSING_WORDS, NEARLY_A_NUMBER, TRUTH
+from betahat.data.files.dates import date_formats, in_century, read_dates
+from betahat.data.files.options import option
+from betahat.data.files.spellings import MISSING_VALUES, NEARLY_A_NUMBER
 from betahat.errors import DataError
 
-UNSETTLED = ""
-"""The decimal mark of a column that has shown none so far."""
-_EXACT_DIGITS = 15
 _MANY_VALUES = 12
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s*([^-\d\s.,]{1,8})")
+_PLAIN_NUMBERS = re.compile(r"(?:-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?\n)+")
 _KINDS = {"number": "numbers", "date": "dates", "time": "times", "boolean": "true and false"}
 
 
 @dataclass(frozen=True)
 class Meaning:
+    """How one file's column is read."""
+
     name: str
     kind: str
     """"number", "date", "time", "boolean" or "text"."""
-    form: str = UNSETTLED
-    """The decimal mark, or the date's format."""
-    missing: tuple[str, ...] = ()
+    form: str = ""
+    """The date's format, or the decimal mark. It is empty for numbers that have shown no mark so far."""
+    missing: frozenset[str] = frozenset()
+    """The user's words for a missing value, and in a column of text the usual ones too."""
+    separator: str = ""
+    first_year: int | None = None
+    is_whole: bool = False
+    """Whether the first cells are whole numbers, and so may be identifiers."""
 
-    def value(self, cell: str) -> float:
-        """NaN for a missing value; ValueError for a cell that is not of this kind."""
-        cell = cell.strip()
-        if cell.lower() in MISSING_VALUES or cell in self.missing:
-            return math.nan
-        if self.kind == "number":
-            return spellings.read_number(cell, self.form or ".")
-        if self.kind == "date":
-            return spellings.read_date(cell, self.form)
-        if self.kind == "time":
-            return spellings.read_time(cell)
-        if cell.lower() not in TRUTH:
-            raise ValueError(cell)
-        return TRUTH[cell.lower()]
-
-    def reads(self, cell: str) -> bool:
+    def _value(self, cell: str) -> float | None:
+        """NaN for a missing value, and None for a cell that is not of this kind."""
+        if cell.lower() in MISSING_VALUES:
+            return np.nan
         try:
-            self.value(cell)
-        except ValueError:
-            return False
-        return True
+            if self.kind == "number":
+                return spellings.read_number(cell, self.form or ".")
+            return {"time": spellings.read_time, "boolean": spellings.read_truth}[self.kind](cell)
+        except (ValueError, KeyError):
+            return None
 
-    def column(self, cells: Sequence[str], place: Callable[[int], str]) -> Column:
+    def column(self, cells: pl.Series, place: Callable[[int], str]) -> Column:
         """`place` says where a row is in its file, for the error about a cell that does not fit."""
-        may_be_plain = self.kind == "number" and self.form != "," and not self.missing
-        if may_be_plain and (values := spellings.plain_numbers(cells)) is not None:
-            return np.array(values, np.float64)
-        return self.coded_column(from_words(list(cells)), place)
-
-    def coded_column(self, cells: Categories, place: Callable[[int], str]) -> Column:
-        """As `column`, reading each distinct cell once."""
-        distinct = list(map(str, cells.levels))
+        if cells.dtype.is_numeric():
+            return from_polars(cells, self.name)
         if self.kind == "text":
-            return self._factor(distinct, cells)
-        try:
-            values: Array = np.array([*map(self.value, distinct), np.nan])[cells.codes]
-        except ValueError:
-            row = int(np.array([*map(self.reads, distinct), True])[cells.codes].argmin())
-            raise self._stray_error(distinct[cells.codes[row]].strip(), place(row)) from None
+            return self._factor(as_categories(from_polars(cells, self.name)))
+        cells = cells.str.strip_chars()
+        if self.missing:
+            cells = cells.set(cells.is_in(list(self.missing)), None)
+        if self.kind == "number" and not self.form:
+            marked = cells.filter(cells.str.contains("[.,]")).unique(maintain_order=True).to_list()
+            return replace(self, form=decimal_mark(self, [marked], set) or ".").column(cells, place)
+        values = self._completed(self._in_bulk(cells), cells, place)
         if self.kind == "boolean":
             return Categories(np.nan_to_num(values, nan=-1).astype(np.int8), (False, True), declared=True)
+        if self.kind == "date":
+            return (in_century(values, self.first_year, self.name) if "%y" in self.form else values).view(Dates)
+        if self.is_whole and (np.abs(values) >= EXACT_INTEGERS).any():
+            integers = cells.cast(pl.Int128, strict=False)
+            if integers.null_count() == np.count_nonzero(np.isnan(values)):
+                return from_polars(integers, self.name)
         return values
 
-    def _factor(self, distinct: list[str], cells: Categories) -> Categories:
+    def _in_bulk(self, cells: pl.Series) -> Array:
+        """The values of the cells that polars can convert, and NaN for the others."""
+        if self.kind == "date":
+            return read_dates(cells, self.form)
+        if self.kind != "number":
+            return np.full(len(cells), np.nan)
+        if self.form == ",":
+            cells = cells.str.replace(".", "x", literal=True).str.replace(",", ".", literal=True)
+        return cells.cast(pl.Float64, strict=False).to_numpy(writable=True)
+
+    def _completed(self, values: Array, cells: pl.Series, place: Callable[[int], str]) -> Array:
+        """Fill in the other cells, reading each distinct one once."""
+        if len(rows := np.flatnonzero(np.isnan(values))) > cells.null_count():
+            rest = as_categories(from_polars(cells[rows], self.name))
+            found = [self._value(str(cell)) for cell in rest.levels]
+            if None in found:
+                row = int(rows[np.argmax(rest.codes == found.index(None))])
+                raise self._stray_error(cells[row], place(row), row)
+            values[rows] = np.array([*found, np.nan])[rest.codes]
+        return values
+
+    def _factor(self, cells: Categories) -> Categories:
         places: dict[str, int] = {}
-        recoding = [
-            -1 if word in MISSING_WORDS or word in self.missing else places.setdefault(word, len(places))
-            for word in map(spellings.read_word, distinct)
-        ]
+        words = (spellings.read_word(str(level)) for level in cells.levels)
+        recoding = [-1 if word in self.missing else places.setdefault(word, len(places)) for word in words]
         codes = cells.codes if len(places) == len(recoding) else np.array([*recoding, -1])[cells.codes]
         return Categories(codes, list(places))
 
-    def _stray_error(self, cell: str, place: str) -> DataError:
+    def _stray_error(self, cell: str, place: str, row: int) -> DataError:
         if self.kind == "number" and (unit := _WITH_UNIT.fullmatch(cell)):
             remedy = f"Remove the {unit[1]!r} from the cells"
         else:
             remedy = f"Correct it, or count it as missing with {option('missing', [cell])}"
+        shown = cell if len(cell) < 200 else f"{cell[:200]}..."
         return DataError(
-            f"The column {self.name!r} holds {_KINDS[self.kind]}, but {place} has {cell!r}. {remedy}. "
-            f"To read the whole column as a factor, use {option('text', [self.name])}."
+            f"The column {self.name!r} holds {_KINDS[self.kind]}, but {place} has {shown!r}. "
+            f"{remedy.replace(cell, shown)}. To read the whole column as a factor, use {option('text', [self.name])}."
+            + (f" If that row is part of the header, use {option('header_rows', 2)}." if row == 0 else "")
         )
 
 
-def present(cells: Iterable[str], options: FileOptions) -> list[str]:
+def present(cells: Iterable[str], missing: frozenset[str]) -> list[str]:
     """The cells that are not missing values."""
-    stripped = map(str.strip, cells)
-    return [cell for cell in stripped if cell.lower() not in MISSING_VALUES and cell not in options.missing]
+    return [cell for cell in map(str.strip, cells) if cell.lower() not in MISSING_VALUES and cell not in missing]
 
 
-def any_present(cells: Iterable[str], options: FileOptions) -> bool:
-    return any(present([cell], options) for cell in cells)
+def infer_kind(values: list[str], date_format: str | None, strict: bool) -> str:
+    """The kind of a column, from some of the values present in it.
 
-
-def infer(name: str, cells: Sequence[str], options: FileOptions, strict: bool) -> Meaning:
-    """From some of a column's cells. The decimal mark is left to `decimal_mark`.
-
-    A `strict` column of mostly numbers or dates is of that kind, so a stray word in it is an error. Any other is text.
+    A `strict` column is of the kind of most of its values, so a stray word in it is an error. Any other is then text.
     """
-
-    def meaning(kind: str, form: str = UNSETTLED) -> Meaning:
-        return Meaning(name, kind, form, options.missing)
-
-    if name in options.text:
-        return meaning("text")
-    if strict and not options.date_format and spellings.plain_numbers(cells) is not None:
-        return meaning("number")
-    values = present(cells, options)
+    if strict and not date_format and _PLAIN_NUMBERS.fullmatch("\n".join([*values, ""])):
+        return "number"
     distinct = list(dict.fromkeys(values))
-    if not values:
-        return meaning("number" if MISSING_WORDS.issuperset(map(str.strip, cells)) else "text")
-    if dated := _date_meaning(name, distinct, options):
-        return dated if strict or all(map(dated.reads, distinct)) else meaning("text")
-    if _are_measurements(values, distinct) if strict else all(map(_is_exact_number, distinct)):
-        return meaning("number")
-    if all(cell.lower() in TRUTH for cell in distinct):
-        return meaning("boolean")
-    return meaning("time" if all(map(spellings.CLOCK.fullmatch, distinct)) else "text")
+    if forms := date_formats(distinct, date_format):
+        return "date" if strict or not np.isnan(read_dates(pl.Series(distinct), forms[0])).any() else "text"
+    if _are_measurements(values, distinct) if strict else _are_numeric_codes(distinct):
+        return "number"
+    if all(cell.lower() in ("true", "false") for cell in distinct):
+        return "boolean"
+    clocks = sum(bool(spellings.CLOCK.fullmatch(cell)) for cell in distinct)
+    return "time" if clocks == len(distinct) or (strict and 2 * clocks > len(distinct)) else "text"
 
 
 def _are_measurements(values: list[str], distinct: list[str]) -> bool:
@@ -146,62 +151,49 @@ def _are_measurements(values: list[str], distinct: list[str]) -> bool:
     return len(units) == 1 and None not in units
 
 
-def _is_exact_number(cell: str) -> bool:
-    """Long identifiers would lose digits as floats."""
-    if not NEARLY_A_NUMBER.fullmatch(cell) or (cell.isdigit() and len(cell) > _EXACT_DIGITS):
-        return False
-    return _WITH_POINT.reads(cell) or _WITH_COMMA.reads(cell)
+def _are_numeric_codes(distinct: list[str]) -> bool:
+    """Every cell is a number, and no two codes such as 007 and 7, or 1.1 and 1.10, would become one."""
+    codes = {re.sub(r"\.0+$", "", cell) for cell in distinct}
+    numbers = {int(cell) if cell.isdecimal() else _number(cell, ".") or _number(cell, ",") for cell in codes}
+    return None not in numbers and len(numbers) == len(codes) and all(map(NEARLY_A_NUMBER.fullmatch, codes))
 
 
-_WITH_POINT, _WITH_COMMA = Meaning("", "number", "."), Meaning("", "number", ",")
+def _number(cell: str, mark: str) -> float | None:
+    try:
+        return spellings.read_number(cell, mark)
+    except ValueError:
+        return None
 
 
 def shown_marks(cells: Sequence[str]) -> set[str]:
     """The marks that some cell shows to be decimal ones, since they cannot be grouping its thousands."""
     text = "".join(cells)
     return {
-        own.form
-        for own, other in ((_WITH_POINT, _WITH_COMMA), (_WITH_COMMA, _WITH_POINT))
-        if own.form in text and any(own.form in cell and own.reads(cell) and not other.reads(cell) for cell in cells)
+        own
+        for own, other in (".,", ",.")
+        if own in text
+        and any(own in cell and _number(cell, own) is not None and _number(cell, other) is None for cell in cells)
     }
 
 
-def decimal_mark(name: str, cells: Sequence[str], elsewhere: Callable[[], set[str]], separator: str) -> str:
-    """The mark that the cells show, or else the one shown `elsewhere` in the file."""
-    marks = shown_marks(cells)
-    if len(marks) == 2:
-        return max(".,", key="".join(cells).count)
-    if marks:
-        return marks.pop()
-    marks = elsewhere()
-    # Where commas separate the fields, a "1,2" in another column is as likely a list as a number.
-    if marks == {"."} or (marks == {","} and separator != ","):
-        return next(iter(marks))
-    points_in_doubt = separator == ";" or marks == {","}
-    doubtful = (cell for cell in cells if "," in cell or (points_in_doubt and "." in cell))
-    if example := next(filter(NEARLY_A_NUMBER.fullmatch, doubtful), None):
-        raise DataError(
-            f"The column {name!r} has values such as {example!r}, where the mark may be a decimal one or may group "
-            f"thousands. Say which is the decimal mark, with {option('decimal', ',')} (or '.')."
-        )
-    return "." if separator == "," else UNSETTLED
+def decimal_mark(meaning: Meaning, blocks: Iterable[Sequence[str]], elsewhere: Callable[[], set[str]]) -> str:
+    """The mark that the column's cells show, or else the one shown `elsewhere` in the file; empty if none is needed.
 
-
-def _date_meaning(name: str, distinct: list[str], options: FileOptions) -> Meaning | None:
-    """The format that reads most of the cells, if it reads at least half."""
-    forms = [options.date_format] if options.date_format else []
-    for cell in (distinct[0], distinct[len(distinct) // 2], distinct[-1]):
-        forms += spellings.date_formats(cell)
-    meanings = [Meaning(name, "date", form, options.missing) for form in dict.fromkeys(forms)]
-    counts = [sum(map(meaning.reads, distinct)) for meaning in meanings]
-    if 2 * max(counts, default=0) < len(distinct):
-        return None
-    best, *rivals = (meaning for meaning, count in zip(meanings, counts, strict=True) if count == max(counts))
-    for rival in rivals if best.form != options.date_format else ():
-        for cell in distinct:
-            if best.reads(cell) and rival.reads(cell) and best.value(cell) != rival.value(cell):
-                raise DataError(
-                    f"The column {name!r} has dates such as {cell!r}, where the day may come first or second. "
-                    f"Say which, with {option('date_format', best.form)} (or {rival.form!r})."
-                )
-    return best
+    Blocks after the first are read only while a cell such as 1,234 is in doubt.
+    """
+    example = None
+    for cells in blocks:
+        if marks := shown_marks(cells):
+            return max(marks, key="".join(cells).count)
+        marks = elsewhere() if example is None and any("," in cell or "." in cell for cell in cells) else set()
+        # Where commas separate the fields, a "1,2" in another column is as likely a list as a number.
+        if marks == {"."} or (marks == {","} and meaning.separator != ","):
+            return marks.pop()
+        points_in_doubt = meaning.separator == ";" or marks == {","}
+        doubtful = (cell for cell in cells if "," in cell or (points_in_doubt and "." in cell))
+        if not (example := example or next(filter(NEARLY_A_NUMBER.fullmatch, doubtful), None)):
+            return "." if meaning.separator == "," else ""
+    raise DataError(
+        f"The column {meaning.name!r} has values such as {example!r}, where the mark may be a decimal one or may group "
+        f"thousands. Say which is the decimal mark, with {option('decimal', ',')} (or '.')."
+    )

@@ -2,239 +2,217 @@
 
 from __future__ import annotations
 
-import csv
-import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
-from typing import Any
 
-from betahat.data.files.blocks import HEAD_BYTES, TextFile, count_byte
-from betahat.data.files.cells import Meaning, any_present, present, shown_marks
-from betahat.data.files.file import SAMPLE_ROWS, Batch, Expectations, File, Work
-from betahat.data.files.header import FOOTER_ROWS, Candidate, Header, find_header, footer_length, no_header_error
+import numpy as np
+import polars as pl
+
+from betahat.arrays import Array
+from betahat.data.columns import EXACT_INTEGERS, Column, is_missing
+from betahat.data.files.cells import Meaning
+from betahat.data.files.file import Shared, TextualFile
+from betahat.data.files.header import FOOTER_ROWS, HEADER_ROWS, Header, find_header, footer_length, no_header_error
 from betahat.data.files.options import option
-from betahat.data.files.spellings import DECIMAL_POINT, plain_numbers
+from betahat.data.files.records import Records
+from betahat.data.files.text import HEAD_BYTES, TextFile, count_byte
+from betahat.data.streaming import SAMPLE_ROWS, Batch, Work
 from betahat.errors import DataError
 
-_SEPARATORS = (",", ";", "\t", "|", " ")
+_SEPARATORS = ",;\t| "
 _BLOCK_BYTES = 2**23
 _LEAST_HEAD_LINES = 30
-_FEW_ROWS = 30
-_PLAIN_PYTHON_BYTES = 2**15
 _USUAL_COMPRESSION = 5
 
 
-@dataclass
-class _Cells:
-    """The rows of a block, column by column."""
-
-    columns: list[Sequence[str]]
-    offset: int
-    """How many bytes of the file come before the block."""
-    lines: Sequence[int]
-    """The line of the block on which each row starts."""
+def _rows(records: Records, cells: pl.DataFrame, start: int) -> Iterator[list[str]]:
+    """The `cells` of the records from `start` on, row by row and without polars' padding."""
+    for row, count in zip(cells.iter_rows(buffer_size=8), records.fields[start:], strict=False):
+        yield [cell or "" for cell in row[:count]]
 
 
-def _reader(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-
-
-def _lines(text: bytes) -> Iterator[str]:
-    return io.TextIOWrapper(io.BytesIO(text), "utf-8", newline="")
-
-
-def _last_lines(text: bytes) -> Iterator[bytes]:
-    """From the last that is not empty, backwards, without copying the rest."""
-    end = len(text)
-    while end and text[end - 1] in b"\r\n":
-        end -= 1
-    while end >= 0:
-        start = text.rfind(b"\n", 0, end) + 1
-        yield text[start:end]
-        end = start - 1
-
-
-class DelimitedFile(File):
-    def __init__(self, path: str, expectations: Expectations) -> None:
-        super().__init__(path, expectations)
+class DelimitedFile(TextualFile):
+    def __init__(self, path: str, shared: Shared) -> None:
+        super().__init__(path, shared)
         self._text = TextFile(path, self.options.encoding)
-        self.expansion = _USUAL_COMPRESSION if self._text.decompress else 1
-        head = b""
-        for block in self._text.blocks(_BLOCK_BYTES if 8 * self._text.size < _BLOCK_BYTES else HEAD_BYTES):
-            head, self._head_is_all = head + block.text, block.last
-            if block.last or count_byte(head, "\n") >= _LEAST_HEAD_LINES + (self.options.header_line or 0):
+        self.expansion = _USUAL_COMPRESSION if self._text.compression else 1
+        skipped, head = (self.options.header_line or 1) - 1, b""
+        for block in self._text.blocks(HEAD_BYTES, skipped):
+            head += block.text
+            if block.last or count_byte(head, b"\n") >= _LEAST_HEAD_LINES:
                 break
-        self._start = self._find_header(head)
-        """How many bytes come before the table's first row."""
-        self._head = head[self._start :]
-        if self._head_is_all:
-            self._head = self._without_footer(self._head)
-        self._is_tiny = self._head_is_all and len(head) <= HEAD_BYTES and self._head.count(b"\n") < SAMPLE_ROWS
+        records, cells, place = self._find_header(head)
+        first = place + self.count_header_rows(islice(_rows(records, cells, 0), place + 1, None))
+        first = min(first, len(records))
+        self._lines_before = skipped + records.line(first) - 1 + (first == len(records) and head[-1:] != b"\n")
+        self._head = cells[first : self._table_end(records, first, False) if block.last else None]
+        self.facts = {
+            "format": "delimited text",
+            "encoding": self._text.encoding,
+            "separator": repr(self.separator),
+            "header": f"line {skipped + records.line(place)}",
+            "first row": f"line {self._lines_before + 1}",
+        }
 
-    def _find_header(self, head: bytes) -> int:
-        """Settle the separator and the header together, and return where the header ends."""
-        given, wanted = self.options.header_line, self.expectations.wanted
-        skipped = given - 1 if given else 0
-        choices: list[tuple[str, Candidate]] = []
+    def _find_header(self, head: bytes) -> tuple[Records, pl.DataFrame, int]:
+        """Settle the separator and the header together. Returns the first records, their cells and its place."""
+        wanted, choices = self.shared.wanted, []
         for separator in self.options.separator or (s for s in _SEPARATORS if s == "," or s.encode() in head):
-            with suppress(csv.Error):  # the wrong separator can make a field too long
-                rows = _reader(islice(_lines(head), skipped, None), separator)
-                if header := find_header(islice(rows, 1) if given else rows, wanted):
-                    choices.append((separator, header))
-                    if header.found >= len(wanted) > 1:
-                        break
+            records = Records(head, separator)
+            cells = records.cells(0, min(len(records), SAMPLE_ROWS + (self.options.header_rows or 1)))
+            rows = islice(_rows(records, cells, 0), 1 if self.options.header_line else HEADER_ROWS)
+            if header := find_header(rows, wanted):
+                width, below = len(header.cells), records.fields[header.place :]
+                is_table = width > 1 and 2 * np.count_nonzero(below == width) > np.count_nonzero(below > 1)
+                merit = (header.found, is_table and header.is_words, width > 1 and separator != " ", is_table)
+                choices.append(((*merit, separator != " ", header.filled), separator, records, cells, header))
+                if header.found >= len(wanted) > 1:
+                    break
         if not choices:
             raise no_header_error(self.label)
-        self.separator, header = max(choices, key=lambda c: (c[1].found, c[0] != " ", c[1].filled, -c[1].place))
-        self.header = Header(header.cells, self.label)
-        rows = _reader(islice(_lines(head), skipped, None), self.separator)
-        next(islice(rows, header.place, None))
-        return len("".join(islice(_lines(head), skipped + rows.line_num)).encode())
-
-    @property
-    def _ending_lines(self) -> int:
-        return (self.options.skip_footer or 0) + FOOTER_ROWS
-
-    def _ending(self, text: bytes) -> Iterator[bytes]:
-        """The lines that may be a footer, from the last."""
-        return islice(_last_lines(text), self._ending_lines)
-
-    def _without_footer(self, text: bytes) -> bytes:
-        count, width = self.options.skip_footer, len(self.header.cells)
-        if width == 1 and not count:
-            return text.rstrip(b"\r\n")
-        if count is None:
-            if next(_last_lines(text)).count(b'"') % 2:  # the end of a cell of several lines
-                return text
-            rows: Iterable[list[str]] = (
-                next(_reader(line.decode().splitlines(), self.separator), []) for line in self._ending(text)
-            )
-            count = footer_length(rows, width, self.label)
-        return (
-            text.rstrip(b"\r\n")[: -sum(len(line) + 1 for line in islice(_last_lines(text), count))] if count else text
+        _, self.separator, records, cells, header = max(choices, key=lambda choice: choice[0])
+        names, below = list(header.cells), records.fields[header.place + 1 :]
+        # NumPy and gnuplot write the header as a comment: "# x y z".
+        if self.separator == " " and names[0] in ("#", "%") and len(names) not in below[:1]:
+            del names[0]
+        self.header = Header(
+            [names[0].removeprefix("# ") if names[0][2:] in wanted else names[0], *names[1:]], self.label
         )
+        return records, cells, header.place
 
-    def _bodies(self) -> Iterator[tuple[bytes, int, float]]:
-        """Blocks of the table's own lines, the number of bytes before each, and the share done."""
-        if self._head_is_all:
-            yield self._head, self._start, 1.0
-            return
-        blocks = self._text.blocks(_BLOCK_BYTES, skip=self._start)
-        held, offset = next(blocks).text, self._start
+    def _table_end(self, records: Records, start: int = 0, checked: bool = True) -> int:
+        """The first record under the table, in the file's last block."""
+        stop, width = len(records), len(self.header.cells)
+        while stop > start and not records.raw(stop - 1).strip(b"\r\n"):
+            stop -= 1
+        if self.options.skip_footer is not None or width == 1 or stop == start:
+            return max(stop - (self.options.skip_footer or 0), start)
+        if records.fields[stop - 1] == width and records.raw(stop - 1).lstrip(b'-"')[:1].isdigit():
+            return stop
+        start = max(stop - FOOTER_ROWS, start)
+        rows = list(_rows(records, records.cells(start, stop), start))
+        return stop - footer_length(rows, width, self.label, self.first_cells if checked else None)
+
+    def _blocks(self) -> Iterator[tuple[Callable[[], _Block], float]]:
+        """For each block of the table's lines, a function that splits it, and the share of the file done."""
+        blocks = self._text.blocks(_BLOCK_BYTES, self._lines_before)
+        held, number = next(blocks).text, 0
         for text, share, last in blocks:
-            if last and len(list(self._ending(text))) < self._ending_lines:  # a footer must not be cut in two
+            # A footer must not be cut in two.
+            if last and count_byte(text, b"\n") <= (self.options.skip_footer or 0) + FOOTER_ROWS:
                 held += text
             else:
-                yield held, offset, share
-                held, offset = text, offset + len(held)
-        yield self._without_footer(held), offset, 1.0
+                yield partial(self._split, held, number, False), share
+                held, number = text, number + 1
+        yield partial(self._split, held, number, True), 1.0
 
-    def _place(self, offset: int, line: int) -> str:
-        """A line of the block at `offset`, in words. Lines are counted only once an error needs them."""
-        for block in self._text.blocks(_BLOCK_BYTES):
-            line += count_byte(block.text[:offset], "\n")
-            if (offset := offset - len(block.text)) <= 0:
-                break
+    def _place(self, block: int, line: int) -> str:
+        """A line of a block, in words. Lines are counted only once an error needs them."""
+        earlier = islice(self._text.blocks(_BLOCK_BYTES, self._lines_before), block)
+        line += self._lines_before + sum(count_byte(text, b"\n") for text, _, _ in earlier)
         return f"line {line} of {self.label}"
 
-    def _split(self, text: bytes, offset: int, most: int | None = None) -> _Cells:
-        reader, width = _reader(_lines(text), self.separator), len(self.header.cells)
-        rows = list(islice(reader, most))
-        if rows and reader.line_num == len(rows) and set(map(len, rows)) == {width}:
-            columns: list[Sequence[str]] = list(zip(*rows, strict=True))
-            if any(all(map(str.strip, column)) for column in columns):  # so no row is blank
-                return _Cells(columns, offset, range(1, len(rows) + 1))
-        rows, lines = self._tidy_rows(text, offset, most)
-        return _Cells(list(zip(*rows, strict=True)) or [()] * width, offset, lines)
+    def _split(self, text: bytes, number: int, is_last: bool) -> _Block:
+        place = partial(self._place, number)
+        records = Records(text, self.separator, place)
+        block = _Block(records, self._table_end(records) if is_last else len(records), len(self.header.cells), place)
+        block.check_fields(1 if self.options.fill else self.header.named_width)
+        return block
 
-    def _tidy_rows(self, text: bytes, offset: int, most: int | None) -> tuple[list[list[str]], list[int]]:
-        """The rows that are not blank, each as wide as the header, and the line on which each starts."""
-        lines, width = list(_lines(text)), len(self.header.cells)
-        reader, done = _reader(lines, self.separator), 0
-        rows, starts = [], []
-        for row in islice(reader, most):
-            start, done = done + 1, reader.line_num
-            if done > start and not self._quotes_close(lines[start - 1 : done]):
-                raise DataError(f"A quote on {self._place(offset, start)} is never closed. Close or remove it.")
-            if any(map(str.strip, row[width:])):
-                raise DataError(
-                    f"There are {len(row)} fields on {self._place(offset, start)}, and {width} in the header. Put "
-                    f"quotes around values that hold {self.separator!r}, or use {option('separator', ';')}."
-                )
-            # In a single column, an empty line is how many programs write a missing value.
-            if width == 1 or any(map(str.strip, row)):
-                rows.append(row[:width] + [""] * (width - len(row)))
-                starts.append(start)
-        return rows, starts
+    def first_cells(self, place: int) -> list[str]:
+        return self._head.to_series(place).drop_nulls().to_list() if place < self._head.width else []
 
-    def _quotes_close(self, lines: list[str]) -> bool:
-        try:
-            list(_reader(lines, self.separator, strict=True))
-        except csv.Error:
-            return False
-        return True
+    def all_cells(self, place: int) -> Iterator[list[str]]:
+        for split, _ in self._blocks():
+            yield split().parse({place: pl.String}).to_series().drop_nulls().unique(maintain_order=True).to_list()
 
-    @cached_property
-    def _first_rows(self) -> _Cells:
-        return self._split(self._head, self._start, SAMPLE_ROWS)
-
-    @cached_property
-    def _few_rows(self) -> _Cells:
-        return self._first_rows if self._is_tiny else self._split(self._head, self._start, _FEW_ROWS)
-
-    @cached_property
-    def _marks_shown(self) -> set[str]:
-        return set().union(*map(shown_marks, self._first_rows.columns))
-
-    def _meaning(self, name: str) -> Meaning:
-        place = self.header.place(name)
-        cells = self._few_rows.columns[place]
-        if plain_numbers(cells) and DECIMAL_POINT.search(" ".join(cells)):  # a fraction settles it, and spares the rest
-            return self.meaning(name, cells, set, ".")
-        cells = self._first_rows.columns[place]
-        if name not in self.expectations.meanings and not any_present(cells, self.options):
-            cells = [*cells, *self._later_values(place)]
-        return self.meaning(name, cells, lambda: self._marks_shown)
-
-    def _later_values(self, place: int) -> list[str]:
-        """The first values of a column that starts out empty."""
-        from betahat.data.files.polars_csv import distinct_cells
-
-        for text, offset, _ in self._bodies():
-            cells = distinct_cells(self, text, place)
-            if values := present(self._split(text, offset).columns[place] if cells is None else cells, self.options):
-                return values[:SAMPLE_ROWS]
-        return []
-
-    def _convert(self, cells: _Cells, meanings: list[Meaning]) -> Batch:
-        def place(row: int) -> str:
-            return self._place(cells.offset, cells.lines[row])
-
-        columns = {}
-        for meaning in meanings:
-            own = cells.columns[self.header.place(meaning.name)]
-            columns[meaning.name] = self.with_decimal_mark(meaning, own).column(own, place)
-        return columns, len(cells.columns[0])
-
-    def _parse(self, text: bytes, offset: int, meanings: list[Meaning]) -> Batch:
-        """Polars parses what is regular. The csv module spares small blocks that import, and explains faults."""
-        if len(text) > _PLAIN_PYTHON_BYTES and meanings:
-            from betahat.data.files.polars_csv import parse
-
-            if (batch := parse(self, text, meanings)) is not None:
-                return batch
-        return self._convert(self._split(text, offset), meanings)
-
-    def sample(self, names: Sequence[str]) -> Batch:
-        return self._convert(self._first_rows, list(map(self._meaning, names)))
+    def _batch(self, split: Callable[[], _Block], meanings: list[Meaning]) -> Batch:
+        return split().batch([(self.header.place(meaning.name), meaning) for meaning in meanings])
 
     def batches(self, names: Sequence[str]) -> Iterator[Work]:
-        meanings = list(map(self._meaning, names))
-        if self._is_tiny:
-            yield partial(self._convert, self._first_rows, meanings), 1.0
-            return
-        for text, offset, share in self._bodies():
-            yield partial(self._parse, text, offset, meanings), share
+        meanings = list(map(self.meaning, names))
+        for split, share in self._blocks():
+            yield partial(self._batch, split, meanings), share
+
+    def sample(self, names: Sequence[str]) -> Batch:
+        blocks = self._text.blocks(HEAD_BYTES, self._lines_before)
+        if (first := next(blocks)).last or next(blocks).last:  # the footer may be near
+            return super().sample(names)
+        return self._batch(partial(self._split, first.text, 0, False), list(map(self.meaning, names)))
+
+
+class _Block:
+    """The first `stop` records of a block, which belong to a table of `width` columns."""
+
+    def __init__(self, records: Records, stop: int, width: int, place: Callable[[int], str]) -> None:
+        self._records, self._stop, self._width, self._place = records, stop, width, place
+
+    def place(self, record: int) -> str:
+        return self._place(self._records.line(record))
+
+    def check_fields(self, least: int) -> None:
+        """Refuse a record with too few or too many fields: its values may stand under the wrong names."""
+        records = self._records
+        fields = records.fields[: self._stop]
+        for record in np.flatnonzero((fields < least) | (fields > self._width)).tolist():
+            text, extra = records.raw(record), int(fields[record]) - self._width
+            if records.is_blank(b"".join(text.rsplit(records.separator, extra)[1:]) if extra > 0 else text):
+                continue
+            holds = (
+                f"Put quotes around any {'value' if extra > 0 else 'name'} that holds {records.separator.decode()!r}"
+            )
+            if record >= self._stop - 3 and record > 3:
+                remedy = f"If it is not part of the table, use {option('skip_footer', self._stop - record)}"
+            else:
+                remedy = f"{holds}, or use {option('separator', ';')}"
+            padding = "" if extra > 0 else f" If rows leave out their last, empty cells, use {option('fill', True)}."
+            raise DataError(
+                f"There are {fields[record]} fields on {self.place(record)}, and {self._width} in the header. "
+                f"{remedy}.{padding}"
+            )
+
+    def parse(self, types: dict[int, type[pl.DataType]], **options: object) -> pl.DataFrame:
+        return self._records.parse(types, self._width, 0, self._stop, **options)
+
+    def _typed(self, meanings: list[tuple[int, Meaning]]) -> pl.DataFrame:
+        """The columns, with plain numbers parsed as such. If some cell is anything else, all are left as text."""
+        text, as_text = self._records.text, {place: pl.String for place, _ in meanings}
+        numbers = {place: meaning for place, meaning in meanings if meaning.kind == "number"}
+        has_commas = any(meaning.form == "," for meaning in numbers.values())
+        # Polars reads "1.234" as a fraction even under decimal commas.
+        if has_commas and (b"." in text or any(meaning.missing for meaning in numbers.values())):
+            return self.parse({**as_text})
+        # A column without a decimal mark so far must stay whole numbers, or be looked at again.
+        types = {place: pl.Float64 if meaning.form else pl.Int64 for place, meaning in numbers.items()}
+        gaps = dict.fromkeys(map(str, types), "NA") if _holds_na(text) else None
+        with suppress(pl.exceptions.PolarsError):
+            frame = self.parse({**as_text, **types}, decimal_comma=has_commas, null_values=gaps or None)
+            whole = (frame[str(place)].to_numpy() for place, m in numbers.items() if m.is_whole and m.form)
+            if not any((np.abs(values) >= EXACT_INTEGERS).any() for values in whole):
+                return frame
+        return self.parse({**as_text})
+
+    def batch(self, meanings: list[tuple[int, Meaning]]) -> Batch:
+        """The columns at these places, without the blank rows."""
+        frame = self._typed(meanings) if meanings else pl.DataFrame()
+        columns: dict[str, Column] = {m.name: m.column(frame[str(place)], self.place) for place, m in meanings}
+        if not len(blank := self._blank_rows(columns)):
+            return columns, self._stop
+        rows = np.delete(np.arange(self._stop), blank)
+        return {name: column[rows] for name, column in columns.items()}, len(rows)
+
+    def _blank_rows(self, columns: dict[str, Column]) -> Array:
+        # In a single column, an empty line is how many programs write a missing value.
+        longest = 4 * self._width + 80 if self._width > 1 else 0
+        rows = np.flatnonzero(np.diff(self._records.starts[: self._stop + 1]) < longest)
+        for column in columns.values():
+            rows = rows[is_missing(column[rows])] if len(rows) else rows
+        return np.array([row for row in rows.tolist() if self._records.is_blank(self._records.raw(row))], np.intp)
+
+
+def _holds_na(text: bytes) -> bool:
+    """Watching for "NA" slows polars by a quarter, and `b"NA" in text` is slower still."""
+    letters = np.frombuffer(text, np.uint8)
+    return b"N" in text and bool(((letters[:-1] == ord("N")) & (letters[1:] == ord("A"))).any())

@@ -10,6 +10,7 @@ import numpy as np
 
 from betahat.arrays import Array, series
 from betahat.data.columns import Column
+from betahat.data.levels import similar_levels_note
 from betahat.data.source import Source
 from betahat.data.table import reduce_chunk
 from betahat.design.design import Design
@@ -274,7 +275,9 @@ class FormulaFit(Fit):
 
     def describe(self) -> Description:
         confounding = describe_confounding(self.estimates, self.design)
-        return Description([self.design.describe_rows()], statistic_lines(self.statistics()), confounding)
+        factors = zip(self.design.schema.reader.factor_specs, self.design.schema.levels, strict=False)
+        similar = [note for factor, levels in factors if (note := similar_levels_note(factor.label, levels))]
+        return Description([self.design.describe_rows()], statistic_lines(self.statistics()), [*confounding, *similar])
 
 
 def target_estimates(
