@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from betahat.models.grouped.fits import Fits
     from betahat.models.linear.fit import LinearFit
     from betahat.models.linear.lm import lm
-    from betahat.models.linear.power import power
+    from betahat.models.linear.power import power, sample_size
     from betahat.models.load import load
     from betahat.models.nonlinear.nls import nls
     from betahat.models.quantile.rq import rq
@@ -71,6 +71,7 @@ _HOMES = {
     "lm": "models.linear.lm",
     "nls": "models.nonlinear.nls",
     "power": "models.linear.power",
+    "sample_size": "models.linear.power",
     "rq": "models.quantile.rq",
     "ridge": "models.ridge.ridge",
     "rlm": "models.robust.rlm",
@@ -112,6 +113,7 @@ __all__ = [
     "ridge",
     "rlm",
     "rq",
+    "sample_size",
     "select",
     "simulate",
     "study",

@@ -16,6 +16,7 @@ from betahat.formula.names import CONSTANTS, column_nodes, is_logical
 from betahat.inference.functions import Columns
 from betahat.inference.inverses import Elementary, Fractional, Root, Step, Undoing, undo
 
+_LARGEST_EXPONENT = 700.0  # whose exponential is still finite
 _MIRRORED = {"less": "greater", "greater": "less"}
 
 
@@ -88,6 +89,15 @@ class Scale:
             slope, curvature = step.derivatives(linear)
             first, second = slope * first, curvature * first * first + slope * second
         return first, second
+
+    def with_slope(self, linear: Array) -> tuple[Array, Array]:
+        """`inverse` and its derivative."""
+        if len(self.steps) == 1 and isinstance(step := self.steps[0], InverseLink) and step.family.link_name == "logit":
+            # One exponential serves both, which matters where every row is taken at every level of a factor.
+            odds = np.exp(np.minimum(-linear, _LARGEST_EXPONENT))
+            mean = 1 / (1 + odds)
+            return mean, odds * mean * mean
+        return self.inverse(linear), self.derivatives(linear)[0]
 
     def limit(self, limit: Array, estimate: Array) -> Array:
         """A confidence limit of `estimate` on this scale. One beyond the scale's range is that range's end."""

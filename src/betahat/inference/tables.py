@@ -25,10 +25,16 @@ if TYPE_CHECKING:
 
 def columns_by_term(layout: Layout) -> list[TermColumns]:
     """The positions of each term's coefficients."""
-    return [
-        TermColumns(term.label, columns, max((layout.sizes[factor] for factor in term.factors), default=0))
-        for term, columns in zip(layout.plan.terms, layout.term_columns, strict=True)
-    ]
+    found = []
+    for term, columns in zip(layout.plan.terms, layout.term_columns, strict=True):
+        own = TermColumns(term.label, columns, max((layout.sizes[factor] for factor in term.factors), default=0))
+        if len(term.factors) == 1 and layout.plan.factors[term.factors[0]].is_indicator:
+            coding = layout.codings[term.factors[0]]
+            references = [] if term.full[0] else coding.references
+            if len(columns) + len(references) == coding.size:
+                own = own._replace(periods=coding.labels, references=tuple(references))
+        found.append(own)
+    return found
 
 
 def prediction_table(

@@ -6,10 +6,11 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from betahat.errors import BetahatError, suggestion
+from betahat.errors import BetahatError, interaction_key, known_name, suggestion
 
 MOST_LEVELS = 25
 """A summary folds a term with a factor that has more levels."""
+_MOST_PERIODS = 120
 _MOST_CELLS = 4  # times as many coefficients, in an interaction of smaller factors
 _FACTOR_CALL = re.compile(r"(?<![\w.])(?:C|factor|as\.factor|relevel)\(([\w.]+)(?:,.*?)?\)(?=[\[:]|$)")
 _COLON = re.compile(r":(?![^\[]*\]|[^(\[]*\))")  # between the variables of an interaction, not inside brackets
@@ -23,19 +24,19 @@ class TermColumns(NamedTuple):
     columns: range
     levels: int = 0
     """The number of levels of its largest factor; 0 where it has none."""
-    periods: tuple[Any, ...] = ()
-    """For an event study's term, the period of each coefficient."""
-    references: tuple[Any, ...] = ()
-    """For such a term, the periods that the others are compared with."""
+    periods: tuple[str, ...] = ()
+    """For the `i()` term of an event study, all its periods in order."""
+    references: tuple[int, ...] = ()
+    """The places among `periods` of those that have no coefficient, since the others are compared with them."""
 
 
 def large_terms(terms: Sequence[TermColumns], most_levels: int = MOST_LEVELS) -> dict[str, range]:
-    """The terms that take one line instead of a line for each coefficient. An event study's never does."""
+    """The terms that take one line instead of a line for each coefficient. An event study keeps its periods."""
     return {
         term.label: term.columns
         for term in terms
-        if not term.periods
-        and (term.levels > most_levels or (term.levels and len(term.columns) > _MOST_CELLS * most_levels))
+        if term.levels > (_MOST_PERIODS if term.periods else most_levels)
+        or (term.levels and not term.periods and len(term.columns) > _MOST_CELLS * most_levels)
     }
 
 
@@ -48,7 +49,7 @@ class Pattern:
     """A term, a coefficient, or a glob in which * stands for any text and ? for any character."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
+        self.text, self._key = text, interaction_key(text)
         self._pieces = [re.compile(".".join(map(re.escape, piece.split("?"))), re.DOTALL) for piece in text.split("*")]
 
     def _fits(self, name: str) -> bool:
@@ -62,8 +63,12 @@ class Pattern:
         return bool(found and found.end() <= end and last.fullmatch(name, end))
 
     def matches(self, *names: str) -> bool:
-        """Whether it fits one of the `names`, as that is written or with g for C(g). An exact name always does."""
-        return any(name == self.text or self._fits(name) or self._fits(without_factor_calls(name)) for name in names)
+        """Whether it fits one of the `names`, as that is written or with g for C(g). b:a serves for a:b."""
+        return any(
+            self._fits(own) or (":" in own and interaction_key(own) == self._key)
+            for name in names
+            for own in {name, without_factor_calls(name)}
+        )
 
     def singles_out(self, term: str) -> bool:
         """Whether it starts with the name of this term, and so does not match it by chance."""
@@ -102,8 +107,8 @@ def relabelled(name: str, labels: Mapping[str, str]) -> str:
     """The label of a coefficient. Those of its variables serve too: {"sex": "Sex"} makes "Sex: male"."""
 
     def find(text: str) -> str | None:
-        found = labels.get(text, labels.get(without_factor_calls(text)))
-        return None if found is None else str(found)
+        key = known_name(text, labels) or known_name(without_factor_calls(text), labels)
+        return None if key is None else str(labels[key])
 
     def piece_label(piece: str) -> str:
         if (own := find(piece)) is not None:

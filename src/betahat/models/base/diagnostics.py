@@ -10,6 +10,8 @@ import numpy as np
 from betahat.arrays import Array, label_index, row_norms
 from betahat.errors import BetahatError, known_name, suggestion
 from betahat.linalg.panels import take_rows
+from betahat.present.caption import MOST_DATA_ROWS
+from betahat.present.table import result_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,12 +39,13 @@ class Diagnostics(ABC):
         """The Cholesky factor of the design under the fit's working weights."""
 
     def influence(self) -> pd.DataFrame:
-        """For each row: leverage, std_residual, student_residual, cooks_d and dffits."""
-        import pandas as pd
+        """What leaving out each row would change: leverage, std_residual, student_residual, cooks_d and dffits.
 
-        from betahat.diagnostics.influence import COLUMNS
+        Printed, the table names its outliers, its influential rows and those of high leverage.
+        """
+        from betahat.diagnostics.unusual_rows import influence_table
 
-        return pd.DataFrame(self.deletion().influence().T, self.design.index(), label_index(COLUMNS), copy=False)
+        return influence_table(self.deletion(), self.design.index())
 
     def dfbetas(self) -> pd.DataFrame:
         """For each row: the change in each coefficient when the row is left out, in standard errors."""
@@ -50,7 +53,10 @@ class Diagnostics(ABC):
 
         changes = self.deletion().dfbetas(self.estimates.user.root)
         changes[self.estimates.aliased] = float("nan")
-        return pd.DataFrame(changes.T, self.design.index(), label_index(self.estimates.names, "term"), copy=False)
+        frame = pd.DataFrame(changes.T, self.design.index(), label_index(self.estimates.names, "term"), copy=False)
+        title = "Change in each coefficient when a row is left out, in standard errors"
+        notes = ["A blank is an aliased coefficient, or a row of leverage 1."] if np.isnan(changes).any() else []
+        return result_table(frame, None, title, notes=notes, most_rows=MOST_DATA_ROWS)
 
     def vif(self) -> pd.DataFrame:
         """The generalised variance inflation factor and df of each term; infinite where it is confounded."""

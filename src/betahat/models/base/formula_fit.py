@@ -19,6 +19,9 @@ from betahat.formula.learning import with_lags
 from betahat.inference.anova import wald_table
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.covariance import Covariance
+from betahat.inference.effects.average import Effects, average_effects
+from betahat.inference.effects.table import effects_table
+from betahat.inference.effects.variables import Variable, chosen_variables
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import warn_of_undefined
 from betahat.inference.means.averaging import Margins, margins_of
@@ -253,6 +256,51 @@ class FormulaFit(Fit):
         )
         functions = grid.slopes(self.estimates, x)
         return Means(functions, grid.cells, as_names(by), (), linear, linear, None, grid.facts, x)
+
+    def marginal_effects(
+        self,
+        variables: str | Sequence[str] | None = None,
+        by: str | Sequence[str] | None = None,
+        level: float = 0.95,
+        scale: str | None = None,
+    ) -> pd.DataFrame:
+        """The effect of each variable on the prediction, averaged over the rows fitted.
+
+        A numeric variable gets a derivative, a 0/1 variable the change from 0 to 1, and each level of a factor the
+        change from the reference level. Every term that holds the variable counts, whether interaction or transform.
+
+        Parameters
+        ----------
+        variables
+            The variables whose effects to show; by default all.
+        by
+            Factors or other columns, within whose levels the effects are averaged.
+        level
+            The confidence level of the intervals.
+        scale
+            By default that of the fitted values, such as probabilities. "link" and "response" are as for `predict`.
+
+        Examples
+        --------
+        >>> bh.glm("low ~ age * race + log(lwt)", births, family="binomial").marginal_effects()
+        """
+        check_choice("scale", scale, ("link", "response", None))
+        check_probability("level", level)
+        shown, within, design = self.scales().named(scale), as_names(by), self.design
+        given = None if variables is None else as_names(variables)
+        chosen, notes = chosen_variables(design.schema, design.source.names, given)
+        return effects_table(
+            self.average_effects(shown, chosen, within), self.estimates, shown.quantity, within, level, notes
+        )
+
+    def average_effects(self, scale: Scale, variables: Sequence[Variable], by: Sequence[str]) -> Effects:
+        """The values and gradients behind `marginal_effects`. A model with further effects overrides this."""
+        coef = self.estimates.working.coef
+        return average_effects(self.design, coef, scale, variables, by, self.block_linear, self.block_counts)
+
+    def block_counts(self, block: Block) -> Array | None:
+        """How many members of the population each row of a block stands for; None for one each."""
+        return block.weights if self.has_sampling_weights else block.freq
 
     def anova(self, type: int = 2) -> pd.DataFrame:
         """A Wald test for each term, of type 1, 2 or 3."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from betahat.arrays import Array, series, table
-from betahat.data.columns import Column, as_numbers
+from betahat.data.columns import Column, as_categories, as_numbers
 from betahat.data.opening import open_source
 from betahat.data.table import Table
 from betahat.design.build import build_design
@@ -29,10 +29,14 @@ from betahat.formula.evaluate import CONSTANTS, not_finite
 from betahat.formula.terms import Formula, parse_formula
 from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import Test, t_critical
+from betahat.inference.effects.table import effects_table
 from betahat.inference.estimates import Estimates
 from betahat.inference.linear import normal_loglik
+from betahat.inference.means.reference_grid import as_names
 from betahat.inference.prediction import COLUMNS, new_rows
 from betahat.inference.sandwich.scores import Scores
+from betahat.inference.scales import Scale
+from betahat.inference.tables import prediction_table
 from betahat.linalg.bordered import to_dense
 from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block, HeldRows
@@ -40,6 +44,7 @@ from betahat.models.base.fit import Fit
 from betahat.models.base.information import InformationCriteria
 from betahat.models.base.protocols import Description, statistic_lines
 from betahat.models.equations.parameters import named_start
+from betahat.models.nonlinear.effects import curve_effects
 from betahat.models.nonlinear.mean_function import MeanFunction
 from betahat.models.nonlinear.profile import profile_limits
 
@@ -136,7 +141,8 @@ class NonlinearFit(InformationCriteria, Fit):
         if interval is None:
             return series(curve.values(estimates.user.coef), index, "estimate")
         own_weights = None if interval == "confidence" else np.asarray(1.0 if weights is None else weights, np.float64)
-        return table(dict(zip(COLUMNS, self._intervals(curve, level, own_weights), strict=True)), index)
+        rows, scale = self._intervals(curve, level, own_weights), Scale(self.design.plan.response_label)
+        return prediction_table(rows, index, scale, interval, level, self.covariance_kind)
 
     def _intervals(self, mean: MeanFunction, level: float, weights: Any) -> Array:
         """Estimates, standard errors and limits: for new rows with these `weights`, or without any for their means."""
@@ -162,6 +168,26 @@ class NonlinearFit(InformationCriteria, Fit):
                 name: column.to_numpy() for name, column in (found.items() if interval else [("estimate", found)])
             }
             yield {name + "_" * (name in COLUMNS): chunk.columns[name] for name in keep} | columns
+
+    def marginal_effects(
+        self, variables: str | Sequence[str] | None = None, by: str | Sequence[str] | None = None, level: float = 0.95
+    ) -> pd.DataFrame:
+        """The effect of each variable on the curve, averaged over the rows fitted.
+
+        Parameters
+        ----------
+        variables
+            The columns whose effects to show; by default all.
+        by
+            Columns within whose levels the effects are averaged.
+        level
+            The confidence level of the intervals.
+        """
+        curve, within = self._observed[0], as_names(by)
+        groups = [as_categories(self.design.with_option("by", name)[0].columns([name])[name]) for name in within]
+        chosen = self.terms if variables is None else as_names(variables)
+        effects = curve_effects(curve, self.estimates.user.coef, self.se.to_numpy(), chosen, groups)
+        return effects_table(effects, self.estimates, self.design.plan.response_label, within, level)
 
     def scores(self) -> Scores:
         curve, y, weights = self._observed

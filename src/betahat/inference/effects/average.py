@@ -1,0 +1,208 @@
+"""Average marginal effects of a model with a linear predictor, in one pass over its rows.
+
+With the linear predictor η = z'θ and the function h that takes it to the scale shown, the effect of a numeric x is the
+mean of h'(η) ∂η/∂x, and that of a level is the mean of h(η at that level) - h(η at the reference). The pass also sums
+each effect's exact gradient in θ, from which the delta method gives its standard error under the fit's covariance.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from betahat.arrays import Array
+from betahat.data.columns import Categories, as_numbers
+from betahat.design.design import Design
+from betahat.errors import BetahatError
+from betahat.inference.effects.changes import Dependence, Grouping, Part
+from betahat.inference.effects.groups import GroupSums, groups_of
+from betahat.inference.effects.variables import Variable, names_in
+from betahat.inference.scales import Scale
+from betahat.linalg.rows import Block
+from betahat.runtime.memory import require_memory
+
+_CANCELLED = 1e-12  # what rounding leaves of two equal sums, which must not look like a dependence on their column
+
+
+@dataclass(frozen=True)
+class Effects:
+    """For each group and each effect: its value, and its gradient in the working coefficients."""
+
+    groups: list[tuple[Any, ...]]
+    labels: list[str]
+    kinds: list[str]
+    """"derivative", "0/1" or "level"."""
+    values: Array
+    gradients: Array
+
+
+def is_binary(values: Array) -> bool:
+    """Whether all values are 0 or 1. The first few usually settle it."""
+    return all(((part == 0) | (part == 1)).all() for part in (values[:16], values))
+
+
+class _Rows:
+    """One block, with what all its effects share."""
+
+    def __init__(
+        self, block: Block, linear: Array, weights: Array | None, scale: Scale, groups: Grouping, width: int
+    ) -> None:
+        self.block, self.linear, self.weights, self.scale, self.groups = block, linear, weights, scale, groups
+        self.blank = np.zeros((groups.count, width + 1))
+        self._shared: tuple[Array, Array, Array] | None = None
+
+    def _weighted(self, values: Array) -> Array:
+        return values if self.weights is None else values * self.weights
+
+    def _sums(self, values: Array, along_design: Array) -> Array:
+        """For each group: the sum of `values`, then that of the design's rows times `along_design`."""
+        sums, groups = self.blank.copy(), self.groups
+        sums[:, :1] = groups.sums(values)
+        if self.scale.steps:
+            x = self.block.x
+            sums[:, 1:] = (
+                x.cross(along_design) if groups.codes is None else x.grouped(along_design, groups.codes, groups.count).T
+            )
+        return sums
+
+    def derivative(self, part: Part, further: Any) -> Array:
+        """The sums for a derivative, where `part` is that of the design and `further` that of any other effects."""
+        if self._shared is None:
+            first, second = map(self._weighted, self.scale.derivatives(self.linear))
+            self._shared = first, second, self._sums(first, second)
+        first, second, common = self._shared
+        slope = part.predictor() + further
+        sums = self._sums(first * slope, second * slope) if np.ndim(slope) else slope * common
+        part.add_cross(sums[:, 1:], first, self.groups)
+        return sums
+
+    def differences(self, observed: Part, settings: Iterator[tuple[Part, Any]]) -> Iterator[Array]:
+        """The sums for each of the `settings` against the first. Each has the change in any other effects too."""
+        # On the linear scale the rest of the predictor cancels, and would only cost digits.
+        rest = self.linear - observed.predictor() if self.scale.steps else self.linear
+        groups, start = self.groups, None
+        for part, further in settings:
+            mean, slope = map(self._weighted, self.scale.with_slope(rest + (part.predictor() + further)))
+            own = self.blank.copy()
+            part.add_cross(own[:, 1:], slope, groups)
+            if start is None:
+                start = mean, slope, own
+                continue
+            change = slope - start[1]
+            sums = self._sums(mean - start[0], change) + (own - start[2])
+            if self.scale.steps:
+                # The design's rows hold the variable as observed, which the two settings have replaced.
+                observed.add_cross(own := self.blank[:, 1:].copy(), change, groups)
+                sums[:, 1:] -= own
+                sums[:, 1:][np.abs(sums[:, 1:]) <= _CANCELLED * np.abs(own)] = 0
+            yield sums
+
+
+def average_effects(
+    design: Design,
+    coef: Array,
+    scale: Scale,
+    variables: Sequence[Variable],
+    by: Sequence[str],
+    linear: Callable[[Block], Array],
+    weights: Callable[[Block], Array | None],
+    further: Callable[[Block, Variable, Any], Any] | None = None,
+) -> Effects:
+    """The effects of the `variables` within each combination of the columns `by`.
+
+    Parameters
+    ----------
+    coef
+        The working coefficients.
+    linear, weights
+        A block's linear predictor, and how much each of its rows counts in the average.
+    further
+        For a model whose linear predictor has further terms that depend on a variable, such as random slopes: how
+        much these change when it is set to a level, or their derivative where the level is None.
+    """
+    if not variables:
+        return Effects([], [], [], np.empty(0), np.empty(0))
+    schema, plan, width = design.schema, design.plan, len(coef)
+    dependences = [Dependence(schema, coef, variable) for variable in variables]
+    count = sum(schema.layout.sizes[own.factors[0]] - 1 if own.factors else 2 for own in variables)
+    calculated = [spec.values for spec in plan.factors if spec.values.kind != "name"]
+    names = [
+        name
+        for name in names_in([*(base.node for base in plan.bases), *plan.offsets, *calculated])
+        if design.source.holds(name)
+    ]
+    for name in by:
+        if all(spec.values.label != name for spec in plan.factors):
+            names.append(design.with_option("by", name)[1])
+
+    def of_variable(rows: _Rows, dependence: Dependence) -> tuple[list[Array], int]:
+        """Its sums, and for a numeric one whether these rows are 0 or 1 (0), other numbers (1) or text (2)."""
+        block, variable = rows.block, dependence.variable
+
+        def change(level: Any) -> Any:
+            return 0.0 if further is None else further(block, variable, level)
+
+        def differences(levels: Sequence[Any]) -> list[Array]:
+            settings = ((dependence.at(level, block.extra, block.codes, block.size), change(level)) for level in levels)
+            return list(rows.differences(dependence.observed(block.extra, block.codes), settings))
+
+        if variable.factors:
+            levels, reference = schema.levels[variable.factors[0]], _reference(design, variable)
+            return differences([levels[reference], *levels[:reference], *levels[reference + 1 :]]), 0
+        column = block.extra[variable.name]
+        if isinstance(column, Categories) and not column.is_boolean:
+            return [rows.blank, rows.blank], 2
+        slope = rows.derivative(dependence.derivative(block.extra, block.codes), change(None))
+        return (
+            ([slope, *differences([0, 1])], 0)
+            if is_binary(as_numbers(column, variable.name))
+            else ([slope, rows.blank], 1)
+        )
+
+    def of_block(block: Block) -> GroupSums | None:
+        groups, keys, counted = groups_of(block, schema, by)
+        if not keys or not block.size:
+            return None
+        require_memory(
+            3 * groups.count * count * width, "The table of effects", "Name fewer variables, or use fewer groups."
+        )
+        own = weights(block)
+        own = own if counted is None else counted if own is None else own * counted
+        rows = _Rows(block, linear(block) if scale.steps else np.zeros(block.size), own, scale, groups, width)
+        sums, kinds = zip(*(of_variable(rows, dependence) for dependence in dependences), strict=True)
+        totals = groups.sums(np.ones(block.size) if own is None else own)[:, 0]
+        return GroupSums(keys, totals, np.stack([each for own in sums for each in own], axis=1), np.array(kinds))
+
+    found = design.reduce(of_block, lambda a, b: a.merged(b) if a and b else a or b, extra=list(dict.fromkeys(names)))
+    if found is None:
+        raise BetahatError(
+            "Every row that was fitted has a missing value in by=. Fill it in, or choose another column."
+        )
+    keys, means = found.means()
+    shown = list(_shown(design, variables, found.kinds))
+    chosen = means[:, [place for place, _, _ in shown]]
+    return Effects(keys, [row[1] for row in shown], [row[2] for row in shown], chosen[..., 0], chosen[..., 1:])
+
+
+def _reference(design: Design, variable: Variable) -> int:
+    """The level that the formula names as the reference, or else the first."""
+    place = variable.factors[0]
+    return design.schema.layout.codings[place].reference if design.plan.factors[place].references else 0
+
+
+def _shown(design: Design, variables: Sequence[Variable], kinds: Array) -> Iterator[tuple[int, str, str]]:
+    """The place among the sums, the label and the kind of each effect that is reported."""
+    place = 0
+    for variable, kind in zip(variables, kinds.tolist(), strict=True):
+        if variable.factors:
+            labels = list(design.schema.labels[variable.factors[0]])
+            del labels[_reference(design, variable)]
+            yield from ((place + k, f"{variable.name}[T.{label}]", "level") for k, label in enumerate(labels))
+            place += len(labels)
+            continue
+        if kind < 2:
+            yield (place, variable.name, "derivative") if kind else (place + 1, variable.name, "0/1")
+        place += 2
