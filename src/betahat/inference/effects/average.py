@@ -176,7 +176,10 @@ def average_effects(
         totals = groups.sums(np.ones(block.size) if own is None else own)[:, 0]
         return GroupSums(keys, totals, np.stack([each for own in sums for each in own], axis=1), np.array(kinds))
 
-    found = design.reduce(of_block, lambda a, b: a.merged(b) if a and b else a or b, extra=list(dict.fromkeys(names)))
+    def merged(first: GroupSums | None, second: GroupSums | None) -> GroupSums | None:
+        return first.merged(second) if first and second else first or second
+
+    found = design.reduce(of_block, merged, extra=list(dict.fromkeys(names)))
     if found is None:
         raise BetahatError(
             "Every row that was fitted has a missing value in by=. Fill it in, or choose another column."

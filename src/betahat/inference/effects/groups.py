@@ -34,7 +34,7 @@ def group_codes(columns: Sequence[Categories]) -> tuple[Grouping, Keys, Array | 
         keys[levels] = tuple(
             code if column.declared else level for column, code, level in zip(columns, cell, levels, strict=True)
         )
-    return Grouping(groups, len(keys)), keys, None if complete.all() else 1.0 * complete
+    return Grouping(groups, len(keys)), keys, None if complete.all() else np.asarray(complete, np.float64)
 
 
 def groups_of(block: Block, schema: Schema, by: Sequence[str]) -> tuple[Grouping, Keys, Array | None]:

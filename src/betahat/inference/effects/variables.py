@@ -34,7 +34,8 @@ def names_in(nodes: Iterable[Node]) -> tuple[str, ...]:
 
 def _all_variables(schema: Schema, columns: Sequence[str]) -> dict[str, Variable]:
     """In the formula's order, with those that are only in an offset last."""
-    plan, found = schema.plan, {}
+    plan = schema.plan
+    found: dict[str, Variable] = {}
     for place, spec in enumerate(plan.factors):
         name, own = spec.values.label, names_in([spec.values])
         earlier = found[name].factors if name in found else ()
@@ -60,7 +61,7 @@ def chosen_variables(
         large = [own.name for own in usable if own.factors and schema.layout.sizes[own.factors[0]] > MOST_LEVELS]
         note = f"Left out for having more than {MOST_LEVELS} levels: {listing(large)}. Name them in variables=."
         return [own for own in usable if own.name not in large], [note] if large else []
-    chosen = {}
+    chosen: dict[str, Variable] = {}
     for name in given:
         if name in absorbed:
             raise BetahatError(f"{name!r} is absorbed, so its effects have no standard errors. Make it a term instead.")

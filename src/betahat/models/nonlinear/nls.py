@@ -141,8 +141,8 @@ class NonlinearFit(InformationCriteria, Fit):
         if interval is None:
             return series(curve.values(estimates.user.coef), index, "estimate")
         own_weights = None if interval == "confidence" else np.asarray(1.0 if weights is None else weights, np.float64)
-        rows, scale = self._intervals(curve, level, own_weights), Scale(self.design.plan.response_label)
-        return prediction_table(rows, index, scale, interval, level, self.covariance_kind)
+        found, scale = self._intervals(curve, level, own_weights), Scale(self.design.plan.response_label)
+        return prediction_table(found, index, scale, interval, level, self.covariance_kind)
 
     def _intervals(self, mean: MeanFunction, level: float, weights: Any) -> Array:
         """Estimates, standard errors and limits: for new rows with these `weights`, or without any for their means."""
