@@ -47,5 +47,10 @@ class Checksum:
     def of(sums: Array) -> Checksum:
         return Checksum(sums, np.abs(sums))
 
+    def take(self, rows: list[int], rest: int) -> Checksum:
+        """The checksum of a design that has these of the numeric rows, and all from `rest` on."""
+        places = [*rows, *range(rest, len(self.sums))]
+        return Checksum(self.sums[places], self.magnitudes[places])
+
     def matches(self, other: Checksum) -> bool:
         return bool((np.abs(self.sums - other.sums) <= 1e-11 * (self.magnitudes + other.magnitudes)).all())

@@ -62,6 +62,11 @@ class Design(Rows):
         return self._source is not None
 
     @property
+    def checksum(self) -> Checksum | None:
+        """The fingerprint of the rows as they were first read, where later passes check it."""
+        return self._checksum
+
+    @property
     def source(self) -> Source:
         if self._source is None:
             raise DataError(
@@ -137,16 +142,17 @@ class Design(Rows):
 
     def with_option(self, option: str, value: Any) -> tuple[Design, str]:
         source, name = self.source.with_option(option, value)
-        return self._with_source(source), name
+        return self.with_source(source), name
 
-    def _with_source(self, source: Source) -> Design:
+    def with_source(self, source: Source) -> Design:
+        """The same design on a source that has the same rows, perhaps with further columns."""
         design = copy.copy(self)
         design._source = source
         return design
 
     def loaded(self, extra: Sequence[str] = ()) -> Design:
         """The design with its columns in memory."""
-        design = self._with_source(self.source.load([*self.columns_read(), *extra]))
+        design = self.with_source(self.source.load([*self.columns_read(), *extra]))
         if self.source.is_remote:
             # The checksum counts rows within partitions, and so fits only the source that has them.
             self.verify()
@@ -171,14 +177,14 @@ class Design(Rows):
     def columns(self, names: Sequence[str]) -> dict[str, Column]:
         """Whole raw columns, on the rows used."""
         table = self.source.load([*self.columns_read(), *names])
-        rows = slice(None) if self.count == self.counts.given else self._with_source(table).positions()
+        rows = slice(None) if self.count == self.counts.given else self.with_source(table).positions()
         return {name: table.column(name)[rows] for name in names}
 
     def positions(self) -> Array:
         """Where the rows used lie in the source."""
         if self.count == self.counts.given:
             return np.arange(self.count)
-        return self._with_source(self.source.numbered()).collect(lambda block: as_array(block.positions))
+        return self.with_source(self.source.numbered()).collect(lambda block: as_array(block.positions))
 
     def index(self) -> Any:
         """The labels of the rows used."""

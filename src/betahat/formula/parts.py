@@ -52,6 +52,12 @@ class AbsorbedTerm:
         slopes = f"[{', '.join(node.label for node in self.slopes)}]" if self.slopes else ""
         return self.grouping.label + slopes
 
+    @property
+    def text(self) -> str:
+        """The term as a formula has to spell it."""
+        slopes = f"[{', '.join(node.text for node in self.slopes)}]" if self.slopes else ""
+        return ":".join(node.text for node in self.grouping.factors) + slopes
+
 
 @dataclass(frozen=True, eq=False)
 class Formula:
@@ -192,6 +198,23 @@ def _refuse_error_strata(text: str, right: Node) -> None:
             inner = text[node.start : node.end].partition("(")[2][:-1].strip()
             mixed = f"{text[: node.start]}(1 | {inner}){text[node.end :]}"
             raise node.error(f"Error strata are random terms here. Fit them with lmer({mixed!r}, data).")
+
+
+def without_instruments(formula: Formula) -> FormulaError:
+    """The error for an IV formula without instruments. One in AER's form, `y ~ x + w | z + w`, is translated."""
+    regressors = {node.key: node.text for node in _joined_by(formula.right, "+")}
+    others = (
+        Parser(formula.further_text[1:]).expression() if formula.absorbed and "[" not in formula.further_text else None
+    )
+    exogenous = {node.key: node.text for node in _joined_by(others, "+")} if others else {}
+    controls = [text for key, text in regressors.items() if key in exogenous or text in ("0", "1")]
+    endogenous = [text for text in regressors.values() if text not in controls]
+    instruments = [text for key, text in exogenous.items() if key not in regressors]
+    message = f"The formula names no instruments. Write {IV_FORM}, for controls w, endogenous x and instruments z."
+    if formula.left is not None and 0 < len(endogenous) <= len(instruments):
+        sides = f"{' + '.join(controls) or 1} | {' + '.join(endogenous)} ~ {' + '.join(instruments)}"
+        message += f" If this is the form of R's ivreg, it becomes {f'{formula.left.text} ~ {sides}'!r}."
+    return FormulaError(message)
 
 
 def refusal(formula: Formula, part: str) -> FormulaError:

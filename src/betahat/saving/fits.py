@@ -21,6 +21,7 @@ from betahat.saving.codecs import (
     Struct,
 )
 from betahat.saving.estimates import CHOLESKY, ESTIMATES, LEAST_SQUARES
+from betahat.saving.iv import IV_KEYS
 
 _EVERY_FIT: dict[str, Codec] = {
     "estimates": ESTIMATES,
@@ -145,7 +146,17 @@ _NLS = fit_layout(
     _curve=None,
 )
 
+_IV = fit_layout("IvFit", IV_KEYS, private("coef", "basis", "total_norm"))
+
+_ABSORBED_IV = fit_layout(
+    "AbsorbedIvFit",
+    {**IV_KEYS, "within_norm": NUMBER, "level_effects": LEVEL_EFFECTS},
+    private("coef", "basis", "total_norm", "within_norm"),
+)
+
 FIT = OneOf(
+    iv=_IV,
+    absorbed_iv=_ABSORBED_IV,
     lm=_LM,
     absorbed_lm=_ABSORBED_LM,
     gls=_GLS,

@@ -179,6 +179,10 @@ class Fit(Summarised):
         """Which coefficients belong to each term."""
         return [TermColumns(name, range(j, j + 1)) for j, name in enumerate(self.estimates.names)]
 
+    def table_notes(self, level: float) -> list[str]:
+        """The remarks under the coefficients, in `table()` and the summary, at this confidence level."""
+        return list(self.notes)
+
     def table(self, level: float = 0.95, alternative: str = "two-sided", ratio: bool = False) -> pd.DataFrame:
         """The estimate table of the coefficients.
 
@@ -192,7 +196,7 @@ class Fit(Summarised):
             Whether to show exp of the estimates and limits: odds, rate or geometric-mean ratios. This needs a log or
             logit link, or a response such as log(y).
         """
-        scales, notes = self.scales(), list(self.notes)
+        scales, notes = self.scales(), self.table_notes(level)
         if ratio:
             kind = require_ratio(scales)
             columns, title = kind.applied(self.coef_columns(level, kind.side(alternative))), kind.title
@@ -355,7 +359,7 @@ class Fit(Summarised):
         facts += covariance_facts(self.covariance_kind)
         folds = large_terms(self.term_columns())
         grid = estimate_grid("term", names, self.coef_columns(level), level, folds) if names else None
-        notes = [*described.notes, *describe_single_clusters(self.estimates), *self.notes]
+        notes = [*described.notes, *describe_single_clusters(self.estimates), *self.table_notes(level)]
         return Summary(title, facts, grid, described.statistics, notes)
 
 
