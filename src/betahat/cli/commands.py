@@ -12,7 +12,7 @@ import betahat as bh
 from betahat.cli.arguments import FILE_OPTIONS
 from betahat.cli.output import as_json, records, table_summary, write_rows
 from betahat.data.files.reading import Files
-from betahat.data.writing import atomic_write, check_output
+from betahat.data.writing import atomic_write, check_output, temporary_path
 from betahat.errors import BetahatError
 from betahat.formula.terms import parse_formula
 from betahat.present.summary import Summary
@@ -45,8 +45,9 @@ def _standard_input(options: Namespace) -> str:
 
     if sys.stdin is None or sys.stdin.isatty():
         raise BetahatError("'-' reads the data from standard input, and nothing is piped in. Name a file instead.")
-    path = os.path.join(options.cleanup.enter_context(tempfile.TemporaryDirectory()), "standard input")
-    with open(path, "wb") as file:
+    folder = options.cleanup.enter_context(temporary_path(tempfile.gettempdir()))
+    os.mkdir(folder, 0o700)
+    with atomic_write(path := os.path.join(folder, "standard input")) as file:
         shutil.copyfileobj(sys.stdin.buffer, file)
     return path
 

@@ -27,7 +27,7 @@ from betahat.data.convert import to_column
 from betahat.data.source import CHUNK_ROWS, Result, Source
 from betahat.data.streaming import Attaching, check_fits_in_memory
 from betahat.data.table import PandasTable, reduce_chunk
-from betahat.runtime.threads import add, single_blas_thread, single_worker
+from betahat.runtime.threads import add, single_worker
 
 _BRANCHING = 8
 _SAMPLE_ROWS = 64
@@ -86,7 +86,7 @@ def _reduce_partition(packed: bytes, start: int, attached: dict[str, Column], fr
     columns = PandasTable(frame).chunk(job.names).columns | attached
     chunk = Chunk(columns, len(frame), start, _Labels(frame.index, start), origin=start)
     # Dask runs the partitions side by side already.
-    with single_blas_thread(), single_worker(), _reusing_memory():
+    with single_worker(), _reusing_memory():
         return reduce_chunk(chunk, job.task, job.merge, job.rows)
 
 

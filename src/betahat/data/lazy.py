@@ -38,10 +38,9 @@ class LazySource(Streamed):
         # By place, since a name such as ^a$ would be taken for a pattern.
         return self._frame.select(pl.nth([self._stored.index(name) for name in names] or 0))
 
-    def sample(self, names: Sequence[str]) -> Chunk:
-        own = self._own(names)
+    def _sample(self, names: Sequence[str]) -> Chunk:
         with _explained():
-            return Chunk(*_batch(self._selected(own).head(SAMPLE_ROWS).collect(engine="streaming"), own))
+            return Chunk(*_batch(self._selected(names).head(SAMPLE_ROWS).collect(engine="streaming"), names))
 
     def _batches(self, names: Sequence[str]) -> Iterator[Work]:
         with _explained():

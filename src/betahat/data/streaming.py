@@ -12,9 +12,10 @@ from betahat.data.columns import Categories, Chunk, Column, is_missing, join_col
 from betahat.data.convert import to_column
 from betahat.data.source import CHUNK_ROWS, Result, Source, Table, reduce_chunk, wrong_length
 from betahat.errors import DataError
+from betahat.runtime.forks import with_polars
 from betahat.runtime.memory import require_memory
 from betahat.runtime.progress import progress
-from betahat.runtime.threads import add, single_blas_thread, single_worker
+from betahat.runtime.threads import add, single_worker
 
 SAMPLE_ROWS = 500
 _BATCH_VALUES = 2**21
@@ -75,11 +76,24 @@ class Streamed(Attaching):
     @abstractmethod
     def _batches(self, names: Sequence[str]) -> Iterator[Work]: ...
 
+    @abstractmethod
+    def _sample(self, names: Sequence[str]) -> Chunk: ...
+
+    def _samples(self, names: Sequence[str]) -> Iterator[Chunk]:
+        yield self._sample(names)
+
+    def sample(self, names: Sequence[str]) -> Chunk:
+        (chunk,) = with_polars(self._samples, self._own(names))
+        return chunk
+
+    def _made_batches(self, names: Sequence[str]) -> Iterator[tuple[Batch, float | None]]:
+        return _ahead(self._batches(names))
+
     def _read(self, names: Sequence[str]) -> Iterator[tuple[Chunk, float | None]]:
         start = 0
         is_factor: dict[str, bool] = {}
         with progress(self.description) as report:
-            for (columns, size), share in _ahead(self._batches(self._own(names))):
+            for (columns, size), share in with_polars(self._made_batches, self._own(names)):
                 if len(self.paths) > 1:
                     _check_kinds(columns, is_factor, start)
                 given = {name: self._attached[name][start : start + size] for name in names if name in self._attached}
@@ -103,7 +117,7 @@ class Streamed(Attaching):
         rows: int = CHUNK_ROWS,
     ) -> Result:
         # The other cores are busy parsing the next batches.
-        with single_blas_thread(), single_worker():
+        with single_worker():
             results = (reduce_chunk(chunk, task, merge, rows) for chunk in self.chunks(names))
             total = next(results)
             for result in results:

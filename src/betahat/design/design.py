@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +26,7 @@ from betahat.linalg.cholesky import Cholesky, Weigh, factorise, prior_weights
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.rows import Block, HeldRows, Result, Rows, as_array
 from betahat.runtime.memory import require_memory
-from betahat.runtime.threads import add, blas_threads_for
+from betahat.runtime.threads import add
 
 
 class Design(Rows):
@@ -73,11 +72,6 @@ class Design(Rows):
                 "This needs the rows of the data, and a saved fit holds none. Fit the model again on the data."
             )
         return self._source
-
-    def blas_threads(self) -> AbstractContextManager[None]:
-        """For work that alternates between passes and algebra. A BLAS thread once woken would spin through the pass."""
-        layout = self.schema.layout
-        return blas_threads_for(layout.width - (0 if layout.eliminated is None else len(layout.eliminated)), self.count)
 
     @property
     def removed_norm(self) -> float:

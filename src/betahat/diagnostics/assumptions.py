@@ -24,7 +24,6 @@ from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
 from betahat.linalg.triangular import cholesky_skipping, solve_upper_transposed
 from betahat.present.summary import Summary, number_grid
-from betahat.runtime.threads import single_blas_thread
 
 Result = Test | tuple[float, float, float] | str
 """A test, its row of the table, or why it does not apply."""
@@ -77,10 +76,9 @@ def diagnose(solved: LeastSquares, design: Design, whitened: Callable[[Array], A
     if solved.df < 2 or not solved.residual_norm:
         results = dict.fromkeys(ADVICE, "the fit leaves no residual variation to test")
     else:
-        with single_blas_thread():
-            checks = _Checks(solved, design, whitened)
-            results = checks.all()
-            notes = checks.simulate_p_values(results)
+        checks = _Checks(solved, design, whitened)
+        results = checks.all()
+        notes = checks.simulate_p_values(results)
     rows = [_as_row(result) for result in results.values()]
     diagnosis = Diagnosis(rows, pd.Index(list(results), name="test"), ["statistic", "df", "p_value"], dtype=float)
     diagnosis.attrs["reasons"] = {name: result for name, result in results.items() if isinstance(result, str)}

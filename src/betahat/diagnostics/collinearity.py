@@ -16,7 +16,6 @@ from betahat.inference.terms import vanishing
 from betahat.linalg.bordered import to_dense
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.triangular import orthonormal_basis
-from betahat.runtime.threads import blas_threads_for
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +59,7 @@ def inflation(schema: Schema, factor: Cholesky) -> pd.DataFrame:
     # For one column beside the constant, it is the ratio of the variances with and without the other columns.
     is_plain = varies & ~is_margin & estimates.estimable & (layout.constant is None or layout.constant == 0)
     factors, dfs = [], []
-    with blas_threads_for(layout.width), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         ratios = np.square(norms * estimates.user.spreads)
         for span in layout.term_columns[layout.plan.intercept :]:
             if len(span) == 1 and is_plain[span.start]:

@@ -8,7 +8,7 @@ from scipy.linalg import blas, lapack
 
 from betahat.arrays import Array
 from betahat.linalg.bordered import Arrowhead, Bordered, Operator, Symmetric, check_dense
-from betahat.runtime.threads import blas_threads_for, fold, in_threads
+from betahat.runtime.threads import dense_factorisation, fold, in_threads
 
 # Speed thresholds.
 _WORKSPACE = 64  # columns of workspace that let LAPACK use its blocked algorithms
@@ -27,7 +27,7 @@ def cholesky_skipping(gram: Array, floors: Array) -> tuple[Array, Array]:
 
     Gives R (kept x all columns), and which are kept. A skipped column holds its part along the earlier kept ones.
     """
-    with blas_threads_for(len(gram)):
+    with dense_factorisation(len(gram)):
         return _cholesky_skipping(gram, floors)
 
 
@@ -97,8 +97,7 @@ def _eliminated(gram: Arrowhead, floors: Array) -> tuple[Array, Array, Array]:
         part /= pivots[run, None]
         return np.asarray(np.dot(part.T, part))
 
-    with blas_threads_for(len(gram.rest)):
-        np.subtract(gram.panel[gram.rest], fold(products, _runs(across)), out=rows[len(eliminated) :])
+    np.subtract(gram.panel[gram.rest], fold(products, _runs(across)), out=rows[len(eliminated) :])
     return eliminated, pivots, rows
 
 
@@ -120,8 +119,7 @@ def _bordered_factors(gram: Arrowhead, floors: Array) -> tuple[Bordered, Array, 
         part *= -1 / pivots[run, None]
         panel[eliminated[run]] = part
 
-    with blas_threads_for(len(gram.rest)):
-        in_threads(fill, _runs(across))
+    in_threads(fill, _runs(across))
     first, rank, kept[eliminated] = np.arange(len(eliminated)), len(eliminated) + len(triangle), True
     reduced[: len(triangle)] = triangle
     factor = Bordered((rank, len(gram)), first, eliminated, pivots, gram.rest, rows[:rank])
@@ -154,14 +152,14 @@ def _solve_dense(matrix: Array, right: Array, floors: Array) -> tuple[Array, boo
 
 def invert_upper(triangle: Array) -> Array:
     """The inverse of an upper triangular matrix."""
-    with blas_threads_for(len(triangle)):
+    with dense_factorisation(len(triangle)):
         inverse: Array = lapack.dtrtri(triangle)[0] if len(triangle) else triangle
     return inverse
 
 
 def symmetric_eigen(matrix: Array) -> tuple[Array, Array]:
     """The eigenvalues, in rising order, and eigenvectors. Unlike `numpy.linalg.eigh`, it lets NaN pass through."""
-    with blas_threads_for(len(matrix)):
+    with dense_factorisation(len(matrix)):
         values, vectors, _ = lapack.dsyevd(matrix) if len(matrix) else (np.empty(0), matrix, 0)
     return values, vectors
 
@@ -176,7 +174,7 @@ def qr(columns: Array, mode: str = "economic", pivoting: bool = False) -> tuple[
     """`scipy.linalg.qr`, refused where Q would be beyond the limit for dense matrices."""
     size = len(columns) if mode == "full" else min(columns.shape)
     check_dense(size)
-    with blas_threads_for(size):
+    with dense_factorisation(size):
         return tuple(scipy.linalg.qr(columns, mode=mode, pivoting=pivoting, check_finite=False))
 
 
@@ -184,7 +182,7 @@ def triangle_of(columns: Array) -> Array:
     """The R of a QR decomposition, with no more rows than columns."""
     if not columns.size:
         return np.zeros((0, columns.shape[1]))
-    with blas_threads_for(columns.shape[1]):
+    with dense_factorisation(columns.shape[1]):
         packed: Array = lapack.dgeqrf(columns, lwork=_WORKSPACE * columns.shape[1])[0]
     return np.triu(packed[: columns.shape[1]])
 

@@ -24,7 +24,9 @@ class Checkpoint:
         try:
             self._resume(settings)
         except OSError as error:
-            raise BetahatError(f"Cannot use the checkpoint {self.path!r}: {error.strerror}. Check the path.") from error
+            raise BetahatError(
+                f"Cannot use the checkpoint {self.path!r}: {error.strerror}. Check the path and the disk's free space."
+            ) from error
 
     def _resume(self, settings: dict[str, Any]) -> None:
         header = json.dumps({"format": _FORMAT, **settings}).encode() + b"\n"
@@ -55,12 +57,18 @@ class Checkpoint:
 
     def add(self, finished: dict[tuple[int, int], Any]) -> None:
         """Once this returns, the records survive a kill; a power cut loses at most the last second's."""
-        with open(self.path, "ab") as file:
-            file.write(json.dumps([(*place, answers) for place, answers in finished.items()]).encode() + b"\n")
-            if time.monotonic() - self._synced > _SYNC_SECONDS:
-                file.flush()
-                os.fsync(file.fileno())
-                self._synced = time.monotonic()
+        try:
+            with open(self.path, "ab") as file:
+                file.write(json.dumps([(*place, answers) for place, answers in finished.items()]).encode() + b"\n")
+                if time.monotonic() - self._synced > _SYNC_SECONDS:
+                    file.flush()
+                    os.fsync(file.fileno())
+                    self._synced = time.monotonic()
+        except OSError as error:
+            raise BetahatError(
+                f"Cannot write to the checkpoint {self.path!r}: {error.strerror}. The replications in it are safe. "
+                "Free some space, and run the study again to continue from them."
+            ) from error
 
 
 def _difference(first: bytes, settings: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ from betahat.formula.terms import parse_formula
 from betahat.inference.statements import by_name
 from betahat.models.glm.families import Family
 from betahat.runtime.random_streams import root_seed, stream
-from betahat.runtime.threads import in_waves, single_blas_thread
+from betahat.runtime.threads import in_waves
 from betahat.simulation.errors import Errors
 from betahat.simulation.estimators import BATCHED, read_estimators
 from betahat.simulation.results import Arm, Study
@@ -115,8 +115,7 @@ class _Runner:
         def run(start: int) -> Any:
             return task(self.simulation.batch(start, min(self.step, self.reps - start)))
 
-        with single_blas_thread():
-            yield from in_waves("Simulating", run, range(0, self.reps, self.step), self.threaded)
+        yield from in_waves("Simulating", run, range(0, self.reps, self.step), self.threaded)
 
     def _tallied(self, batch: Batch) -> tuple[dict[str, Tally], Batch]:
         truth, count = self.simulation.truth, len(self.simulation.coef)

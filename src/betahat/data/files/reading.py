@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from betahat.data.files.source import FileSource
 from betahat.data.source import Source
 from betahat.data.streaming import LoadedTable
 from betahat.errors import BetahatError, DataError, check_choice, check_count
+from betahat.runtime.forks import with_polars
 
 _ROWS_PRINTED_FROM = 1_000_000
 
@@ -38,7 +39,11 @@ class Files:
         rows
             Stop counting after about this many rows. By default all are read.
         """
-        return describe(FileSource(self.paths, self.options, ()), rows)
+        (text,) = with_polars(self._descriptions, rows)
+        return text
+
+    def _descriptions(self, rows: int | None) -> Iterator[str]:
+        yield describe(FileSource(self.paths, self.options, ()), rows)
 
     def __repr__(self) -> str:
         try:

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from betahat.data.columns import Chunk, Column, as_categories, is_missing, join_
 from betahat.data.files.columnar import FeatherFile, ParquetFile
 from betahat.data.files.delimited import DelimitedFile
 from betahat.data.files.file import File, Shared
+from betahat.data.files.header import Header
 from betahat.data.files.options import FileOptions, option
 from betahat.data.files.paths import partition_column, partition_keys
 from betahat.data.files.spreadsheet import Spreadsheet
@@ -22,6 +23,7 @@ from betahat.data.files.statistical import READERS, StatisticalFile
 from betahat.data.files.text import ZIP_START
 from betahat.data.streaming import Batch, Streamed, Work
 from betahat.errors import BetahatError, DataError, suggestion
+from betahat.runtime.forks import with_polars
 
 SMALL_BYTES = 2**25
 """Files up to this size are parsed once and kept."""
@@ -80,30 +82,43 @@ class FileSource(Streamed):
         self._stamps = {path: _Stamp.of(path) or _Stamp(0, 0) for path in self._paths}
         self._bytes = sum(self._stamps[path].size for path in self._paths)
         self._shared = Shared(options, wanted, self._files)
-        self.first = self._open(self._paths[0])
-        self._keys = {key: cells for key, cells in partition_keys(paths).items() if not self.first.header.holds(key)}
+        self._first: File | None = None
+        ((self.header, self._expansion),) = with_polars(self._outline)
+        self._keys = {key: cells for key, cells in partition_keys(paths).items() if not self.header.holds(key)}
         varying = [key for key, cells in self._keys.items() if key in wanted or len(set(cells)) > 1]
-        super().__init__([*self.first.header.names(wanted), *varying])
+        super().__init__([*self.header.names(wanted), *varying])
         named = [("text", name) for name in options.text] + [("missing", name) for name, _ in options.missing if name]
         for given, name in named:
             if not self.holds(name):
                 raise DataError(f"{given}={name!r} is not a column of the data. {suggestion(name, self.names)}")
-        self.description = f"Reading {self.first.label if len(self._paths) == 1 else f'{len(self._paths)} files'}"
+        self.description = f"Reading {self.header.label if len(self._paths) == 1 else f'{len(self._paths)} files'}"
 
     def _open(self, path: str) -> File:
         with _explained(path):
             return _reader_of(path)(path, self._shared)
 
     @property
+    def first(self) -> File:
+        """The first file, open."""
+        self._first = self._first or self._open(self._paths[0])
+        return self._first
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_first": None}
+
+    def _outline(self) -> Iterator[tuple[Header, float]]:
+        yield self.first.header, self.first.expansion
+
+    @property
     def is_small(self) -> bool:
-        return self._bytes * self.first.expansion <= SMALL_BYTES
+        return self._bytes * self._expansion <= SMALL_BYTES
 
     @property
     def paths(self) -> Sequence[str]:
         return self._paths
 
     def holds(self, name: str) -> bool:
-        return name in self._attached or name in self._keys or self.first.header.holds(name)
+        return name in self._attached or name in self._keys or self.header.holds(name)
 
     def expect(self, strict: Iterable[str] = (), text: Iterable[str] = ()) -> None:
         self._shared.strict.update(strict)
@@ -125,7 +140,7 @@ class FileSource(Streamed):
     def _files(self) -> Iterator[File]:
         for path in self._paths:
             self._check(path)
-            yield self.first if path == self.first.path else self._open(path)
+            yield self.first if path == self._paths[0] else self._open(path)
             self._check(path)
 
     def _partitions(self, names: Sequence[str]) -> dict[str, Column]:
@@ -142,20 +157,20 @@ class FileSource(Streamed):
             columns[name] = as_categories(column) if name in file.options.text else column
         return columns, size
 
-    def sample(self, names: Sequence[str]) -> Chunk:
+    def _sample(self, names: Sequence[str]) -> Chunk:
         """From as many files as it takes for every column to show a value, and so its kind."""
-        own, keys = self._own(names), self._partitions(names)
+        keys = self._partitions(names)
         batches: list[Batch] = []
-        unseen = set(own)
+        unseen = set(names)
         for number, file in enumerate(self._files()):
-            make = partial(file.sample, [name for name in own if name not in keys])
+            make = partial(file.sample, [name for name in names if name not in keys])
             columns, size = self._made(file, make, keys, number)
             seen = {name for name in unseen if not is_missing(columns[name]).all()}
             if seen or not batches:
                 batches.append((columns, size))
             if not (unseen := unseen - seen):
                 break
-        joined = {name: join_columns([columns[name] for columns, _ in batches]) for name in own}
+        joined = {name: join_columns([columns[name] for columns, _ in batches]) for name in names}
         return Chunk(joined, sum(size for _, size in batches))
 
     def _batches(self, names: Sequence[str]) -> Iterator[Work]:

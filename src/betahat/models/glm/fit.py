@@ -27,7 +27,6 @@ from betahat.models.glm.estimation import estimate_glm
 from betahat.models.glm.likelihood import Outcome
 from betahat.models.glm.likelihood_ratio import Profiler, deviance_rise, deviance_slack
 from betahat.present.numbers import number
-from betahat.runtime.threads import blas_threads_for
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -187,7 +186,7 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
         """
         if self.estimates.covariance.is_sandwich:
             return super().anova(type)
-        with blas_threads_for(len(self.estimates.names), self.nobs), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             dfs, changes = self._profiler().term_deviances(type, self.margins)
         tests = [self._deviance_test(change, df) for df, change in zip(dfs, changes, strict=True)]
         columns = {
@@ -210,7 +209,7 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
                 "A profile likelihood trusts the family, so it cannot use a robust covariance. Use table()."
             )
         drop = t_critical((1 - level) / 2, self._test_df) ** 2 * self.dispersion
-        with blas_threads_for(len(self.estimates.names), self.nobs), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             lower, upper = self._profiler().intervals(self.coef_array(), self._limits, drop)
         return table({"lower": lower, "upper": upper}, self.coef_index)
 

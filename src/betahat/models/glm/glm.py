@@ -82,7 +82,7 @@ def glm(
     if chosen.name == "binomial" and weights is not None:
         design.reduce(_check_trials)
     outcome, find_theta = Outcome(chosen, _level_values(design)), chosen.name == "negative_binomial" and theta is None
-    with design.blas_threads(), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         found = estimate_glm(
             design, design.for_iteration(just_read=True), design.factorise(), outcome, firth, find_theta
         )

@@ -13,15 +13,13 @@ from betahat.inference.linear import LeastSquares, hidden_constant
 from betahat.inference.restrictions import restrict as restricted
 from betahat.linalg.cholesky import is_small
 from betahat.linalg.least_squares import Moments, solve
-from betahat.linalg.panels import blas_threads_on
 from betahat.linalg.rows import Rows
 from betahat.models.linear.fit import LinearFit
 
 
 def fit_design(design: Design, restrict: Any = None) -> LinearFit:
     """The least-squares fit of a design, under any restrictions."""
-    with blas_threads_on(design.moments.gram):
-        solved, estimates = least_squares(design, design, design.moments, restrict)
+    solved, estimates = least_squares(design, design, design.moments, restrict)
     return LinearFit(estimates=estimates, nobs=solved.nobs, df_resid=solved.df, design=design, solved=solved)
 
 

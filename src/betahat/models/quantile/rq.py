@@ -29,7 +29,6 @@ from betahat.models.base.formula_fit import FormulaFit, target_estimates
 from betahat.models.base.survey import one_kind_of_weights, with_sampling_weights
 from betahat.models.grouped.fits import Fits
 from betahat.models.quantile.solver import QuantileSolver
-from betahat.runtime.threads import blas_threads_for
 
 if TYPE_CHECKING:
     from betahat.resampling.draws import Resampler
@@ -184,7 +183,7 @@ class _Problem:
         )
 
     def solve(self, tau: float, start: Array | None) -> tuple[Array, Array]:
-        with blas_threads_for(self.factor.rank, self.block.size), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             return self.solver.solve(tau, start)
 
 

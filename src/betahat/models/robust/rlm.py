@@ -22,7 +22,6 @@ from betahat.models.base.formula_fit import FormulaFit, target_estimates
 from betahat.models.base.protocols import Description
 from betahat.models.robust.m_estimation import Loss, Regression, Reweighted, median_size
 from betahat.models.robust.s_estimation import s_estimate
-from betahat.runtime.threads import blas_threads_for
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -198,7 +197,7 @@ def _spread(found: Reweighted, loss: Loss, df: int) -> float:
 
 def _estimate(rows: Rows, factor: Cholesky, loss: Loss, method: str, seed: int | None) -> Reweighted:
     blocks, subspace = rows.reduce(lambda block: [block]), Subspace.of(factor)
-    with blas_threads_for(factor.rank, rows.count), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         regression = Regression(blocks, subspace)
         if method == "m" or not factor.rank:
             cross = np.sum([block.x.cross(block.weighted(block.target)) for block in blocks], axis=0)
