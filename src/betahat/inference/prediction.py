@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import Chunk
+from betahat.data.columns import Chunk, as_numbers
 from betahat.data.convert import is_instance
 from betahat.data.matrix import matrix_table
 from betahat.data.opening import open_source
@@ -36,6 +36,38 @@ class NewError:
 
     of_block: Callable[[Block], Any]
     columns: Sequence[str] = ()
+
+
+def weighted_error(
+    sigma: float, own: str | None, source: Source | None, weights: Any
+) -> tuple[NewError, Source | None]:
+    """The spread σ / √w of a new row's error, and `source` with the new rows' `weights`. `own` names the fit's."""
+    if weights is None and own is not None and (source is None or own in source.names):
+        weights = own
+    elif weights is None and own is not None:
+        column = "" if own.startswith("<") else f"add the column {own!r} to them, or "
+        raise DataError(
+            f"A prediction interval after a weighted fit needs the new rows' weights: {column}give weights=."
+        )
+    if weights is None or (np.ndim(weights) == 0 and not isinstance(weights, str)):
+        with np.errstate(divide="ignore"):
+            spread = sigma / np.sqrt(_positive(np.array([1.0 if weights is None else weights]), "weights"))
+        return NewError(lambda block: spread), source
+    if source is not None:
+        source, weights = source.with_option("weights", weights)
+    elif not isinstance(weights, str):
+        raise DataError("An array of weights belongs to new rows. Give these rows as `new`.")
+
+    def spreads(block: Block) -> Array:
+        return np.asarray(sigma / np.sqrt(_positive(as_numbers(block.extra[weights], weights), weights)))
+
+    return NewError(spreads, [weights]), source
+
+
+def _positive(weights: Array, name: str) -> Array:
+    if (weights < 0).any() or np.isinf(weights).any():
+        raise DataError(f"{name.strip('<>')!r} holds a negative or infinite weight. Weights are inverse variances.")
+    return weights
 
 
 @dataclass

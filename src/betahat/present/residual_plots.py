@@ -34,7 +34,8 @@ def _scatter(ax: Any, x: Array, y: Array, index: Any, unusual: Array) -> None:
     label_rows(ax, x[unusual], y[unusual], index[unusual])
 
 
-def _against_fitted(ax: Any, fitted: Array, residuals: Array, index: Any, unusual: Array) -> None:
+def against_fitted(ax: Any, fitted: Array, residuals: Array, index: Any, unusual: Array) -> None:
+    """Residuals against fitted values, with their trend and the labels of the `unusual` rows."""
     ax.axhline(0, **GUIDE)
     _scatter(ax, fitted, residuals, index, unusual)
     trend(ax, fitted, residuals)
@@ -43,7 +44,7 @@ def _against_fitted(ax: Any, fitted: Array, residuals: Array, index: Any, unusua
 
 def residual_scatter(fitted: Any, residuals: Any, ax: Any) -> Figure:
     figure, (axes,) = panels(1, ax)
-    _against_fitted(axes, fitted.to_numpy(), residuals.to_numpy(), residuals.index, most_unusual(residuals.to_numpy()))
+    against_fitted(axes, fitted.to_numpy(), residuals.to_numpy(), residuals.index, most_unusual(residuals.to_numpy()))
     return figure
 
 
@@ -51,14 +52,15 @@ def residual_panels(fitted: Array, residuals: Array, influence: Any, rank: int, 
     figure, (mean, normal, spread, pull) = panels(4, ax)
     standard, index = influence["std_residual"].to_numpy(), influence.index
     unusual = most_unusual(standard)
-    _against_fitted(mean, fitted, residuals, index, unusual)
-    _against_normal(normal, standard, index, unusual)
+    against_fitted(mean, fitted, residuals, index, unusual)
+    against_normal(normal, standard, index, unusual)
     _spread(spread, fitted, np.sqrt(np.abs(standard)), index, unusual)
     _against_leverage(pull, influence, rank)
     return figure
 
 
-def _against_normal(ax: Any, standard: Array, index: Any, unusual: Array) -> None:
+def against_normal(ax: Any, standard: Array, index: Any, unusual: Array) -> None:
+    """A normal Q-Q plot of standardised values, with the labels of the `unusual` ones."""
     ordered = np.sort(standard[np.isfinite(standard)])
     size = len(ordered)
     ranks = np.arange(size)

@@ -28,11 +28,14 @@ class Summary:
     grid: Grid | None = None
     statistics: Sequence[str] = ()
     notes: Sequence[str] = field(default_factory=tuple)
+    further: Sequence[Grid] = ()
+    """Tables to follow the first."""
 
     def __repr__(self) -> str:
         parts = [
             wrapped([self.title, *self.facts]),
             self.grid.lines() if self.grid else [],
+            *(grid.lines() for grid in self.further),
             wrapped(self.statistics),
             wrapped(self.notes),
         ]
@@ -43,7 +46,7 @@ class Summary:
             return f'<p style="white-space:pre-wrap">{"<br>".join(map(escaped, lines))}</p>' if lines else ""
 
         title = f"<p><strong>{escaped(self.title)}</strong></p>"
-        table = self.grid.html() if self.grid else ""
+        table = "".join(grid.html() for grid in (self.grid, *self.further) if grid)
         # The classes keep a notebook from reading dollar signs in names as mathematics.
         return (
             '<div class="betahat tex2jax_ignore mathjax_ignore">'

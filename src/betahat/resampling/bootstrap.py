@@ -22,7 +22,7 @@ from betahat.inference.sandwich.clusters import Clustering
 from betahat.inference.statements import read_statements
 from betahat.present.summary import Summarised, Summary, estimate_grid
 from betahat.present.table import result_table
-from betahat.resampling.draws import Resampler
+from betahat.resampling.draws import ParametricResampler, Resampler
 from betahat.resampling.intervals import bca_interval, expanded_interval, normal_score
 from betahat.resampling.linear import LinearResampler
 from betahat.resampling.scheme import Scheme
@@ -115,7 +115,9 @@ class Bootstrap(Summarised):
         scheme, root, width = self._scheme, self._estimates.user.root, len(self._coef)
         df: Any = self._estimates.covariance.df if scheme.kind == "residual" else scheme.count - 1
         known = np.ones(width, bool)
-        if scheme.kind != "residual":
+        if scheme.kind == "parametric":
+            df = self._estimates.covariance.dfs(root)
+        elif scheme.kind != "residual":
             with quietly(), suppress(BetahatError):
                 covariance = self._sandwich()
                 df, known = covariance.dfs(root), ~np.isnan(covariance.se(root))
@@ -146,7 +148,7 @@ class Bootstrap(Summarised):
         """Resampled residuals are too small by the factor that CR1 and HC1 correct, unless they were rescaled."""
         scheme, n = self._scheme, self._scheme.resampler.size
         df = n - self._estimates.user.root.shape[1]
-        if scheme.kind == "residual":
+        if scheme.kind in ("residual", "parametric"):
             return 1.0
         return math.sqrt(scheme.count / (scheme.count - 1) * ((n - 1) / df if scheme.kind == "wild" else 1))
 
@@ -251,7 +253,9 @@ class Bootstrap(Summarised):
 
 
 def _check_validity(resampler: Resampler, kind: str, clustered: bool) -> None:
-    if kind != "pairs" and resampler.residuals is None:
+    if kind == "parametric" and not isinstance(resampler, ParametricResampler):
+        raise BetahatError(f'kind="parametric" is for mixed models. Choose from: {", ".join(KINDS)}.')
+    if kind in ("residual", "wild") and resampler.residuals is None:
         raise BetahatError(
             f'This model\'s residuals cannot stand for its errors, so kind="{kind}" is not valid. Use "pairs".'
         )
@@ -288,7 +292,7 @@ def bootstrap(
 ) -> Bootstrap:
     """What `Fit.bootstrap` does. `make` gives the model's resampler, and `sandwich` its default robust covariance."""
     check_count("reps", reps, 2)
-    check_choice("kind", kind, KINDS)
+    check_choice("kind", kind, (*KINDS, "parametric"))
     resampler = make()
     _check_validity(resampler, kind, cluster is not None)
     (codes, count), errors = _units(resampler, cluster), resampler.residuals

@@ -108,3 +108,14 @@ class RefitResampler(Resampler):
 
         scaled = None if residuals is None else residuals * roots
         super().__init__(design, len(design.schema.names), lambda rows: fitted_on(whole.take(rows)), on_errors, scaled)
+
+
+class ParametricResampler(Resampler):
+    """For a model that draws new responses from itself. `refit` gives the coefficients for one such response."""
+
+    def __init__(self, rows: Rows, width: int, refit: Callable[[np.random.Generator], Array]) -> None:
+        self.rows, self.width, self.residuals, self._refit = rows, width, None, refit
+
+    def simulated(self, rng: np.random.Generator, reps: int) -> Array:
+        """A row of coefficients for each of `reps` new responses."""
+        return self._each(lambda _: self._refit(rng), np.arange(reps))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.resampling.draws import Resampler
+from betahat.resampling.draws import ParametricResampler, Resampler
 from betahat.runtime.random_streams import stream
 from betahat.runtime.threads import in_waves, single_blas_thread
 
@@ -58,6 +58,8 @@ class Scheme:
         return counts
 
     def draw(self, rng: np.random.Generator, reps: int) -> Array:
+        if isinstance(self.resampler, ParametricResampler):
+            return self.resampler.simulated(rng, reps)
         if self.kind == "pairs":
             return self.resampler.with_counts(self.on_rows(self.counts(rng, reps)))
         assert self.errors is not None

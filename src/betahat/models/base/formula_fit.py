@@ -171,7 +171,10 @@ class FormulaFit(Fit):
             then a transform such as log(y), where it gives medians. "mean" gives the mean of y instead, by Duan's
             smearing.
         """
-        predictor, source = self.predictor(new, interval, level, weights, scale)
+        return self.predictions(*self.predictor(new, interval, level, weights, scale), interval)
+
+    def predictions(self, predictor: Predictor, source: Source | None, interval: str | None) -> Any:
+        """The result of `predict`, from that of `predictor`."""
         if source is None:
             parts = self.design.reduce(
                 lambda block: [predictor.of_block(block)], extra=predictor.extra, dense=predictor.needs_dense
@@ -180,7 +183,7 @@ class FormulaFit(Fit):
         else:
             rows = predictor.of_source(source)
             index = source.labels(np.ones(rows.shape[1], bool))
-        if interval is None:
+        if interval is None or (level := predictor.level) is None:
             return series(rows[0], index, "estimate", copy=False)
         warn_of_undefined(self.estimates.covariance, rows[0], rows[1])
         return prediction_table(rows, index, predictor.scale, interval, level, self.covariance_kind)

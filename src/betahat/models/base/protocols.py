@@ -12,6 +12,7 @@ from betahat.present.numbers import number
 if TYPE_CHECKING:
     from betahat.inference.distributions import Test
     from betahat.inference.sandwich.scores import Scores
+    from betahat.present.grid import Grid
     from betahat.resampling.draws import Resampler
 
 
@@ -49,6 +50,8 @@ class Description:
     """Below them: how well the model fits."""
     notes: list[str] = field(default_factory=list)
     """Last: whatever needs the reader's care."""
+    tables: list[Grid] = field(default_factory=list)
+    """Straight after the coefficients: further estimates, such as the variances of random terms."""
 
 
 def statistic_lines(statistics: Mapping[str, float]) -> list[str]:
