@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     )
     from betahat.inference.distributions import Test
     from betahat.inference.means.means import Means
+    from betahat.loading import load
     from betahat.models.base.fit import Fit
     from betahat.models.compare import compare
     from betahat.models.equations.estimate import m_estimate, z_estimate
@@ -24,10 +25,10 @@ if TYPE_CHECKING:
     from betahat.models.gls.gls import gls, ols_is_blue
     from betahat.models.gls.structures import AR1, Exchangeable, GroupVariances, PowerVariance
     from betahat.models.grouped.fits import Fits
+    from betahat.models.linear.estimability import estimability
     from betahat.models.linear.fit import LinearFit
     from betahat.models.linear.lm import lm
     from betahat.models.linear.power import power, sample_size
-    from betahat.models.load import load
     from betahat.models.nonlinear.nls import nls
     from betahat.models.quantile.rq import rq
     from betahat.models.ridge.ridge import ridge
@@ -68,6 +69,7 @@ _HOMES = {
     "gls": "models.gls.gls",
     "ols_is_blue": "models.gls.gls",
     "LinearFit": "models.linear.fit",
+    "estimability": "models.linear.estimability",
     "lm": "models.linear.lm",
     "nls": "models.nonlinear.nls",
     "power": "models.linear.power",
@@ -75,7 +77,7 @@ _HOMES = {
     "rq": "models.quantile.rq",
     "ridge": "models.ridge.ridge",
     "rlm": "models.robust.rlm",
-    "load": "models.load",
+    "load": "loading",
     "report": "present.report",
     "boxcox": "selection.boxcox",
     "select": "selection.select",
@@ -100,6 +102,7 @@ __all__ = [
     "Test",
     "boxcox",
     "compare",
+    "estimability",
     "glm",
     "gls",
     "lm",

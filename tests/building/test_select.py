@@ -147,7 +147,7 @@ def test_chosen_fit_keeps_the_rows_warns_and_predicts_from_its_own_columns(rng):
     d = problem(rng, 80).assign(y=lambda d: d.x + 0.1 * np.cos(np.arange(80)))
     found = bh.select("y ~ x + z + a", d)
     assert (found.best.terms, found.best.nobs, len(found.best.residuals)) == (["x"], 79, 79)
-    assert "ignore that selection" in " ".join(str(found.best).split())
+    assert "conditional on that search" in " ".join(str(found.best).split())
     assert "Chosen: y ~ x" in str(found)
     assert_allclose(found.best.predict({"x": [2.0]}), found.best.coef @ [1, 2])
 

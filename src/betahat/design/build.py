@@ -32,7 +32,7 @@ from betahat.formula.syntax import quote
 from betahat.formula.terms import MAX_LEVELS
 from betahat.linalg.bordered import Symmetric
 from betahat.linalg.least_squares import Moments
-from betahat.linalg.panels import symmetric_form
+from betahat.linalg.panels import symmetric_form, take_columns
 from betahat.linalg.products import cross_product
 
 _MOST_SUMS_PER_ROW = 400
@@ -306,6 +306,8 @@ def _design(schema: Schema, source: Source, survey: Survey, products: Symmetric)
     layout = schema.layout
     target = len(products) - 1 if len(schema.plan.responses) == 1 else None
     moments = Moments.of(products, layout.width, layout.unit, target)
+    if (count := len(schema.plan.responses)) > 1:
+        moments.several_targets = take_columns(products, np.arange(len(products) - count, len(products)))
     if not math.isfinite(sum(moments.gram.diagonal().tolist())):
         raise overflow_error()
     for spec, levels in zip(schema.plan.factors, schema.levels, strict=False):

@@ -102,6 +102,7 @@ def _method(covariance: Covariance) -> list[str]:
         tests = "F tests, each on its own denominator df"
     else:
         tests = "Chi-square tests" if covariance.df == math.inf else f"F tests on {covariance.df:,.0f} denominator df"
+    tests += "" if covariance.selection is None else ", with p-values conditional on the search"
     return [tests if covariance.label == "classical" else f"{tests}; covariance: {covariance.label}"]
 
 

@@ -67,6 +67,21 @@ def dfs_by(rule: DfRule, loadings: Operator) -> Array:
     return rule.of(unit_rows(to_dense(loadings), row_norms(loadings)))
 
 
+class ChosenBySearch(Protocol):
+    """How a model was selected, as `inference.truncated` needs to know it."""
+
+    @property
+    def sigma(self) -> float:
+        """An estimate of the errors' standard deviation that the search has not biased."""
+
+    @property
+    def df(self) -> int:
+        """Its degrees of freedom."""
+
+    def moves(self, directions: Array, nulls: Array) -> Array:
+        """For each unit row of `directions`, the intervals of moves along it after which the same model is chosen."""
+
+
 class Wald(NamedTuple):
     """A Wald statistic W on q functions, where `scale` W / q is referred to F(q, `df`)."""
 
@@ -97,6 +112,8 @@ class Covariance:
     """Whether it is estimated from the scores and distrusts the model's variances, so that no likelihood applies."""
     clusters: int = 0
     """The number of clusters, where it is clustered."""
+    selection: ChosenBySearch | None = None
+    """Where the model's terms were chosen on these data: the search, on which p-values and limits are conditional."""
 
     @property
     def is_spherical(self) -> bool:
@@ -106,7 +123,7 @@ class Covariance:
     @property
     def is_classical(self) -> bool:
         """Whether a test needs only a sum of squares and `df`, and not the directions of its hypothesis."""
-        return self.is_spherical and self.df_rule is None and not self.is_sandwich
+        return self.is_spherical and self.df_rule is None and not self.is_sandwich and self.selection is None
 
     def se(self, loadings: Operator, norms: Array | None = None) -> Array:
         """The standard error of each row of `loadings`, whose lengths are `norms`."""

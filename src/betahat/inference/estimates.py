@@ -147,6 +147,9 @@ class Estimates:
         return Estimates(names, working, user.with_empty(empty), covariance, basis)
 
     def with_covariance(self, covariance: Covariance) -> Estimates:
+        """The same estimates with another covariance. That the terms were chosen on these data remains true."""
+        if isinstance(old := self.known_covariance, Covariance) and old.selection is not None:
+            covariance = replace(covariance, selection=old.selection)
         return replace(self, known_covariance=covariance)
 
     @cached_property

@@ -16,6 +16,7 @@ from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import ALTERNATIVES, t_critical, t_tail
 from betahat.inference.estimates import Space
 from betahat.inference.multiplicity.adjust import Family, adjusted
+from betahat.inference.truncated import conditional_columns
 from betahat.linalg.bordered import Operator, to_dense
 from betahat.linalg.matrices import DenseMatrix
 
@@ -82,9 +83,12 @@ def estimate_columns(
     norms = row_norms(loadings) if norms is None else norms
     se = standard_errors(covariance, values, loadings, norms, asked)
     adjust = None if family is None else partial(adjusted, family, loadings=to_dense(loadings), covariance=covariance)
-    return tested_columns(
+    columns = tested_columns(
         values, se, covariance.dfs(loadings), covariance.noise * norms, estimable, level, alternative, nulls, adjust
     )
+    if covariance.selection is None:
+        return columns
+    return conditional_columns(columns, to_dense(loadings), covariance, nulls, level, alternative, adjust)
 
 
 def tested_columns(

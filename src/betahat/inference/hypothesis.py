@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates, Space
 from betahat.inference.functions import UNDEFINED_VARIANCE, LinearFunctions
 from betahat.inference.statements import Statements
+from betahat.inference.truncated import conditional_p_value
 from betahat.linalg.echelon import TYPED_PRECISION, echelon
 from betahat.linalg.triangular import qr, solve_upper_transposed
 
@@ -83,7 +84,10 @@ class Hypothesis:
         statistic, df = covariance.wald(self.directions, self.distances)
         if covariance.is_sandwich and self.df and math.isnan(statistic) and not quiet:
             warn(UNDEFINED_VARIANCE)
-        return Test.wald(statistic if self.consistent else math.nan, self.df, df)
+        test = Test.wald(statistic if self.consistent else math.nan, self.df, df)
+        if covariance.selection is None or not math.isfinite(test.statistic):
+            return test
+        return replace(test, p_value=conditional_p_value(self.step, self.df, statistic, df, covariance))
 
 
 @dataclass(frozen=True)

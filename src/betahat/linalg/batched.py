@@ -54,3 +54,21 @@ def symmetric(pairs: Array, size: int) -> Array:
     places = np.zeros((size, size), np.intp)
     places[np.triu_indices(size)] = np.arange(len(pairs))
     return pairs[np.maximum(places, places.T)]
+
+
+def without_first_columns(triangles: Array, count: int) -> Array:
+    """Upper factors, k x m x batch, with their first columns left out and made triangular again."""
+    size = len(triangles)
+    if count > 1 or triangles.shape[2] < 4 * size:
+        rest = np.asarray(np.linalg.qr(triangles[:, count:].transpose(2, 0, 1), mode="r")).transpose(1, 2, 0)
+        return np.pad(rest, ((0, size - len(rest)), (0, 0), (0, 0)))
+    rest = triangles[:, 1:].copy()
+    for j in range(size - 1):
+        # A Givens rotation of two rows. The lower one starts with an old pivot, which is not 0.
+        upper, lower = rest[j, j:], rest[j + 1, j:]
+        cosine, sine = rest[j : j + 2, j] / np.hypot(upper[0], lower[0])
+        rotated = cosine * upper + sine * lower
+        lower *= cosine
+        lower -= sine * upper
+        upper[:] = rotated
+    return rest

@@ -37,6 +37,8 @@ class Moments:
     """Z'Wy."""
     target_total: float
     target_square: float
+    several_targets: Array | None = None
+    """Where there are several targets: a column for each, of its products with Z, any further 1, and the targets."""
 
     @staticmethod
     def of(products: Symmetric, columns: int, unit: int, target: int | None) -> Moments:

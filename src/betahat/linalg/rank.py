@@ -40,15 +40,17 @@ class Span(NamedTuple):
 
     inside: Array
     outside: Array
+    independent: Array
+    """The places of columns that have the same span and are independent."""
     inverse: Array
     """From coordinates in `inside` to slopes on the independent columns, each times that column's tolerance."""
 
     @staticmethod
     def of(columns: Array, tolerances: Array, complement: bool = True) -> Span:
         scaled = columns / np.where(tolerances > 0, tolerances, np.inf)
-        basis, triangle, _ = qr(scaled, "full" if complement else "economic", pivoting=True)
+        basis, triangle, order = qr(scaled, "full" if complement else "economic", pivoting=True)
         rank, inverse = leading_rank(triangle)
-        return Span(basis[:, :rank], basis[:, rank:], inverse)
+        return Span(basis[:, :rank], basis[:, rank:], order[:rank], inverse)
 
     def inherited(self, others: Array) -> Array:
         """What the tolerance of each of the `others` gains when this span is regressed out of it."""

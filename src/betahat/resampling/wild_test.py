@@ -14,15 +14,13 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.inference.hypothesis import Hypothesis
+from betahat.inference.inversion import accepted_range
 from betahat.linalg.grouping import grouped_sums
 from betahat.resampling.linear import LinearResampler
 from betahat.resampling.scheme import Scheme
 
 _TIE = 1e-9
 """Statistics within this share of each other are equal, as those of the signs all + and all - are."""
-_FARTHEST = 2.0**20
-"""A limit that is more standard errors away than this is infinite."""
-_BISECTIONS = 36
 _HELD_VALUES = 2**23
 
 _Flipped = Callable[[Array], tuple[Array, Array]]
@@ -125,28 +123,14 @@ class PValueFunction:
     share: Callable[[Array], Array]
 
     def _at(self, t: Array) -> Array:
-        (a, b, c, d, e), t = self.terms, t[:, None]
+        (a, b, c, d, e), t = self.terms, t[..., None]
         return self.share((a + b * t) ** 2 >= (1 - _TIE) * t * t * (c + t * (d + t * e)))
 
     def p_value(self) -> float:
         """Of the null value 0."""
-        return float(self._at(np.array([self.estimate / self.se]))[0])
+        return float(self._at(np.array(self.estimate / self.se)))
 
     def limits(self, level: float) -> tuple[float, float]:
         """The null values that the test just fails to reject."""
-        alpha, zero = (1 - level) * (1 + _TIE), self.estimate / self.se
-        ends = []
-        for side in (1, -1):
-            # The p-value need not fall steadily, so 0 itself is tried: the interval then holds it when p > alpha.
-            distances = np.sort(np.append(2.0 ** np.arange(math.log2(_FARTHEST) + 1), abs(zero)))
-            rejected = self._at(side * distances) <= alpha
-            if side * zero > 0 and self.p_value() > alpha:
-                rejected &= distances > abs(zero)
-            place = int(rejected.argmax())
-            ends.append((side * distances[place - 1] if place else 0, side * distances[place], rejected.any()))
-        inner, outer, bounded = np.array(ends).T
-        for _ in range(_BISECTIONS):
-            middle = (inner + outer) / 2
-            inner, outer = np.where(self._at(middle) > alpha, (middle, outer), (inner, middle))
-        lower, upper = self.estimate - self.se * np.where(bounded, inner, [np.inf, -np.inf])
-        return lower, upper
+        (below,), (above,) = accepted_range(self._at, np.array([self.estimate / self.se]), 1 - level)
+        return self.estimate - below * self.se, self.estimate + above * self.se

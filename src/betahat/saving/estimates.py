@@ -26,6 +26,7 @@ from betahat.saving.codecs import (
     require,
 )
 from betahat.saving.matrices import Matrix, Symmetric
+from betahat.saving.selection import SELECTION
 
 CHOLESKY = Struct(
     Cholesky,
@@ -59,6 +60,7 @@ COVARIANCE = Struct(
         "noise": NUMBER,
         "is_sandwich": FLAG,
         "clusters": COUNT,
+        "selection": Optional(SELECTION),
     },
 )
 

@@ -23,6 +23,8 @@ class Criterion:
     nobs: int
     variance: float
     """The full model's, for Mallows' Cp."""
+    alpha: float = 0.05
+    """The level of the F tests, where steps are judged by "p_value" instead of a score."""
 
     def _penalty(self, rank: Any) -> Any:
         n, count = self.nobs, np.asarray(rank) + 1.0
@@ -36,9 +38,11 @@ class Criterion:
         return np.where(df > 0, penalty, np.inf)
 
     def score(self, rss: Any, rank: Any) -> Any:
+        """Smaller is better."""
         return (np.asarray(rss) / self.variance if self.name == "cp" else self.nobs * np.log(rss)) + self._penalty(rank)
 
     def of(self, models: list[Model]) -> Any:
+        """The models' scores."""
         return self.score([model.rss for model in models], [model.rank for model in models])
 
     def rss_at(self, score: Any, rank: Any) -> Any:

@@ -23,8 +23,11 @@ MOST_AWKWARD_TERMS = 30
 _MOST_INFLATION = 1e7  # the variance inflation up to which updating an inverse Gram matrix keeps 9 digits
 
 
-def best_of_each_size(candidates: Candidates, criterion: Criterion, keep: frozenset[int]) -> list[Model]:
-    free = frozenset(range(len(candidates.terms))) - keep
+def best_of_each_size(
+    candidates: Candidates, criterion: Criterion, keep: frozenset[int], to_beat: frozenset[int] | None = None
+) -> list[Model]:
+    """Given terms `to_beat`, only the models that score better are sure to be found, which is quicker."""
+    free = frozenset(range(len(candidates.spans))) - keep
     simple = _simple_terms(candidates, free) if len(free) <= MOST_TERMS else frozenset()
     if len(free - simple) > MOST_AWKWARD_TERMS:
         raise BetahatError(
@@ -34,6 +37,9 @@ def best_of_each_size(candidates: Candidates, criterion: Criterion, keep: frozen
         )
     with progress("Searching subsets") as report:
         search = _Search(candidates, criterion, simple, report)
+        if to_beat is not None:
+            search.offer([model := candidates.fit(to_beat)])
+            search.scores[:] = criterion.of([model])
         if free == simple and free:
             search.search_simple(keep, sorted(free), 1.0)
         else:
@@ -60,7 +66,7 @@ class _Search:
         self, candidates: Candidates, criterion: Criterion, simple: frozenset[int], report: Callable[[float, str], None]
     ) -> None:
         self.candidates, self.criterion, self.simple, self.report = candidates, criterion, simple, report
-        self.scores = np.full(len(candidates.terms) + 1, np.inf)
+        self.scores = np.full(len(candidates.spans) + 1, np.inf)
         self.best: dict[int, Model] = {}
         self.done = 0.0
 

@@ -5,39 +5,49 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from betahat.arrays import table
 from betahat.design.build import build_design, rebuild_design
 from betahat.errors import BetahatError, FormulaError, check_choice, check_probability, listing, suggestion
+from betahat.formula.plan import Plan, Term
 from betahat.formula.terms import expand, parse_formula
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
 from betahat.present.summary import Summarised, Summary, number_grid
+from betahat.present.table import result_table
 from betahat.runtime.threads import blas_threads_for
 from betahat.selection.candidates import Candidates, Model
-from betahat.selection.criterion import CRITERIA, TIE, Criterion
-from betahat.selection.exhaustive import best_of_each_size
-from betahat.selection.stepwise import step_p_value, walk
+from betahat.selection.columns import submodel_basis
+from betahat.selection.criterion import CRITERIA, Criterion
+from betahat.selection.event import SelectionEvent
+from betahat.selection.search import METHODS, Search
+from betahat.selection.stepwise import step_p_value
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-METHODS = ("exhaustive", "stepwise", "forward", "backward")
-AFTER_SELECTION = (
-    "These terms were chosen on the same data. The p-values and intervals ignore that selection, so they are too "
-    "optimistic; confirm them on new data."
+_CONDITIONAL = (
+    "These terms were chosen on the same data. The p-values and limits are conditional on that search, with the "
+    "full model's sigma on {df:,} df; estimates, standard errors and predictions are not adjusted."
+)
+_NO_VARIANCE = (
+    "These terms were chosen on the same data, and the full model leaves no residual df for a variance that the "
+    "search has not biased. So there are no p-values or limits. Offer fewer terms, or test these on new data."
 )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Selection(Summarised):
+    """The result of `select`."""
+
     best: LinearFit
+    """The fit of the chosen terms. Its p-values and limits are conditional on the search."""
     method: str
     criterion: str
     _columns: dict[str, Any]
@@ -46,16 +56,19 @@ class Selection(Summarised):
 
     def table(self) -> pd.DataFrame:
         """After an exhaustive search, row k is the best model of k terms; otherwise a row is a step of the path."""
-        return table(self._columns, self._index.view())
+        return result_table(self._columns, self._index.view(), self._title(), notes=[f"Chosen: {self.best.formula}"])
+
+    def _title(self) -> str:
+        return f"{self.method.capitalize()} search by {self.criterion}, on {self.best.nobs:,} rows"
 
     def summary(self) -> Summary:
+        """What printing shows: the main columns of `table`, with the chosen row marked."""
         columns, exhaustive = self._columns, self.method == "exhaustive"
         labels = [f"{row}{' *' * (row == self._chosen)}" for row in self._index]
         shown = dict.fromkeys(["rank", "rss", "adj_r2", self.criterion])
         grid = number_grid(str(self._index.name), labels, {name: columns[name].tolist() for name in shown}, digits=6)
         grid = replace(grid, remarks=columns["terms" if exhaustive else "action"].tolist())
-        title = f"{self.method.capitalize()} search by {self.criterion}, on {self.best.nobs:,} rows"
-        return Summary(title, grid=grid, statistics=[f"* Chosen: {self.best.formula}"])
+        return Summary(self._title(), grid=grid, statistics=[f"* Chosen: {self.best.formula}"])
 
     def plot(self, ax: Axes | None = None) -> Figure:
         """The criterion along the path, or by number of terms."""
@@ -79,7 +92,28 @@ def select(
 ) -> Selection:
     """Search the subsets of the formula's terms. Whole terms move, and an interaction keeps its margins.
 
-    `keep` names terms that stay. Stepwise and backward search start from the full model.
+    Parameters
+    ----------
+    formula, data, weights, freq, intercept
+        The full model, as in `lm`.
+    method
+        "exhaustive", "stepwise", "forward" or "backward". Stepwise and backward search start from the full model.
+    criterion
+        "bic", "aic", "aicc", "adj_r2" or "cp"; or "p_value", which judges each step by its F test.
+    keep
+        Terms that stay, with their margins.
+    alpha
+        The level of those F tests.
+
+    Returns
+    -------
+    Selection
+        The models compared, and the chosen fit as `.best`, whose tests and limits allow for the search.
+
+    Examples
+    --------
+    >>> found = bh.select("y ~ x1 + x2 + x3 + g", data, criterion="aic")
+    >>> found.best.table()
     """
     check_choice("method", method, METHODS)
     check_choice("criterion", criterion, CRITERIA)
@@ -93,29 +127,31 @@ def select(
             f"The full model leaves {full.df_resid} residual degrees of freedom, too few to start from. "
             'Use method="forward" with aicc or bic, or offer fewer terms.'
         )
+    terms, named = plan.terms[plan.intercept :], [keep] if isinstance(keep, str) else [] if keep is None else list(keep)
     with blas_threads_for(len(design.schema.names)):
-        candidates = Candidates(design.schema, full.solved, design.schema.reader.centring.targets[0])
-        named = [keep] if isinstance(keep, str) else [] if keep is None else list(keep)
-        kept = _kept_terms(candidates, named) if named else frozenset()
-        least = max(candidates.matrix[-1, -1] ** 2, candidates.floor)
-        judge = Criterion(criterion, full.nobs, least / full.df_resid if full.df_resid else math.nan)
-        if method == "exhaustive":
-            models = sorted(best_of_each_size(candidates, judge, kept), key=lambda model: len(model.terms))
-            scores = judge.of(models)
-            chosen = int((scores <= scores.min() + TIE).argmax())
-        else:
-            models = walk(candidates, judge, method, kept, alpha)
-            chosen = len(models) - 1
-    terms = [candidates.terms[term].text for term in sorted(models[chosen].terms)]
-    best = fit_design(rebuild_design(design, plan.formula_text(terms=terms)))
-    columns, index = _results(models, candidates, judge, full, method)
-    return Selection(replace(best, notes=(AFTER_SELECTION,)), method, criterion, columns, index, int(index[chosen]))
+        candidates = Candidates.of(design.schema, full.solved)
+        kept = _kept_terms(terms, named) if named else frozenset()
+        search = Search(candidates, method, criterion, kept.union(*(candidates.below[term] for term in kept)), alpha)
+        models, chosen = search.run()
+    texts = [terms[term].text for term in sorted(models[chosen].terms)]
+    best = fit_design(rebuild_design(design, plan.formula_text(terms=texts)))
+    columns, index = _results(models, search, full)
+    best = _conditional(best, full, search, models[chosen].terms)
+    return Selection(best, method, criterion, columns, index, int(index[chosen]))
 
 
-def _kept_terms(candidates: Candidates, keep: Sequence[str]) -> frozenset[int]:
-    """The terms named, in any spelling, and their margins."""
-    by_label = {term.label: place for place, term in enumerate(candidates.terms)}
-    by_key = {frozenset(v.node.key for v in term.variables): place for place, term in enumerate(candidates.terms)}
+def _conditional(best: LinearFit, full: LinearFit, search: Search, chosen: frozenset[int]) -> LinearFit:
+    """The chosen fit, with the selection event in its covariance."""
+    embedding = partial(submodel_basis, full.design.schema, full.solved, best.design.schema, best.estimates)
+    covariance = replace(best.estimates.covariance, selection=SelectionEvent(search, chosen, embedding))
+    note = _CONDITIONAL.format(df=full.df_resid) if full.df_resid else _NO_VARIANCE
+    return replace(best, estimates=best.estimates.with_covariance(covariance), notes=(note,))
+
+
+def _kept_terms(terms: Sequence[Term], keep: Sequence[str]) -> frozenset[int]:
+    """The terms named, in any spelling."""
+    by_label = {term.label: place for place, term in enumerate(terms)}
+    by_key = {frozenset(v.node.key for v in term.variables): place for place, term in enumerate(terms)}
     kept = set()
     for text in keep:
         if not isinstance(text, str):
@@ -131,19 +167,18 @@ def _kept_terms(candidates: Candidates, keep: Sequence[str]) -> frozenset[int]:
                     f"keep names {text!r}, which is not a term of the formula. {suggestion(text, by_label)}"
                 )
             kept.update([by_key[key]] if key in by_key else [])
-    return frozenset(kept).union(*(candidates.below[term] for term in kept))
+    return frozenset(kept)
 
 
-def _results(
-    models: list[Model], candidates: Candidates, judge: Criterion, full: LinearFit, method: str
-) -> tuple[dict[str, Any], pd.Index[int]]:
+def _results(models: list[Model], search: Search, full: LinearFit) -> tuple[dict[str, Any], pd.Index[int]]:
     """The table's columns and index."""
     import pandas as pd
 
-    n, labels = full.nobs, [term.label for term in candidates.terms]
+    candidates, judge, method, plan = search.candidates, search.criterion, search.method, full.design.plan
+    n, labels = full.nobs, plan.labels
     rss, rank = np.array([model.rss for model in models]), np.array([model.rank for model in models])
     constant = n * (math.log(2 * math.pi / n) + 1 + 2 * math.log(candidates.unit)) - full.design.counts.log_weights
-    centred = np.array([_spans_constant(candidates, model) for model in models])
+    centred = np.array([_spans_constant(plan, model) for model in models])
     total = np.where(centred, (full.solved.total_norm / candidates.unit) ** 2, 1)
     columns: dict[str, Any] = {}
     if method != "exhaustive":
@@ -163,10 +198,11 @@ def _results(
         }
     if method == "exhaustive":
         return columns, pd.Index(np.array([len(model.terms) for model in models]), name="size", copy=False)
-    columns["p_value"] = np.array([math.nan, *(step_p_value(a, b, n) for a, b in pairwise(models))])
+    columns["p_value"] = np.array(
+        [math.nan, *(step_p_value(a.rss, a.rank, b.rss, b.rank, n) for a, b in pairwise(models))]
+    )
     return columns, pd.RangeIndex(len(models), name="step")
 
 
-def _spans_constant(candidates: Candidates, model: Model) -> bool:
-    terms = (candidates.terms[place] for place in model.terms)
-    return bool(candidates.base_rank) or any(len(term.factors) == len(term.variables) for term in terms)
+def _spans_constant(plan: Plan, model: Model) -> bool:
+    return plan.intercept or any(len(plan.terms[t].factors) == len(plan.terms[t].variables) for t in model.terms)

@@ -2,55 +2,88 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
+from betahat.arrays import Array
 from betahat.inference.distributions import f_tail
 from betahat.runtime.progress import progress
 from betahat.selection.candidates import Candidates, Model
 from betahat.selection.criterion import TIE, Criterion
 
+_SAME_RSS = 1e-11
+"""Moves whose RSS differ by a smaller share are equal, as for a column and its double, and the first is taken."""
 
-def step_p_value(a: Model, b: Model, nobs: int) -> float:
-    """Of the F test between two nested models."""
-    small, large = (a, b) if a.terms < b.terms else (b, a)
-    count, df = large.rank - small.rank, nobs - large.rank
+
+def step_p_value(rss: Any, rank: int, other_rss: Any, other_rank: int, nobs: int) -> Any:
+    """Of the F test between two nested models, given in either order."""
+    count, df = abs(rank - other_rank), nobs - max(rank, other_rank)
     if not count or df < 1:
-        return float("nan")
-    return float(f_tail(max(small.rss - large.rss, 0) / count / (large.rss / df), count, df))
+        return np.nan * rss
+    small, large = (rss, other_rss) if rank < other_rank else (other_rss, rss)
+    return f_tail(np.maximum(small - large, 0) / count / (large / df), count, df)
 
 
-def walk(candidates: Candidates, criterion: Criterion, method: str, keep: frozenset[int], alpha: float) -> list[Model]:
+def first_terms(candidates: Candidates, method: str, keep: frozenset[int]) -> frozenset[int]:
+    """Where a search starts."""
+    return keep if method == "forward" else frozenset(range(len(candidates.spans)))
+
+
+def movable(
+    candidates: Candidates, terms: frozenset[int], method: str, keep: frozenset[int]
+) -> tuple[list[int], list[int]]:
+    """The terms that a step may drop, and those that it may add."""
+    return (
+        candidates.droppable(terms, keep) if method != "forward" else [],
+        candidates.addable(terms) if method != "backward" else [],
+    )
+
+
+def walk(candidates: Candidates, criterion: Criterion, method: str, keep: frozenset[int]) -> list[Model]:
     """The models visited. Each step takes the best move, as R's `step` does, until none improves."""
-    path = [candidates.fit(keep if method == "forward" else range(len(candidates.terms)))]
+    path = [candidates.fit(first_terms(candidates, method, keep))]
     with progress("Selecting") as report:
         while True:
             model = path[-1]
-            drops = candidates.drops(model, candidates.droppable(model.terms, keep)) if method != "forward" else []
-            adds = candidates.adds(model, candidates.addable(model.terms)) if method != "backward" else []
-            adds = [added for added in adds if added.rank > model.rank]
-            # A term that adds nothing to the others goes first, the latest of them before the rest.
-            redundant = [dropped for dropped in drops if dropped.rank == model.rank]
-            if redundant:
-                chosen: Model | None = redundant[-1]
-            elif criterion.name == "p_value":
-                chosen = _by_p_value(model, drops, adds, alpha, criterion.nobs)
-            else:
-                chosen = _by_score(model, [*drops, *adds], criterion)
-            if chosen is None or any(chosen.terms == seen.terms for seen in path):
+            leaving, entering = movable(candidates, model.terms, method, keep)
+            moves = [*candidates.drops(model, leaving), *candidates.adds(model, entering)]
+            rss, ranks = np.array([[each.rss] for each in (model, *moves)]), [each.rank for each in (model, *moves)]
+            place = int(best_moves(criterion, rss, ranks, len(leaving))[0])
+            if not place or any(moves[place - 1].terms == seen.terms for seen in path):
                 return path
-            path.append(chosen)
-            report(None, f"step {len(path) - 1}, {len(chosen.terms)} terms")
+            path.append(moves[place - 1])
+            report(None, f"step {len(path) - 1}, {len(path[-1].terms)} terms")
 
 
-def _by_score(model: Model, moves: list[Model], criterion: Criterion) -> Model | None:
-    *scores, current = criterion.of([*moves, model])
-    return moves[int(np.argmin(scores))] if moves and min(scores) < current - TIE else None
+def best_moves(criterion: Criterion, rss: Array, ranks: Sequence[int], drops: int) -> Array:
+    """The row of `rss` that a step goes to, for each of its columns: each is another response.
 
-
-def _by_p_value(model: Model, drops: list[Model], adds: list[Model], alpha: float, nobs: int) -> Model | None:
-    leaving = [(step_p_value(model, other, nobs), -other.rss, place) for place, other in enumerate(drops)]
-    if leaving and max(leaving)[0] > alpha:
-        return drops[max(leaving)[2]]
-    entering = [(step_p_value(model, other, nobs), other.rss, place) for place, other in enumerate(adds)]
-    entering = [entry for entry in entering if entry[0] < alpha]
-    return adds[min(entering)[2]] if entering else None
+    Row 0 is the present model, and staying there ends the search. So many `drops` follow it, and then the additions.
+    """
+    count, by_rank = rss.shape[1], dict[int, list[int]]()
+    for row, rank in enumerate(ranks):
+        by_rank.setdefault(rank, []).append(row)
+    # A term that adds nothing to the others goes first, the latest of them before the rest.
+    redundant = max(row for row in by_rank.pop(ranks[0]) if row <= drops)
+    if redundant or not by_rank:
+        return np.full(count, redundant)
+    # Among moves to the same rank, every criterion prefers the least RSS.
+    rows, least = np.empty((len(by_rank), count), np.intp), np.empty((len(by_rank), count))
+    for place, alike in enumerate(by_rank.values()):
+        least[place] = (own := rss[alike]).min(axis=0)
+        rows[place] = np.take(alike, (own <= least[place] * (1 + _SAME_RSS)).argmax(axis=0))
+    reached, every = np.array(list(by_rank))[:, None], np.arange(count)
+    if criterion.name != "p_value":
+        scores = criterion.score(least, reached)
+        best = scores.argmin(axis=0)
+        return np.where(scores[best, every] < criterion.score(rss[0], ranks[0]) - TIE, rows[best, every], 0)
+    p_values = np.array(
+        [step_p_value(rss[0], ranks[0], *move, criterion.nobs) for move in zip(least, by_rank, strict=True)]
+    )
+    leaving = (reached < ranks[0]) & (p_values > criterion.alpha)
+    entering = (reached > ranks[0]) & (p_values < criterion.alpha)
+    # Any drop comes before any addition. P-values that underflow to 0 are told apart by the RSS.
+    best = np.lexsort((least, np.where(leaving, -p_values, np.where(entering, p_values, np.inf))), axis=0)[0]
+    return np.where((leaving | entering)[best, every], rows[best, every], 0)

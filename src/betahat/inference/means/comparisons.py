@@ -14,6 +14,7 @@ from betahat.inference.functions import Columns, LinearFunctions, standard_error
 from betahat.inference.hypothesis import Hypothesis, sort_equations
 from betahat.inference.means.contrasts import Contrasts
 from betahat.inference.multiplicity.adjust import Family, adjusted
+from betahat.inference.truncated import conditional_columns
 
 MOST_IN_DUNNETT = 12_000
 _BLOCK_VALUES = 2**20
@@ -57,7 +58,10 @@ def contrast_columns(
 
     adjust = None if family is None else partial(adjusted, family, loadings=loadings, covariance=covariance)
     dfs = covariance.df if covariance.df_rule is None else df
-    return tested_columns(values, se, dfs, covariance.noise * norms, estimable, level, alternative, adjust=adjust)
+    columns = tested_columns(values, se, dfs, covariance.noise * norms, estimable, level, alternative, adjust=adjust)
+    if covariance.selection is None:
+        return columns
+    return conditional_columns(columns, means.combined(weights).loadings, covariance, 0, level, alternative, adjust)
 
 
 def _distances(points: Array, first: Array, second: Array) -> Array:

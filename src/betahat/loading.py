@@ -16,6 +16,9 @@ from betahat.models.quantile.rq import QuantileFit
 from betahat.models.ridge.ridge import RidgeFit, Shrinkage
 from betahat.models.robust.rlm import RobustFit
 from betahat.saving.files import read_fit
+from betahat.selection.candidates import Candidates
+from betahat.selection.event import SelectionEvent
+from betahat.selection.search import Search
 
 # The classes that the layouts in `betahat.saving` name. A file can build no others.
 _CLASSES = (
@@ -24,6 +27,7 @@ _CLASSES = (
     *(GlsFit, AR1, Exchangeable, GroupVariances, PowerVariance),
     *(GlmFit, Outcome, Family, Separation),
     *(RidgeFit, Shrinkage),
+    *(SelectionEvent, Search, Candidates),
 )
 
 

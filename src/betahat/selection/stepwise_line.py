@@ -1,0 +1,113 @@
+"""Where along a line of responses y + s d a stepwise search ends in the same model, by whichever path.
+
+Every model's RSS is a quadratic in s. So a fine grid of s goes through the search at once, parting where its points
+take different steps, and the places where the outcome changes are then narrowed down in the same way.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from betahat.arrays import Array, row_norms
+from betahat.linalg.triangular import qr
+from betahat.selection.candidates import quadratic_terms
+from betahat.selection.search import Search
+from betahat.selection.stepwise import best_moves, first_terms, movable
+
+_GRID = np.sinh(np.concatenate([np.arange(-10, -3, 0.25), np.arange(-45, 45) / 15, np.arange(3, 10.1, 0.25)]))
+"""In units of σ, about the data and about the hypothesis: steps of 0.07 at first, of 7% up to 10, and then of 28%."""
+_REFINEMENTS, _PARTS = 3, 128
+
+
+def same_end_intervals(search: Search, chosen: frozenset[int], lines: Array, nulls: Array, sigma: float) -> list[Array]:
+    """For each column d of `lines`, the intervals of s in which the search ends in the `chosen` terms."""
+    count, ends_there = lines.shape[1], _Walks(search, chosen, lines)
+    grid = np.sort(np.hstack([np.tile(sigma * _GRID, (count, 1)), nulls[:, None] + sigma * _GRID]))
+    inside = ends_there(np.arange(count), grid) | (grid == 0)
+    owners, places = np.nonzero(inside[:, 1:] != inside[:, :-1])
+    # Each edge lies between a point inside and one outside.
+    kept, lost = (grid[owners, places + (inside[owners, places] == end)] for end in (False, True))
+    for _ in range(_REFINEMENTS):
+        points = kept[:, None] + (lost - kept)[:, None] * np.linspace(0, 1, _PARTS + 1)
+        first = np.pad(ends_there(owners, points[:, 1:-1]), ((0, 0), (0, 1))).argmin(axis=1)
+        kept, lost = points[np.arange(len(first)), first], points[np.arange(len(first)), first + 1]
+    edges = (kept + lost) / 2
+    return [
+        np.concatenate([[-np.inf] * int(own[0]), edges[owners == line], [np.inf] * int(own[-1])]).reshape(-1, 2)
+        for line, own in enumerate(inside)
+    ]
+
+
+class _Walks:
+    """The search on many responses at once."""
+
+    def __init__(self, search: Search, chosen: frozenset[int], lines: Array) -> None:
+        self._search, self._chosen = search, chosen
+        self._responses = np.column_stack([search.candidates.matrix[:, -1], lines])
+        self._neighbours = cache(self._neighbours_of)
+
+    def __call__(self, lines: Array, shifts: Array) -> Array:
+        """Whether it ends in the chosen model, for a row of `shifts` along each of these `lines`."""
+        search, s, owners = self._search, shifts.ravel(), lines.repeat(shifts.shape[1])
+        found = np.zeros(len(s), bool)
+        waiting = {first_terms(search.candidates, search.method, search.keep): [np.arange(len(s))]}
+        # Only steps by p-value can come back to a model, which ends the search. They keep their paths for that.
+        paths: list[Array] = []
+        may_cycle = search.method == "stepwise" and search.criterion_name == "p_value"
+        while waiting:
+            present, waiting = waiting, {}
+            paths += [np.zeros(len(s), np.int64)] if may_cycle else []
+            for terms, parts in present.items():
+                points, (models, ranks, drops, (a, b, c)) = np.concatenate(parts), self._neighbours(terms)
+                own, t = owners[points], s[points]
+                rss = np.maximum(a[:, :1] + t * (2 * b[:, own] + t * c[:, own]), search.candidates.floor)
+                steps = best_moves(search.criterion, rss, ranks, drops)
+                if may_cycle:
+                    paths[-1][points], targets = hash(terms), np.array([hash(model) for model in models])[steps]
+                    steps[np.any([path[points] == targets for path in paths], axis=0)] = 0
+                found[points[steps == 0]] = terms == self._chosen
+                for step in np.flatnonzero(np.bincount(steps)).tolist():
+                    if step and self._may_reach(models[step]):
+                        waiting.setdefault(models[step], []).append(points[steps == step])
+        return found.reshape(shifts.shape)
+
+    def _may_reach(self, terms: frozenset[int]) -> bool:
+        method = self._search.method
+        return method == "stepwise" or (terms <= self._chosen if method == "forward" else terms >= self._chosen)
+
+    def _neighbours_of(self, terms: frozenset[int]) -> tuple[list[frozenset[int]], list[int], int, Array]:
+        """The model and its moves as `best_moves` takes them, with the `quadratic_terms` of their RSS."""
+        search, candidates, responses = self._search, self._search.candidates, self._responses
+        leaving, entering = movable(candidates, terms, search.method, search.keep)
+        order, span = sorted(terms), candidates.span(sorted(terms))
+        effects, residuals = span.inside.T @ responses, span.outside.T @ responses
+        rank, own = len(effects), quadratic_terms(residuals)
+        models = [terms, *(terms - {term} for term in leaving), *(terms | {term} for term in entering)]
+        ranks, sums = np.full(len(models), candidates.base_rank + rank), np.tile(own, (len(models), 1, 1))
+
+        def change(rows: slice, sign: int, columns: Array, spans: list[list[int]], values: Array) -> None:
+            """Each move's RSS changes by the part of `values` in the span of some of the unit `columns`."""
+            widths = np.array([len(own) for own in spans], np.intp)
+            singles = columns[:, [own[0] for own in spans if len(own) == 1]]
+            sums[rows][widths == 1] += sign * quadratic_terms((values.T @ singles)[None]).transpose(2, 0, 1)
+            ranks[rows] -= sign * widths
+            for place in np.flatnonzero(widths > 1).tolist():
+                sums[rows][place] += sign * quadratic_terms(qr(columns[:, spans[place]])[0].T @ values)
+
+        if rank == len(candidates.columns(order)):
+            # A row of the inverse factor is the direction that only its own column reaches.
+            duals = np.zeros((rank, candidates.matrix.shape[1]))
+            duals[:, np.take(candidates.columns(order), span.independent).astype(np.intp)] = span.inverse.T / row_norms(
+                span.inverse
+            )
+            change(slice(1, 1 + len(leaving)), 1, duals, [candidates.spans[term] for term in leaving], effects)
+        else:
+            for row, model in enumerate(models[1 : 1 + len(leaving)], 1):
+                smaller = candidates.span(model)
+                ranks[row] = candidates.base_rank + smaller.inside.shape[1]
+                sums[row] = quadratic_terms(smaller.outside.T @ responses)
+        if entering:
+            change(slice(1 + len(leaving), None), -1, *candidates.new_directions(span, entering), residuals)
+        return models, ranks.tolist(), len(leaving), sums.transpose(1, 0, 2)
