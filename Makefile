@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: example test lint docs bench
+.PHONY: example test lint docs bench calibrate
 
 example: .venv/runtime.stamp
 	$(BIN)/betahat fit "body_mass_g ~ flipper_length_mm + species * sex" examples/penguins.csv
@@ -16,6 +16,9 @@ lint: .venv/dev.stamp
 
 docs: .venv/dev.stamp
 	$(BIN)/mkdocs build --strict
+
+calibrate: .venv/dev.stamp
+	$(BIN)/python -m calibration $(ARGS)
 
 # These two variables pin a slow BLAS kernel where they are set.
 bench: .venv/bench.stamp

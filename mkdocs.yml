@@ -27,6 +27,7 @@ nav:
       - api.md
       - models-and-features.md
       - coming-from-r.md
+      - calibration.md
       - accuracy.md
       - speed.md
       - architecture.md
