@@ -96,6 +96,7 @@ SCENARIOS = [
         "40 rows, a lognormal predictor that the variance rises with",
         unequal_variances,
         judged(named="HC3"),
+        reps=8000,
         quick=True,
     ),
     Scenario(
