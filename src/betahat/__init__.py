@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import importlib
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
+
+import betahat.runtime.forks  # noqa: F401 (it has to see a fork that comes before the first fit)
 
 if TYPE_CHECKING:
     from betahat.data.files.reading import read
@@ -40,10 +43,6 @@ if TYPE_CHECKING:
     from betahat.simulation.study import study
 
 __version__ = "0.2.0"
-
-# glibc unmaps temporary arrays and faults them in anew, which can double a fit's time, until it has seen one block this
-# large freed. The block is never touched, so it costs nothing.
-bytes(31 << 20)
 
 # Each part is imported at first use, so that a small job starts quickly.
 _HOMES = {
@@ -127,8 +126,14 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"betahat has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"betahat.{_HOMES[name]}"), name)
-    return value
+    value = getattr(importlib.import_module(f"betahat.{_HOMES[name]}"), name)
+    # A study runs the user's own code, which keeps its threads. The fits in it are entry points themselves.
+    if isinstance(value, FunctionType) and name not in ("study", "read"):
+        from betahat.runtime.threads import entry_point
+
+        value = entry_point(value)
+        value.__module__ = __name__  # where pickle will look for it
+    return globals().setdefault(name, value)
 
 
 def __dir__() -> list[str]:

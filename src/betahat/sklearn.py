@@ -14,6 +14,7 @@ from betahat.formula.terms import parse_formula
 from betahat.inference.estimates import Space
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.lm import lm
+from betahat.runtime.threads import EntryPoints
 
 if not TYPE_CHECKING:
     import_extra("sklearn", "sklearn")
@@ -21,7 +22,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 
-class LinearModel(RegressorMixin, BaseEstimator):  # type: ignore[misc]
+class LinearModel(EntryPoints, RegressorMixin, BaseEstimator):  # type: ignore[misc]
     """Least squares for pipelines and cross-validation. `fit_` is the betahat fit, with all its inference.
 
     Unlike `fit_.predict`, `predict` gives a number for a row that is not estimable, as scikit-learn requires: that of

@@ -18,7 +18,6 @@ from betahat.inference.means.averaging import Margins
 from betahat.inference.terms import is_sequential, term_tests
 from betahat.linalg.cholesky import Cholesky
 from betahat.present.table import result_table
-from betahat.runtime.threads import blas_threads_for
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,9 +31,8 @@ def term_hypotheses(
     Choosing it to be uncorrelated with the higher terms under an estimated sandwich, as R's car does for type 2,
     makes the hypothesis depend on the residuals, and the test reject far too often.
     """
-    with blas_threads_for(layout.width):
-        tests = term_tests(layout, estimates, type, margins, factor, brief=estimates.covariance.is_classical)
-        return [term.without.beyond(term.given) for term in tests]
+    tests = term_tests(layout, estimates, type, margins, factor, brief=estimates.covariance.is_classical)
+    return [term.without.beyond(term.given) for term in tests]
 
 
 def sums_of_squares(

@@ -17,7 +17,7 @@ import numpy as np
 
 from betahat.arrays import Array, row_norms
 from betahat.linalg.bordered import Operator, Symmetric, to_dense
-from betahat.linalg.panels import blas_threads_on, form_sizes, unit_forms
+from betahat.linalg.panels import form_sizes, unit_forms
 
 _NO_INFORMATION = 1e-13
 """A variance this small, against the terms that were summed to get it, is rounding error."""
@@ -130,9 +130,8 @@ class Covariance:
         norms = row_norms(loadings) if norms is None else norms
         if self.is_spherical:
             return self.scale * norms
-        with blas_threads_on(loadings):
-            share = np.ones(len(norms)) if self.meat is None else unit_forms(loadings, norms, self.meat)
-            share[self._undefined(loadings, norms, share) & (norms > 0)] = np.nan
+        share = np.ones(len(norms)) if self.meat is None else unit_forms(loadings, norms, self.meat)
+        share[self._undefined(loadings, norms, share) & (norms > 0)] = np.nan
         se: Array = self.scale * norms * np.sqrt(share)
         return se
 

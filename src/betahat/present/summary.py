@@ -10,6 +10,7 @@ from betahat.arrays import Array
 from betahat.present.grid import Grid, Label
 from betahat.present.numbers import degrees_of_freedom, digits_for, number, p_value, t_statistic
 from betahat.present.text import escaped, printable, shortened, wrapped
+from betahat.runtime.threads import EntryPoints
 
 __all__ = ["Grid", "Summarised", "Summary", "escaped", "estimate_grid", "number_grid", "printable", "shortened"]
 
@@ -54,7 +55,7 @@ class Summary:
         )
 
 
-class Summarised:
+class Summarised(EntryPoints):
     """Prints as its summary, in a terminal and in a notebook."""
 
     def summary(self) -> Summary:

@@ -10,7 +10,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.resampling.draws import ParametricResampler, Resampler
 from betahat.runtime.random_streams import stream
-from betahat.runtime.threads import in_waves, single_blas_thread
+from betahat.runtime.threads import in_waves
 
 _BATCH_VALUES = 2**20
 _CACHED_COUNTS = 2**15
@@ -35,8 +35,7 @@ class Scheme:
         def batch(start: int) -> Array:
             return draw(stream(self.seed, start), min(step, reps - start))
 
-        with single_blas_thread():
-            return np.concatenate(list(in_waves("Resampling", batch, range(0, reps, step), self.resampler.batched)))
+        return np.concatenate(list(in_waves("Resampling", batch, range(0, reps, step), self.resampler.batched)))
 
     def on_rows(self, values: Array) -> Array:
         return values if self.codes is None else values.take(self.codes, axis=1)

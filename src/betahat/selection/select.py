@@ -19,7 +19,6 @@ from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
 from betahat.present.summary import Summarised, Summary, number_grid
 from betahat.present.table import result_table
-from betahat.runtime.threads import blas_threads_for
 from betahat.selection.candidates import Candidates, Model
 from betahat.selection.columns import submodel_basis
 from betahat.selection.criterion import CRITERIA, Criterion
@@ -128,11 +127,10 @@ def select(
             'Use method="forward" with aicc or bic, or offer fewer terms.'
         )
     terms, named = plan.terms[plan.intercept :], [keep] if isinstance(keep, str) else [] if keep is None else list(keep)
-    with blas_threads_for(len(design.schema.names)):
-        candidates = Candidates.of(design.schema, full.solved)
-        kept = _kept_terms(terms, named) if named else frozenset()
-        search = Search(candidates, method, criterion, kept.union(*(candidates.below[term] for term in kept)), alpha)
-        models, chosen = search.run()
+    candidates = Candidates.of(design.schema, full.solved)
+    kept = _kept_terms(terms, named) if named else frozenset()
+    search = Search(candidates, method, criterion, kept.union(*(candidates.below[term] for term in kept)), alpha)
+    models, chosen = search.run()
     texts = [terms[term].text for term in sorted(models[chosen].terms)]
     best = fit_design(rebuild_design(design, plan.formula_text(terms=texts)))
     columns, index = _results(models, search, full)

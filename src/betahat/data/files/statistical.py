@@ -89,7 +89,8 @@ class StatisticalFile(File):
         self._labels = dict(about.variable_value_labels)
         if self._program == "SAS" and os.path.exists(catalog := f"{stem}.sas7bcat"):
             formats = import_extra("pyreadstat", "files").read_sas7bcat(catalog)[1].value_labels
-            self._labels = {name: formats[form] for name, form in about.variable_to_label.items() if form in formats}
+            formats = {_format_name(form): labels for form, labels in formats.items()}
+            self._labels = {name: formats.get(_format_name(form), {}) for name, form in about.variable_to_label.items()}
         self._decided: dict[str, tuple[bool, list[float]]] = {}
         """For each labelled column: whether it is a factor, and its codes for missing answers."""
         # pandas saves its row numbers in a Stata file under this name.
@@ -169,3 +170,8 @@ class StatisticalFile(File):
             yield [batch].pop, start / self._count if self._count else None
             if batch[1] < step or start == self._count:
                 return
+
+
+def _format_name(form: str | None) -> str:
+    """A SAS format without its width, as ARM for arm12."""
+    return (form or "").upper().rstrip(".0123456789")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,6 +35,7 @@ from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.rows import Block
 from betahat.models.base.fit import Fit
 from betahat.models.base.protocols import Description, statistic_lines
+from betahat.present.summary import Summary
 from betahat.present.terms import TermColumns
 from betahat.runtime.threads import add
 
@@ -326,9 +327,14 @@ class FormulaFit(Fit):
 
     def describe(self) -> Description:
         confounding = describe_confounding(self.estimates, self.design)
-        factors = zip(self.design.schema.reader.factor_specs, self.design.schema.levels, strict=False)
+        return Description([self.design.describe_rows()], statistic_lines(self.statistics()), confounding)
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """What `print(fit)` shows, with intervals at this confidence `level`."""
+        summary, schema = super().summary(level), self.design.schema
+        factors = zip(schema.reader.factor_specs, schema.levels, strict=False)
         similar = [note for factor, levels in factors if (note := similar_levels_note(factor.label, levels))]
-        return Description([self.design.describe_rows()], statistic_lines(self.statistics()), [*confounding, *similar])
+        return replace(summary, notes=[*summary.notes, *similar])
 
 
 def target_estimates(

@@ -24,7 +24,6 @@ from betahat.models.grouped.batch import Batch, Options, row_counts
 from betahat.models.grouped.solver import FEW_PROBLEMS, Problems, solve_many, suits_batch
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
-from betahat.runtime.threads import blas_threads_for
 
 _GROUP = "<group>"
 
@@ -140,8 +139,7 @@ class Groups:
             grams, totals, counts = passes.sums()
         shifts = np.full(self.count, passes.design.schema.reader.centring.targets[0])
         problems = Problems(passes.design.schema, grams, totals, counts[0], shifts, centres)
-        with blas_threads_for(0, self.count):
-            solved = solve_many(problems, passes.again)
+        solved = solve_many(problems, passes.again)
         return Batch.of(schema, solved, counts).completed(self.fit)
 
     def _own_centres(self, grams: Array) -> Array | None:
