@@ -146,6 +146,11 @@ class Estimates:
         working = Space(coef, root, null, slack).with_empty(empty, dependent)
         return Estimates(names, working, user.with_empty(empty), covariance, basis)
 
+    def in_coordinates(self, change: Array) -> Estimates:
+        """The same estimates with u = `change` u', so that a function's loadings are multiplied by `change`."""
+        working, user = (replace(space, root=space.root @ change) for space in (self.working, self.user))
+        return replace(self, working=working, user=user)
+
     def with_covariance(self, covariance: Covariance) -> Estimates:
         """The same estimates with another covariance. That the terms were chosen on these data remains true."""
         if isinstance(old := self.known_covariance, Covariance) and old.selection is not None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from betahat.arrays import Array, row_norms, unrelated_weights
@@ -18,27 +20,38 @@ from betahat.models.base.protocols import Comparable
 from betahat.models.glm.fit import GlmFit
 from betahat.models.gls.gls import GlsFit
 from betahat.models.linear.fit import LinearFit
+from betahat.models.linear.solver import fit_design
+from betahat.models.mixed.compare import likelihood_ratio, random_parameters
+from betahat.models.mixed.fit import MixedFit
 
 Projected = LinearFit | GlmFit
 _OUTSIDE = 1e-6  # the share of a vector's length beyond a model's span that rounding cannot explain
+_SAME_MODEL = "The fits are the same model, so there is nothing to test. Add or remove a term in one."
 
 
 def compare(fit_a: Fit, fit_b: Fit) -> Test:
     """Test nested fits, given in either order: by F, or for generalised linear models by the likelihood ratio.
 
     The test uses the larger fit's covariance, where that is robust or was estimated by `gls`.
+
+    Mixed models with the same random terms get the F test of the larger. With the same fixed terms they get the ratio
+    of their own likelihoods, where one fit may be an `lm`; one effect added to q others has ½χ²(q) + ½χ²(q + 1).
     """
+    if MixedFit in (kinds := {type(fit_a), type(fit_b)}) and kinds <= {MixedFit, LinearFit}:
+        return _compare_mixed(fit_a, fit_b)
     if type(fit_a) is type(fit_b) and isinstance(fit_a, Comparable):
         return fit_a.compare(fit_b)
     if type(fit_a) is not type(fit_b) or not isinstance(fit_a, Projected) or not isinstance(fit_b, Projected):
         raise BetahatError(
-            "compare() takes two fits of one kind: lm, gls or glm. For other models, use test() on the larger."
+            "compare() takes two fits of one kind: lm, gls, glm or lmer. For other models, use test() on the larger."
         )
     small, large = (fit_a, fit_b) if fit_a.rank <= fit_b.rank else (fit_b, fit_a)
     inner, outer = small.design.loaded(), large.design.loaded()
     _check_same_rows(inner, outer)
     _check_same_errors(small, large)
     _check_nested(small, large, inner, outer)
+    if small.rank == large.rank:
+        raise BetahatError(_SAME_MODEL)
     covariance = large.estimates.covariance
     if isinstance(large, GlmFit) and isinstance(small, GlmFit) and not covariance.is_sandwich:
         return large._likelihood_ratio(small)
@@ -54,6 +67,38 @@ def compare(fit_a: Fit, fit_b: Fit) -> Test:
     # The smaller fit is not the nearest under this covariance, so the directions it leaves free are taken out.
     directions = orthonormal_basis(coordinates(inner.times(to_dense(small.estimates.working.root))))[1]
     return Hypothesis(directions, directions.T @ step).test(covariance)
+
+
+def _compare_mixed(fit_a: Any, fit_b: Any) -> Test:
+    """Least squares on the fixed terms shows how those are nested."""
+    small, large = sorted((fit_a, fit_b), key=lambda fit: (fit.rank, len(random_parameters(fit.design))))
+    inner, outer = small.design.loaded(), large.design.loaded()
+    _check_same_rows(inner, outer)
+    plain_small, plain_large = (fit if isinstance(fit, LinearFit) else fit_design(fit.design) for fit in (small, large))
+    _check_nested(plain_small, plain_large, inner, outer)
+    fewer, more, added = random_parameters(inner), random_parameters(outer), large.rank - small.rank
+    if fewer == more:
+        if not added:
+            raise BetahatError(_SAME_MODEL)
+        root = to_dense(plain_large.solved.root)
+
+        def coordinates(vectors: Array) -> Array:
+            return np.asarray(root.T @ outer.cross(vectors * _weights(outer)))
+
+        directions = orthonormal_basis(coordinates(inner.times(to_dense(plain_small.solved.root))))[1]
+        shift = outer.times((large.estimates.working.coef - plain_large.estimates.working.coef)[:, None])
+        step = coordinates(_linear(plain_large, outer) + shift - _linear(plain_small, inner))[:, 0]
+        return Hypothesis.of(directions.T @ large.whitener, directions.T @ step).test(large.estimates.covariance)
+    if len(methods := {fit.method for fit in (small, large) if isinstance(fit, MixedFit)}) > 1:
+        raise BetahatError("One fit is by REML and the other by ML. Fit both with the same method=.")
+    if not added:
+        return likelihood_ratio(getattr(large, "gain", 0.0) - getattr(small, "gain", 0.0), fewer, more)
+    if methods != {"ml"}:
+        raise BetahatError(
+            "The fits differ in both their fixed and their random terms, and restricted likelihoods compare only fits "
+            'with the same fixed terms. Change one part at a time, or fit both with method="ml".'
+        )
+    return likelihood_ratio(2 * (large.loglik - small.loglik), fewer, more, added)
 
 
 def _linear(fit: Projected, design: Design) -> Array:
@@ -131,5 +176,3 @@ def _check_nested(small: Projected, large: Projected, inner: Design, outer: Desi
     sizes = row_norms(vectors * np.sqrt(weights)) + np.array([0, 1e-3 * unit])
     if (row_norms(outside * np.sqrt(weights)) > _OUTSIDE * sizes).any():
         raise BetahatError("The fits are not nested: neither is a special case of the other. Compare their aic or bic.")
-    if small.rank == large.rank:
-        raise BetahatError("The fits are the same model, so there is nothing to test. Add or remove a term in one.")

@@ -22,6 +22,7 @@ from betahat.saving.codecs import (
 )
 from betahat.saving.estimates import CHOLESKY, ESTIMATES, LEAST_SQUARES
 from betahat.saving.iv import IV_KEYS
+from betahat.saving.mixed import LMER_KEYS
 
 _EVERY_FIT: dict[str, Codec] = {
     "estimates": ESTIMATES,
@@ -160,6 +161,7 @@ FIT = OneOf(
     lm=_LM,
     absorbed_lm=_ABSORBED_LM,
     gls=_GLS,
+    lmer=fit_layout("MixedFit", LMER_KEYS, {}),
     glm=_GLM,
     rq=_RQ,
     rlm=_RLM,

@@ -360,7 +360,7 @@ class Fit(Summarised):
         folds = large_terms(self.term_columns())
         grid = estimate_grid("term", names, self.coef_columns(level), level, folds) if names else None
         notes = [*described.notes, *describe_single_clusters(self.estimates), *self.table_notes(level)]
-        return Summary(title, facts, grid, described.statistics, notes)
+        return Summary(title, facts, grid, described.statistics, notes, described.tables)
 
 
 def _default_sandwich(fit: Fit, cluster: Any) -> Covariance:

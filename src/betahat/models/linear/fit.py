@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from betahat.arrays import Array, series
-from betahat.data.columns import as_numbers
 from betahat.data.source import Source
-from betahat.errors import BetahatError, DataError, listing
+from betahat.errors import BetahatError, listing
 from betahat.inference.anova import sums_of_squares
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.distributions import Test
 from betahat.inference.hypothesis import require_estimable
 from betahat.inference.linear import LeastSquares
-from betahat.inference.prediction import NewError
+from betahat.inference.prediction import NewError, weighted_error
 from betahat.inference.sandwich.scores import Scores
 from betahat.linalg.bordered import to_dense
 from betahat.linalg.cholesky import Cholesky
@@ -218,27 +217,8 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
         return self.sigma if self.design.schema.reader.weights is None else None
 
     def new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
-        own, sigma = None if self.has_sampling_weights else self.design.schema.reader.weights, self.sigma
-        if weights is None and own is not None and (source is None or own in source.names):
-            weights = own
-        elif weights is None and own is not None:
-            column = "" if own.startswith("<") else f"add the column {own!r} to them, or "
-            raise DataError(
-                f"A prediction interval after a weighted fit needs the new rows' weights: {column}give weights=."
-            )
-        if weights is None or (np.ndim(weights) == 0 and not isinstance(weights, str)):
-            with np.errstate(divide="ignore"):
-                spread = sigma / np.sqrt(_positive(np.array([1.0 if weights is None else weights]), "weights"))
-            return NewError(lambda block: spread), source
-        if source is not None:
-            source, weights = source.with_option("weights", weights)
-        elif not isinstance(weights, str):
-            raise DataError("An array of weights belongs to new rows. Give these rows as `new`.")
-
-        def spreads(block: Block) -> Array:
-            return np.asarray(sigma / np.sqrt(_positive(as_numbers(block.extra[weights], weights), weights)))
-
-        return NewError(spreads, [weights]), source
+        own = None if self.has_sampling_weights else self.design.schema.reader.weights
+        return weighted_error(self.sigma, own, source, weights)
 
     @property
     def model_name(self) -> str:
@@ -278,9 +258,3 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
         elif self.sigma == 0:
             remarks.append("The fit is perfect to within rounding: the response is a linear function of the terms.")
         return remarks
-
-
-def _positive(weights: Array, name: str) -> Array:
-    if (weights < 0).any() or np.isinf(weights).any():
-        raise DataError(f"{name.strip('<>')!r} holds a negative or infinite weight. Weights are inverse variances.")
-    return weights
