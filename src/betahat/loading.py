@@ -10,6 +10,9 @@ from betahat.models.glm.fit import GlmFit
 from betahat.models.glm.likelihood import Outcome, Separation
 from betahat.models.gls.gls import GlsFit
 from betahat.models.gls.structures import AR1, Exchangeable, GroupVariances, PowerVariance
+from betahat.models.iv.anderson_rubin import AndersonRubin
+from betahat.models.iv.fit import AbsorbedIvFit, IvFit
+from betahat.models.iv.instrument_tests import InstrumentTests, SavedTests
 from betahat.models.linear.fit import LinearFit
 from betahat.models.nonlinear.nls import NonlinearFit
 from betahat.models.quantile.rq import QuantileFit
@@ -26,6 +29,7 @@ _CLASSES = (
     *(LinearFit, QuantileFit, RobustFit, NonlinearFit),
     *(GlsFit, AR1, Exchangeable, GroupVariances, PowerVariance),
     *(GlmFit, Outcome, Family, Separation),
+    *(IvFit, AbsorbedIvFit, InstrumentTests, SavedTests, AndersonRubin),
     *(RidgeFit, Shrinkage),
     *(SelectionEvent, Search, Candidates),
 )

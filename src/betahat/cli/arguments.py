@@ -12,6 +12,7 @@ _EXAMPLES = {
     "fit": """
   betahat fit "body_mass_g ~ flipper_length_mm + species * sex" penguins.csv
   betahat fit "y ~ a * b" trial.xlsx --anova --means "a | b"
+  betahat fit "wage ~ age | state | school ~ distance" survey.dta --cluster state
   betahat fit "log(q) ~ log(k) + log(l)" firms.dta --cluster state --test "log(k) + log(l) = 1"
   betahat fit "sold ~ price" "sales/*.parquet" --family binomial --save model.json
   cat data.csv | betahat fit "y ~ x" - --json""",
@@ -98,13 +99,17 @@ def _add_file_options(parser: Any) -> None:
 def _add_fit(commands: Any) -> Any:
     parser = _command(commands, "fit", "Fit a model and print its summary.", "formula", 'such as "y ~ x + g"')
     add = parser.add_argument
-    add("--model", choices=["lm", "glm", "rq", "rlm"], help="by default lm; glm with --family; rq with --tau")
+    add(
+        "--model",
+        choices=["lm", "glm", "rq", "rlm", "iv"],
+        help="by default lm; glm with --family; rq with --tau; iv with instruments",
+    )
     add("--family", help="for glm: binomial, poisson, gamma, negative_binomial, ...")
     add("--link", help="for glm")
     add("--firth", action="store_true", default=None, help="for glm: Firth's correction")
     add("--tau", type=float, help="for rq: the quantile (0.5)")
     add("--loss", choices=["huber", "bisquare"], help="for rlm")
-    add("--method", choices=["m", "mm"], help="for rlm")
+    add("--method", choices=["m", "mm", "2sls", "liml"], help="for rlm: m or mm; for iv: 2sls or liml")
     add("--weights", metavar="COLUMN", help="inverse variances")
     add("--freq", metavar="COLUMN", help="counts of repeated rows")
     add("--robust", metavar="KIND", nargs="?", const="", help="HC0 to HC4, CR1 to CR3, HAC or EWC; may be left out")

@@ -22,6 +22,7 @@ _MODEL_OPTIONS = {
     "glm": ("weights", "freq", "family", "link", "firth"),
     "rq": ("weights", "tau"),
     "rlm": ("weights", "loss", "method"),
+    "iv": ("weights", "method"),
 }
 _IMPLIED_MODELS = {"family": "glm", "tau": "rq", "loss": "rlm", "method": "rlm"}
 
@@ -74,13 +75,15 @@ def _data(options: Namespace, *outputs: str | None, also_read: tuple[str, ...] =
 def _model_and_options(options: Namespace) -> tuple[str, dict[str, Any]]:
     every = _chosen(options, *(name for names in _MODEL_OPTIONS.values() for name in names))
     given = {name: value for name, value in every.items() if value is not None}
-    model = options.model or next((_IMPLIED_MODELS[name] for name in given if name in _IMPLIED_MODELS), "lm")
+    formula = parse_formula(options.formula)
+    model = options.model or ("iv" if formula.instruments is not None else None)
+    model = model or next((_IMPLIED_MODELS[name] for name in given if name in _IMPLIED_MODELS), "lm")
     if stray := next((name for name in given if name not in _MODEL_OPTIONS[model]), None):
         owners = " or ".join(owner for owner, names in _MODEL_OPTIONS.items() if stray in names)
         raise BetahatError(f"--{stray} goes with --model {owners}, and the model is {model}.")
     if model == "glm" and "family" not in given:
         raise BetahatError("--model glm needs --family, such as binomial or poisson.")
-    response = parse_formula(options.formula).left
+    response = formula.left
     if model == "lm" and response is not None and response.calls("cbind"):
         raise BetahatError("The command fits one response at a time. Run it for each, or use --family binomial.")
     return model, given
@@ -98,6 +101,8 @@ def _with_covariance(model: Any, options: Namespace) -> Any:
 def _results(model: Any, options: Namespace) -> dict[str, _Result]:
     """The tables asked for, by their keys in the JSON object."""
     results = {}
+    if model.design.plan.formula.instruments is not None:
+        results["diagnostics"] = _Result("Tests of the instruments", model.diagnose())
     if options.estimate:
         results["estimates"] = _Result("Estimates", model.estimate(options.estimate, options.level))
     if options.anova:
@@ -120,7 +125,7 @@ def _description(model: Any, level: float = 0.95) -> dict[str, Any]:
         "rows_left_out": counts.given - counts.used,
         "covariance": model.covariance_kind,
         **model.statistics(),
-        "notes": [*model.describe().notes, *model.notes],
+        "notes": [*model.describe().notes, *model.table_notes(level)],
     }
 
 

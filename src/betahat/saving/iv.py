@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from betahat.inference.distributions import Test
 from betahat.saving.codecs import COUNT, FLAG, NUMBER, TEXT, Codec, Numbers, Optional, Several, Struct
 
@@ -26,11 +28,19 @@ _RESULTS = Struct(
     },
 )
 
+
+class _WithResults(Struct):
+    """The tests are worked out at first use, so writing asks for them all."""
+
+    def write(self, value: Any) -> Any:
+        return super().write(value.with_results())
+
+
 IV_KEYS: dict[str, Codec] = {
     "method": TEXT,
     "kappa": NUMBER,
     "instruments": Several(TEXT, "instruments"),
-    "instrument_tests": Struct(
+    "instrument_tests": _WithResults(
         "InstrumentTests",
         {
             "names": Several(TEXT, "endogenous"),

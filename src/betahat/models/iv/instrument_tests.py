@@ -62,10 +62,9 @@ class InstrumentTests:
         """The robust forms of the tests."""
         return replace(self, is_robust=True, request=request, saved=None)
 
-    @property
-    def results(self) -> SavedTests:
-        """All the tests, for saving."""
-        return SavedTests(self.weak, self.wu_hausman, self.sargan, self.anderson_rubin)
+    def with_results(self) -> InstrumentTests:
+        """The same with every test worked out, for saving."""
+        return replace(self, saved=SavedTests(self.weak, self.wu_hausman, self.sargan, self.anderson_rubin))
 
     def _covariance(self, basis: Array, residual: Array) -> Covariance:
         """That of the regression on the controls and on `basis` which leaves `residual`."""
