@@ -135,5 +135,57 @@ def test_streamed_rows_give_the_frames_results(kind, tmp_path):
     fit, expected = bh.lm(formula, source, weights="f"), bh.lm(formula, d, weights="f")
     assert str(fit) == str(expected)
     assert_allclose(fit.residuals, expected.residuals, atol=1e-9)
+    for asked in ({}, {"cluster": "firm"}, {"cluster": ["firm", "year"]}):
+        assert_allclose(fit.robust(**asked).table().lower, expected.robust(**asked).table().lower, 1e-8)
     assert_allclose(fit.predict(d), expected.predict(source), 1e-9)
     pd.testing.assert_series_equal(fit.effects["region:year"], expected.effects["region:year"], check_index_type=False)
+
+
+COVARIANCES = [
+    {},
+    {"kind": "HC1"},
+    {"kind": "HC2"},
+    {"kind": "HC4"},
+    {"cluster": "firm"},
+    {"cluster": "year"},
+    {"cluster": "firm", "kind": "CR3"},
+    {"cluster": "firm", "kind": "CR1"},
+    {"cluster": ["firm", "year"]},
+    {"time": "year", "lags": 2},
+    {"cluster": "firm", "strata": "region"},
+]
+
+
+@pytest.mark.filterwarnings("ignore:Some robust standard errors")  # of the dummy columns' own coefficients
+@pytest.mark.parametrize(
+    ("terms", "options"), [("firm", {}), ("firm + region^year", {}), ("firm[year] + year", {"weights": "w"})]
+)
+def test_every_covariance_is_that_of_the_dummy_columns(terms, options):
+    d = panel(rows=400)
+    fit, dummies = bh.lm(f"y ~ x + z | {terms}", d, **options), bh.lm(f"y ~ x + z + {TERMS[terms]}", d, **options)
+    for asked in COVARIANCES:
+        found, expected = fit.robust(**asked), dummies.robust(**asked)
+        assert found.covariance_kind == expected.covariance_kind
+        assert_allclose(
+            found.table()[["se", "df"]], expected.table().loc[["x", "z"], ["se", "df"]], 1e-8, equal_nan=False
+        )
+        assert_allclose(found.test("x = 1, z = -0.5").p_value, expected.test("x = 1, z = -0.5").p_value, 1e-7)
+
+
+@pytest.mark.parametrize("kind", ["CR1", "CR2", "many levels"])
+def test_one_treated_cluster_has_no_clustered_error(kind, monkeypatch):
+    if kind == "many levels":
+        monkeypatch.setattr("betahat.inference.sandwich.absorbed._CHEAP_SEARCH", 0)
+    d = panel().assign(treated=lambda d: 1.0 * (d.firm == 3) * (d.year > 2004))
+    fit = bh.lm("y ~ x + treated | firm + year", d).robust(kind if kind == "CR2" else "CR1", cluster="firm")
+    assert fit.se.isna().tolist() == [False, True]
+
+
+def test_the_default_does_without_leverages_that_are_out_of_reach(monkeypatch):
+    monkeypatch.setattr("betahat.design.absorption.MOST_IN_BASIS", 5)
+    fit = bh.lm("y ~ x | firm + year", panel())
+    assert fit.robust().covariance_kind == "HC1"
+    assert fit.robust(cluster="firm").covariance_kind.startswith("CR1")
+    for kind, cluster in (("HC3", None), ("CR2", "firm")):
+        with pytest.raises(bh.DataError, match="absorbed level"):
+            fit.robust(kind, cluster)

@@ -83,13 +83,17 @@ class AbsorbedTerms:
         """Enough rows that a block's sums for every level cost no more than its rows do."""
         return max(_BLOCK_ROWS, self.spans[-1].stop)
 
+    def codes(self, place: int, rows: Block | Chunk) -> Array:
+        """Each row's level in one term, or -1 where the fit lacks that level."""
+        return self.levels[place].codes(self.parts.groups(self.parts.absorbed[place].grouping, rows))
+
     def columns(self, rows: Block | Chunk) -> list[LevelColumns]:
         """Each term's columns. A row in a level that the fit lacks has the code -1."""
         found = []
-        for term, levels, centres in zip(self.parts.absorbed, self.levels, self.centres, strict=True):
-            codes = levels.codes(self.parts.groups(term.grouping, rows))
+        for place, (term, centres) in enumerate(zip(self.parts.absorbed, self.centres, strict=True)):
+            codes = self.codes(place, rows)
             slopes = self.parts.slopes(term, rows) - centres.take(codes, axis=1, mode="clip") if term.slopes else ()
-            found.append(LevelColumns(codes, levels.size, (None, *slopes)))
+            found.append(LevelColumns(codes, self.levels[place].size, (None, *slopes)))
         return found
 
     def kept(self, block: Block) -> tuple[Array | None, list[LevelColumns]]:

@@ -19,6 +19,7 @@ from betahat.linalg.absorb.rank import (
     redundant_levels,
 )
 from betahat.linalg.absorb.solver import LevelSolver
+from betahat.linalg.rows import Block
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,15 @@ class Absorption:
     def basis(self, what: str) -> LevelBasis:
         """An orthonormal basis of the effects' columns, for `what` needs their leverages."""
         if self.no_leverage:
-            raise DataError(f"{what} needs each row's leverage, which {self.no_leverage}. Absorb coarser terms.")
+            raise DataError(
+                f"{what} needs each row's leverage, which {self.no_leverage}. Absorb fewer levels, or do without."
+            )
         return self._basis
+
+    def leverage(self, what: str) -> Callable[[Block], Array]:
+        """What gives the rows of a block their leverage on the effects, before it is multiplied by their weights."""
+        basis, terms = self.basis(what), self.terms
+        return lambda block: basis.quadratic(terms.columns(block))
 
     @cached_property
     def _basis(self) -> LevelBasis:

@@ -26,8 +26,9 @@ def leverage_divisor(kind: str, leverage: Array, rows_per_column: float) -> Arra
 
 def heteroskedastic(scores: Scores, kind: str, extra: Sequence[str] = ()) -> Covariance:
     """White's (1980) covariance, or one of its corrections. `extra` names any columns that the scores read."""
-    rotation, rank, nobs = scores.rotation, scores.rank, scores.nobs
+    rotation, nobs = scores.rotation, scores.nobs
     form = None if rotation else QuadraticForm(scores.outer)
+    of_effects = scores.absorption.leverage(kind) if scores.absorption and kind not in ("HC0", "HC1") else None
 
     def products(block: Block) -> tuple[Any, list[Any]]:
         """The Gram matrix of the scores, and that of any rows of leverage 1 in orthonormal coordinates."""
@@ -37,13 +38,15 @@ def heteroskedastic(scores: Scores, kind: str, extra: Sequence[str] = ()) -> Cov
         if kind in ("HC0", "HC1"):
             return x.gram(squares), []
         leverage, unknown = x.squares() if rotation else x.quadratic(form), []
+        if of_effects is not None:
+            leverage += of_effects(block)
         if weights is not None:
             leverage *= weights if block.freq is None else weights / block.freq
         if leverage.max(initial=0) >= 1 - LEVERAGE_ONE:
             rows = np.flatnonzero(leverage >= 1 - LEVERAGE_ONE)
             alone = rotation.of(block.x.take(rows)) if rotation else DenseMatrix(x.take(rows).times(scores.outer))
             unknown = [alone.gram(np.ones(len(rows)) if weights is None else weights[rows])]
-        squares /= leverage_divisor(kind, leverage, nobs / max(rank, 1))
+        squares /= leverage_divisor(kind, leverage, nobs / max(scores.parameters, 1))
         return x.gram(squares), unknown
 
     def merge(a: tuple[Any, list[Any]], b: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:

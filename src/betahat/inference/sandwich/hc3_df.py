@@ -23,6 +23,7 @@ from betahat.inference.covariance import DfRule, StructuredDfRule, unit_rows
 from betahat.inference.df import hotelling
 from betahat.inference.sandwich.quartic import Quartic, htz, quartic_sums, satterthwaite_df, standardising
 from betahat.inference.sandwich.scores import BATCH_VALUES, LEVERAGE_ONE, Scores, slices
+from betahat.linalg.absorb.basis import LevelBasis
 from betahat.linalg.bordered import Bordered, Operator, Symmetric
 from betahat.linalg.grouping import grouped_sums
 from betahat.linalg.panels import take_rows, unit_forms
@@ -37,6 +38,7 @@ _NEGLIGIBLE = 1e-6
 # Amounts of arithmetic, in multiplications.
 _CHEAP = 1e9
 _AFFORDABLE = 2e10
+_ROW_WITH_EFFECTS = 2000
 _FEW_ROWS = 64
 _MOST_QUARTIC_RANK = 30
 
@@ -52,6 +54,8 @@ class _Rows:
     leverage: Array
     inflation: Array
     """1 / (1 - h), and 0 at leverage 1."""
+    levels: tuple[Any, ...] = ()
+    """Beside absorbed effects: their sparse columns, as `LevelBasis.scaled` gives them."""
 
     @staticmethod
     def of(scores: Scores, rotation: Rotation | None, block: Block) -> _Rows:
@@ -61,8 +65,15 @@ class _Rows:
         if weights is not None:
             values *= np.sqrt(weights / copies)
         leverage = np.einsum("ij,ij->j", values, values)
+        levels: tuple[Any, ...] = ()
+        if (absorbed := scores.absorption) is not None:
+            basis = absorbed.basis("HC3")
+            levels = basis.scaled(absorbed.terms.columns(block))
+            if weights is not None:
+                levels = tuple(part.multiply(np.sqrt(weights / copies)[:, None]).tocsr() for part in levels)
+            leverage += basis.squares(*levels)
         inflation = 1 / np.where(leverage < 1 - LEVERAGE_ONE, 1 - leverage, np.inf)
-        return _Rows(values[1:] if rotated else values, rotated, copies, leverage, inflation)
+        return _Rows(values[1:] if rotated else values, rotated, copies, leverage, inflation, levels)
 
     def adjusted(self, directions: Array) -> Array:
         """a'q / (1 - h) for each direction a and each row."""
@@ -112,23 +123,36 @@ class HC3Df(StructuredDfRule):
     def _work(scores: Scores, count: float) -> float:
         """Of the exact Ψ for `count` functions."""
         width = scores.dense_rank
-        return scores.rows.count * count * (width + 1) * (width + (10 if width == scores.rank else 100))
+        work = scores.rows.count * (width + 1) * (width + (10 if width == scores.rank else 100))
+        if (absorbed := scores.absorption) is not None:
+            equations = absorbed.solver.equations
+            work += _ROW_WITH_EFFECTS * scores.rows.count + 20 * equations.schur_cost[0] + equations.size**3 // 5
+        return count * work
 
     def _psi(self, scores: Scores, weights: Callable[[_Rows, slice], Array], count: int) -> tuple[Array, Array]:
         """The mean and Ψ for `count` rows of λ, some of which `weights` gives."""
         means, psis = [], []
-        for part in slices(count, (scores.dense_rank + 1) * scores.rank, 2 * BATCH_VALUES):
+        basis = scores.absorption.basis("HC3") if scores.absorption else None
+        size = (scores.dense_rank + 1) * (scores.rank + scores.absorbed) + (basis.links.nnz if basis else 0)
+        for part in slices(count, size, 2 * BATCH_VALUES):
 
-            def sums(rows: _Rows, part: slice = part) -> tuple[Array, ...]:
+            def sums(rows: _Rows, part: slice = part) -> tuple[Any, ...]:
                 own = weights(rows, part)
                 counted = own * rows.copies
                 return (
                     counted @ (1 - rows.leverage),
                     (counted * own) @ (1 - 2 * rows.leverage),
                     rows.gram_entries(counted),
+                    tuple(
+                        LevelBasis.products(rows.levels[0], rows.levels[1], rows.dense, each)
+                        for each in counted
+                        if rows.levels
+                    ),
                 )
 
-            mean, diagonal, entries = self._reduce(scores, sums, part.stop - part.start)
+            mean, diagonal, entries, of_effects = self._reduce(scores, sums, part.stop - part.start)
+            if basis is not None:
+                diagonal += [basis.square_of(products) for products in of_effects]
             means.append(mean)
             psis.append(diagonal + np.einsum("ij,ij->i", entries, entries))
         return np.concatenate(means), np.concatenate(psis)
@@ -200,7 +224,7 @@ class HC3Df(StructuredDfRule):
             return replace(self, held=HeldRows(scores.rows.reduce(lambda block: [block])))
         if count <= _FEW_ROWS:
             return self
-        if scores.dense_rank < rank or rank > _MOST_QUARTIC_RANK or size * rank**4 > _AFFORDABLE / 2:
+        if scores.dense_rank < scores.parameters or rank > _MOST_QUARTIC_RANK or size * rank**4 > _AFFORDABLE / 2:
             return self._rough(scores)
 
         def sums(rows: _Rows) -> tuple[Array, Array, Array]:

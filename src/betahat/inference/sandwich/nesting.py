@@ -73,6 +73,17 @@ class Nesting:
         return Nesting(max(_span(clustering, nested) - 1, 0), eliminated)
 
 
+def nested_levels(clustering: Clustering, terms: Sequence[FactorTerm], way: int) -> list[Array]:
+    """For each term, which of its levels lie within one cluster."""
+
+    def owners(block: Block) -> tuple[_Owners, ...]:
+        tags = clustering.tags(block, way)[0]
+        return tuple(_Owners.of(term.codes(block), term.cells, tags) for term in terms)
+
+    found = clustering.rows.reduce(owners, extra=clustering.names, least=max(term.cells for term in terms))
+    return [own.tags != _MIXED for own in found]
+
+
 def factor_terms(scores: Scores) -> list[FactorTerm]:
     """The model's terms that hold only factors, absorbed ones included."""
     terms = list(scores.absorbed_terms)

@@ -13,11 +13,18 @@ from typing import Any
 
 import numpy as np
 
+from betahat.design.absorbed import AbsorbedDesign
 from betahat.design.design import Design
 from betahat.errors import BetahatError, check_choice
 from betahat.inference.covariance import Covariance, StructuredDfRule, joined_unknowns
 from betahat.inference.df import CoefficientDf
 from betahat.inference.sandwich import serial, survey
+from betahat.inference.sandwich.absorbed import (
+    CrossingEffects,
+    single_cluster_effects,
+    with_absorbed,
+    without_transform,
+)
 from betahat.inference.sandwich.clusters import Clustering, enough_clusters
 from betahat.inference.sandwich.cr1 import cluster_sums, cr1
 from betahat.inference.sandwich.cr2 import MOST_VALUES, Leverages, leverage_adjusted
@@ -89,8 +96,8 @@ def robust_covariance(
 
     `design` is the fit's, if it has a formula, and `is_survey` says that its weights are sampling weights.
     """
-    request, model = request.checked(is_survey), scores()
-    model, kind = replace(model, design=model.design or design), request.kind
+    request, complete = request.checked(is_survey), partial(_with_design, scores, design)
+    model, kind = complete(), request.kind
     if model.no_leverage and kind in ("HC2", "HC3", "HC4", "CR2", "CR3"):
         raise BetahatError(
             f'{kind} corrects for leverage, which {model.no_leverage}. Use "HC0", "HC1", "CR1" or bootstrap().'
@@ -102,10 +109,10 @@ def robust_covariance(
             covariance = _over_time(model, request)
         elif request.cluster is not None:
             covariance = _clustered(model, kind, request.cluster)
-        elif kind is None and not model.no_leverage:
-            covariance = replace(heteroskedastic(model, "HC3"), label="HC3, Satterthwaite df", df_rule=HC3Df(scores))
+        elif kind is None and not model.no_leverage and not (model.absorption and model.absorption.no_leverage):
+            covariance = replace(heteroskedastic(model, "HC3"), label="HC3, Satterthwaite df", df_rule=HC3Df(complete))
         else:
-            covariance = heteroskedastic(model, kind or "HC0")
+            covariance = heteroskedastic(model, kind or ("HC1" if model.absorbed else "HC0"))
         # Residuals that are all zero, or all forced to be, leave nothing to estimate a variance from.
         if model.scale == 0 or model.nobs <= model.parameters:
             return replace(model.classical, label=covariance.label, df=covariance.df)
@@ -115,11 +122,16 @@ def robust_covariance(
     return replace(covariance, unknown=unknown, is_sandwich=True)
 
 
+def _with_design(scores: Callable[[], Scores], design: Design | None) -> Scores:
+    model = scores()
+    return with_absorbed(replace(model, design=model.design or design))
+
+
 def _nesting(scores: Scores, clustering: Clustering, cluster: Any, count: int) -> Nesting:
     """Rows that a model has transformed no longer carry its factors, so these are then read from its design."""
     if scores.design is not None and not isinstance(scores.rows, Design) and scores.design.plan.factors:
         clustering = Clustering.of(scores.design, cluster)
-    return Nesting.of(scores, clustering, count)
+    return Nesting.of(scores, without_transform(clustering), count)
 
 
 def _clustered(scores: Scores, kind: str | None, cluster: Any) -> Covariance:
@@ -132,14 +144,30 @@ def _clustered(scores: Scores, kind: str | None, cluster: Any) -> Covariance:
     if not may_adjust or (kind is None and not 0 < clustering.known_count <= FEW_CLUSTERS):
         sums = cluster_sums(scores, clustering)
         may_adjust = may_adjust and sums[0].shape[0] <= FEW_CLUSTERS
-    if may_adjust:
+    if may_adjust and (absorbed := scores.absorption) is not None:
+        sizes, crossing = without_transform(clustering).sizes(), CrossingEffects.of(scores, absorbed, clustering)
+        if kind is not None or (crossing.is_within_reach and _is_affordable(crossing.leverages(sizes))):
+            return crossing.leverage_adjusted(kind or "CR2", sizes)
+    elif may_adjust:
         sizes = clustering.sizes()
         nested = nesting_of(enough_clusters(len(sizes))).eliminated[0] if scores.is_sparse else np.zeros(0, bool)
         leverages = Leverages.of(scores, sizes, nested)
-        if kind is not None or (leverages.values <= MOST_VALUES / 4 and leverages.work <= _MOST_DEFAULT_WORK):
+        if kind is not None or _is_affordable(leverages):
             return leverage_adjusted(scores, kind or "CR2", clustering, leverages)
     sums = sums or cluster_sums(scores, clustering)
-    return cr1(scores, clustering, sums, nesting_of(min(part.shape[0] for part in sums)))
+    covariance = cr1(scores, clustering, sums, nesting_of(min(part.shape[0] for part in sums)))
+    return _with_effects_of_single_clusters(scores, covariance, clustering)
+
+
+def _is_affordable(leverages: Leverages) -> bool:
+    return leverages.values <= MOST_VALUES / 4 and leverages.work <= _MOST_DEFAULT_WORK
+
+
+def _with_effects_of_single_clusters(scores: Scores, covariance: Covariance, clustering: Clustering) -> Covariance:
+    if not isinstance(scores.design, AbsorbedDesign) or not scores.rank:
+        return covariance
+    found = [single_cluster_effects(scores, scores.design, clustering, way) for way in range(len(clustering.ways))]
+    return replace(covariance, unknown=joined_unknowns([covariance.unknown, *found]))
 
 
 def _without_single_clusters(scores: Scores, covariance: Covariance, cluster: Any, sums: Any) -> Covariance:
@@ -149,7 +177,8 @@ def _without_single_clusters(scores: Scores, covariance: Covariance, cluster: An
     clustering = Clustering.of(scores.rows, cluster)
     nested = _nesting(scores, clustering, cluster, scores.nobs + 1).eliminated[0]
     unknown = single_cluster_directions(scores, clustering, 0, sums, nested)
-    return replace(covariance, unknown=unknown, clusters=sums.shape[0])
+    covariance = replace(covariance, unknown=unknown, clusters=sums.shape[0])
+    return _with_effects_of_single_clusters(scores, covariance, clustering)
 
 
 def _over_time(scores: Scores, request: Request) -> Covariance:

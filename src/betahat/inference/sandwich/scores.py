@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from betahat.arrays import Array
+from betahat.design.absorption import Absorption
 from betahat.design.design import Design
 from betahat.inference.covariance import Covariance
 from betahat.linalg.bordered import Bordered, Operator, Symmetric, check_dense, to_dense
@@ -64,6 +65,11 @@ class Scores:
     def rank(self) -> int:
         """The number of orthonormal coordinates."""
         return int(self.root.shape[1])
+
+    @property
+    def absorption(self) -> Absorption | None:
+        """The absorbed effects of the model's design."""
+        return None if self.design is None else self.design.absorbed
 
     @property
     def parameters(self) -> int:

@@ -14,9 +14,10 @@ import numpy as np
 from scipy.linalg import lapack
 
 from betahat.arrays import Array
-from betahat.linalg.absorb.equations import LevelEquations
+from betahat.linalg.absorb.equations import LevelEquations, table_product
 from betahat.linalg.absorb.rank import pivoted_cholesky
 from betahat.linalg.crosstab import LevelColumns
+from betahat.linalg.triangular import invert_upper
 
 MOST_IN_BASIS = 6000
 """The most levels outside the largest term: their matrix takes 0.3 GB, and some seconds to invert."""
@@ -51,6 +52,14 @@ class LevelBasis:
                 inverse[np.ix_(columns, columns)] = upper + np.triu(upper, 1).T
         return LevelBasis(equations, links, inverse)
 
+    def root(self) -> Array:
+        """Columns R with RR' = `inverse`, so that Q₂ = UR."""
+        size = self.equations.size
+        triangle, columns = pivoted_cholesky(self.equations) if size else (np.zeros((0, 0)), np.zeros(0, np.intp))
+        root = np.zeros((size, len(columns)))
+        root[columns] = invert_upper(triangle)
+        return root
+
     def scaled(self, columns: Sequence[LevelColumns]) -> tuple[Any, Any]:
         """Q₁ and the scaled D₂ on these rows, as sparse matrices."""
         from scipy.sparse import csr_array, hstack
@@ -61,7 +70,10 @@ class LevelBasis:
 
     def quadratic(self, columns: Sequence[LevelColumns]) -> Array:
         """d'(D'WD)⁻d for each row d. Times the row's weight, it is its leverage on the effects."""
-        largest, others = self.scaled(columns)
+        return self.squares(*self.scaled(columns))
+
+    def squares(self, largest: Any, others: Any) -> Array:
+        """The squared length of each row of Q, from the two parts that `scaled` gives."""
         squares = np.asarray(largest.multiply(largest).sum(axis=1))
         if self.equations.size:
             step = max(1, 4 * _BATCH_VALUES // (1 + int(np.diff(self.links.indptr).max())))
@@ -69,6 +81,30 @@ class LevelBasis:
                 run = slice(start, start + step)
                 squares[run] += _row_forms(others[run] - largest[run] @ self.links, self.inverse)
         return squares
+
+    @staticmethod
+    def products(largest: Any, others: Any, dense: Array, weights: Array) -> tuple[Any, ...]:
+        """The blocks of [Q₁ D₂]' Λ [Q₁ D₂ X] on some rows, for Λ = diag(weights) and k x n values X. Mergeable."""
+        first, second = (part.multiply(weights[:, None]).T.tocsr() for part in (largest, others))
+        return first @ largest, first @ others, second @ others, first @ dense.T, second @ dense.T
+
+    def square_of(self, products: tuple[Any, ...]) -> float:
+        """‖Q'ΛQ‖² + 2‖Q'ΛX‖², from the sum of `products` over all rows."""
+        first, across, second, first_dense, second_dense = products
+        total = float(first.data @ first.data + 2 * np.vdot(first_dense, first_dense))
+        if not self.equations.size:
+            return total
+        # The same products with U in place of D₂.
+        mixed, sums = (across - first @ self.links).tocsr(), second_dense - self.links.T @ first_dense
+        own = self.inverse @ (second.toarray() - _dense_product(self.links, mixed) - _dense_product(across, self.links))
+        crossed = np.vdot(self.inverse, _dense_product(mixed, mixed)) + np.vdot(sums, self.inverse @ sums)
+        return total + float(2 * crossed + np.einsum("ij,ji->", own, own))
+
+
+def _dense_product(left: Any, right: Any) -> Array:
+    """left' right, for sparse matrices."""
+    product = table_product(left, right)
+    return product if isinstance(product, np.ndarray) else np.asarray(product.toarray())
 
 
 def _row_forms(rows: Any, middle: Array) -> Array:

@@ -194,16 +194,16 @@ class LevelEquations:
         others, links = list(self.others), self.scaled_links()
         grid: list[list[Any]] = [[None] * len(others) for _ in others]
         for i, t in enumerate(others):
-            grid[i][i] = diags_array(1.0 * self.terms[t].free) - _mixed_product(links[i], links[i])
+            grid[i][i] = diags_array(1.0 * self.terms[t].free) - table_product(links[i], links[i])
         for (i, t), (j, u) in combinations(enumerate(others), 2):
-            grid[i][j] = self._scaled_table(t, u) - _mixed_product(links[i], links[j])
+            grid[i][j] = self._scaled_table(t, u) - table_product(links[i], links[j])
             grid[j][i] = grid[i][j].T
         if dense:
             return np.block([[b if isinstance(b, np.ndarray) else b.toarray() for b in row] for row in grid])
         return block_array([[coo_array(block) for block in row] for row in grid], format="csr")
 
 
-def _mixed_product(left: Any, right: Any) -> Any:
+def table_product(left: Any, right: Any) -> Any:
     """left' right, for tables that may be sparse. Well filled ones go through BLAS, a run of rows at a time."""
     if isinstance(left, np.ndarray) or isinstance(right, np.ndarray):
         return left.T @ right
