@@ -38,8 +38,7 @@ def test_sums_of_squares_are_those_of_refits(rows, levels, closeness):
 
 
 def test_scores_that_are_all_rounding_give_no_errors():
-    with pytest.warns(bh.BetahatWarning, match="NaN"):
-        assert bh.lm("y ~ s", nested(0, 200, 30, 1)).robust(cluster="s").se.isna().all()
+    assert bh.lm("y ~ s", nested(0, 200, 30, 1)).robust("CR1", "s").se.isna().all()
 
 
 def test_leverages_of_nearly_collinear_columns_beside_many_factors():

@@ -51,7 +51,7 @@ def test_losses_and_scores_equal_the_built_in_fits(rng, model, kind):
 def test_names_clusters_and_the_delta_method():
     fit = bh.m_estimate(lambda t, d: (d.y - t[0] - t[1] * d.x) ** 2, {"Intercept": 0, "x": 0}, DATA)
     line = bh.lm("y ~ x", DATA)
-    assert_allclose(fit.robust(cluster="s").se, line.robust(cluster="s").se, rtol=1e-6)
+    assert_allclose(fit.robust(cluster="s").se, line.robust("CR1", "s").se, rtol=1e-6)
     assert_allclose(fit.estimate("Intercept / x").se, line.robust("HC0").estimate("Intercept / x").se, rtol=1e-6)
     assert_allclose(fit.bootstrap(100, seed=1).se, fit.se, rtol=0.3)
     assert (fit.table().df == np.inf).all()

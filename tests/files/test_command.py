@@ -47,10 +47,15 @@ def test_fit_prints_the_summary(run):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        (["--weights", "year", "--robust"], lambda d: bh.lm(FORMULA, d, weights="year").robust("HC3")),
+        (["--weights", "year", "--robust"], lambda d: bh.lm(FORMULA, d, weights="year").robust()),
         (["--cluster", "year", "--robust", "CR2"], lambda d: bh.lm(FORMULA, d).robust("CR2", "year")),
         (["--cluster", "year,bill_length_mm"], lambda d: bh.lm(FORMULA, d).robust(None, ["year", "bill_length_mm"])),
         (["--robust", "HAC", "--lags", "0"], lambda d: bh.lm(FORMULA, d).robust("HAC", lags=0)),
+        (["--cluster", "year:island"], lambda d: bh.lm(FORMULA, d).robust(cluster="year:island")),
+        (
+            ["--lags", "1", "--time", "year", "--group", "island"],
+            lambda d: bh.lm(FORMULA, d).robust(lags=1, time="year", group="island"),
+        ),
         (["--restrict", "flipper_length_mm = 9"], lambda d: bh.lm(FORMULA, d, restrict="flipper_length_mm = 9")),
         (["--family", "poisson"], lambda d: bh.glm(FORMULA, d, family="poisson")),
         (["--model", "rq", "--tau", "0.3"], lambda d: bh.rq(FORMULA, d, tau=0.3)),

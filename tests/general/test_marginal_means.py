@@ -133,7 +133,7 @@ def test_dunnett_has_the_tabulated_critical_value():
 
 
 def test_dunnett_under_any_correlation_is_right_and_repeatable():
-    fit = bh.lm("y ~ C(j) + x + a", trial().query("j < 5")).robust(cluster="k")
+    fit = bh.lm("y ~ C(j) + x + a", trial().query("j < 5")).robust("CR1", "k")
     table = fit.means("j").versus(0)
     assert table.equals(fit.means("j").versus(0))
     covariance = fit.vcov.iloc[1:5, 1:5].to_numpy()

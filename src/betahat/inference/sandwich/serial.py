@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, Column, Dates
+from betahat.data.columns import Categories, Column, Dates, as_numbers, is_labelled
 from betahat.data.periods import series_period
 from betahat.errors import BetahatError, DataError, warn
 from betahat.inference.covariance import Covariance
@@ -111,6 +111,8 @@ class Series:
 def _numbers(column: Column, label: str, block: Block) -> Array:
     if not isinstance(column, Categories):
         times = np.asarray(column, np.float64 if column.dtype.kind == "f" else None)
+    elif is_labelled(column):
+        times = as_numbers(column, label)
     elif all(isinstance(level, (int, float)) for level in column.levels):
         times = np.array([*column.levels, np.nan], np.float64)[column.codes]
     else:
