@@ -16,6 +16,8 @@ _TINY = 1e-300
 """Stands in for a mean or a proportion of 0 inside a logarithm."""
 _LARGEST_LOG_MEAN = 200.0
 """Beyond this η the cube of the mean would overflow."""
+_LARGEST_COUNT = 1e18
+"""NumPy draws no Poisson count with a larger mean."""
 
 _BINOMIAL_LINKS = ("logit", "probit", "cloglog", "cauchit", "log", "identity")
 _COUNT_LINKS = ("log", "identity", "sqrt")
@@ -133,6 +135,15 @@ class Family:
         elif self.kind in ("poisson", "negative_binomial"):
             y = y + 0.1
         return np.asarray(self.link.forward(y))
+
+    def draw(self, rng: np.random.Generator, mean: Array, trials: Array | None = None) -> Array:
+        """New counts with these means, or for the binomial new proportions of so many `trials`."""
+        if self.kind == "binomial":
+            whole = np.ones(len(mean), np.int64) if trials is None else trials.round().astype(np.int64)
+            return np.asarray(rng.binomial(whole, mean) / np.maximum(whole, 1))
+        if self.theta < math.inf:
+            mean = mean * rng.gamma(self.theta, 1 / self.theta, len(mean))
+        return rng.poisson(np.minimum(mean, _LARGEST_COUNT)).astype(np.float64)
 
     def beyond_reach(self, eta: Array) -> Array | None:
         """How far `eta` lies in a tail where the deviance is linear in it, if some does. The mean would overflow there.

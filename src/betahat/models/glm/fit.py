@@ -11,19 +11,16 @@ import numpy as np
 from betahat.arrays import Array, table
 from betahat.errors import BetahatError, check_probability
 from betahat.inference.anova import term_table
-from betahat.inference.confounding import describe_confounding
 from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import Test, t_critical
 from betahat.inference.estimates import Estimates
 from betahat.inference.sandwich.scores import Scores
-from betahat.inference.scales import Scales
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.rows import Block, Rows
 from betahat.models.base.diagnostics import Diagnostics
-from betahat.models.base.formula_fit import FormulaFit
-from betahat.models.base.information import InformationCriteria
 from betahat.models.base.protocols import Description
 from betahat.models.glm.estimation import estimate_glm
+from betahat.models.glm.family_fit import FamilyFit
 from betahat.models.glm.likelihood import Outcome
 from betahat.models.glm.likelihood_ratio import Profiler, deviance_rise, deviance_slack
 from betahat.present.numbers import number
@@ -36,7 +33,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
+class GlmFit(Diagnostics, FamilyFit):
     """A generalised linear model, fitted by maximum likelihood."""
 
     deviance: float
@@ -51,30 +48,10 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
     """The number of Newton steps."""
     firth: bool
     """Whether the likelihood had Firth's penalty."""
-    _outcome: Outcome
     _factor: Cholesky
     _weight: float
-    _theta_estimated: bool
-    _limits: dict[int, float]
-    """The coefficients that diverge: ±inf, or NaN where the sign is not determined."""
-    _separation_note: str
 
     saved_as: ClassVar[str] = "glm"
-
-    @property
-    def family(self) -> str:
-        """The name of the response's distribution."""
-        return self._outcome.family.name
-
-    @property
-    def link(self) -> str:
-        """The name of the link function."""
-        return self._outcome.family.link_name
-
-    @property
-    def theta(self) -> float | None:
-        """The negative binomial's shape: the variance is μ + μ² / theta."""
-        return self._outcome.family.theta if self.family == "negative_binomial" else None
 
     @property
     def parameter_count(self) -> int:
@@ -84,57 +61,6 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
     def _test_df(self) -> float:
         """n - r where the variance has an estimated parameter, for t and F tests; else infinite, for z and χ²."""
         return self.df_resid if self.parameter_count > self.rank else math.inf
-
-    @property
-    def separated(self) -> list[str]:
-        """The coefficients that have no finite estimate."""
-        return [self.estimates.names[j] for j in self._limits]
-
-    @property
-    def aliased(self) -> list[str]:
-        return [self.estimates.names[j] for j in self.estimates.aliased.tolist() if j not in self._limits]
-
-    def coef_array(self) -> Array:
-        coef = super().coef_array().copy()
-        coef[list(self._limits)] = list(self._limits.values())
-        return coef
-
-    def block_fitted(self, block: Block) -> Array:
-        mean: Array = self._outcome.family.link.inverse(eta := self.block_linear(block))
-        if self._outcome.edge:
-            limit = np.inf if self.family == "inverse_gaussian" else self.block_observed(block)
-            mean = np.where(self._outcome.pinned(block, eta), limit, mean)
-        if (separation := self._outcome.separation) is None:
-            return mean
-        return np.where(separation.sides(block) == 0, mean, self.block_observed(block))
-
-    def block_observed(self, block: Block) -> Array:
-        return self._outcome.observed(block)[0]
-
-    def block_residuals(self, block: Block) -> Array:
-        return np.asarray(self._outcome.observed(block)[0] - self.block_fitted(block))
-
-    def _row_parts(self, block: Block) -> tuple[Array, Array, Array]:
-        """For one copy of each row: its working weight, and its deviance and Pearson residuals."""
-        half_deviance, score, information = self._outcome.rows(block, self.block_linear(block))
-        if block.freq is not None:
-            half_deviance, score, information = half_deviance / block.freq, score / block.freq, information / block.freq
-        sign = np.sign(self.block_residuals(block))
-        pearson = np.abs(score) / np.sqrt(np.where(information > 0, information, 1))
-        return information, sign * np.sqrt(2 * np.maximum(half_deviance, 0)), sign * pearson
-
-    @property
-    def deviance_residuals(self) -> pd.Series[float]:
-        """The signed root of each row's part in the deviance."""
-        return self.per_row(self.design.collect(lambda block: self._row_parts(block)[1]), "deviance_residual")
-
-    @property
-    def pearson_residuals(self) -> pd.Series[float]:
-        """Each residual over its standard deviation at dispersion 1."""
-        return self.per_row(self.design.collect(lambda block: self._row_parts(block)[2]), "pearson_residual")
-
-    def scales(self) -> Scales:
-        return Scales(self.design.schema, self._outcome.family)
 
     def weighted_cholesky(self) -> Cholesky:
         return self._factor
@@ -241,12 +167,6 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
         return {name: getattr(self, name) for name in names}
 
     def describe(self) -> Description:
-        facts, levels = (
-            [self.design.describe_rows()],
-            self.design.schema.levels[-1] if self._outcome.level_values else (),
-        )
-        if len(levels) == 2 and not isinstance(levels[1], bool):
-            facts.append(f"Success: {self.design.plan.response_label} = {levels[1]}")
         words = [
             f"deviance = {number(self.deviance, 5)} on {self.df_resid:,} df (null {number(self.null_deviance, 5)})"
         ]
@@ -254,8 +174,4 @@ class GlmFit(InformationCriteria, Diagnostics, FormulaFit):
             words.append(f"theta = {number(self.theta)}" if self.theta else f"dispersion = {number(self.dispersion)}")
         if not math.isnan(self.aic):
             words.append(f"AIC = {number(self.aic, 5)}")
-        if self._separation_note:
-            notes = [self._separation_note, *([f"Aliased: {', '.join(self.aliased[:8])}"] if self.aliased else [])]
-        else:
-            notes = describe_confounding(self.estimates, self.design)
-        return Description(facts, ["   ".join(words)], notes)
+        return Description(self.response_facts(), ["   ".join(words)], self.estimability_notes())

@@ -4,31 +4,26 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from betahat.design.build import build_design
-from betahat.design.design import Design
-from betahat.errors import BetahatError, DataError, listing, warn
-from betahat.inference.confounding import separated_levels
+from betahat.errors import warn
 from betahat.inference.covariance import Covariance
-from betahat.inference.estimates import Estimates
-from betahat.linalg.bordered import Bordered
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block
 from betahat.models.base.survey import one_kind_of_weights, with_sampling_weights
+from betahat.models.glm.arguments import check_trials, level_values, read_family
 from betahat.models.glm.estimation import Estimated, estimate_glm
 from betahat.models.glm.families import Family
 from betahat.models.glm.fit import GlmFit
 from betahat.models.glm.likelihood import Outcome
+from betahat.models.glm.limits import describe_separation, diverging_coefficients
 
 _ROUNDING = 1e-15
 """The relative rounding error of a fitted mean. Pearson residuals within it are those of a perfect fit."""
-_WHOLE_TRIALS = 1e-9
-"""The relative error that arithmetic may have left in a whole number of trials."""
 
 
 def glm(
@@ -75,13 +70,13 @@ def glm(
     >>> glm("found ~ site", counts, family="poisson").coef.round(3).tolist()
     [1.099, 0.847]
     """
-    chosen = _family(family, link, firth, theta)
+    chosen = read_family(family, link, firth, theta)
     response = "any" if chosen.kind == "binomial" else "numbers"
     given = one_kind_of_weights(weights, sampling_weights)
     design = build_design(formula, data, weights=given, freq=freq, intercept=intercept, response=response)
     if chosen.name == "binomial" and weights is not None:
-        design.reduce(_check_trials)
-    outcome, find_theta = Outcome(chosen, _level_values(design)), chosen.name == "negative_binomial" and theta is None
+        design.reduce(check_trials)
+    outcome, find_theta = Outcome(chosen, level_values(design)), chosen.name == "negative_binomial" and theta is None
     with np.errstate(all="ignore"):
         found = estimate_glm(
             design, design.for_iteration(just_read=True), design.factorise(), outcome, firth, find_theta
@@ -106,44 +101,6 @@ def glm(
     return fit
 
 
-def _check_trials(block: Block) -> None:
-    trials = np.asarray(block.weights_per_copy())
-    if (fractional := np.abs(trials - trials.round()) > _WHOLE_TRIALS * trials).any():
-        row = int(fractional.argmax())
-        raise DataError(
-            f"Binomial weights are numbers of trials, and {block.row_name(row)} has {trials[row]:.10g}. For a survey's "
-            'or propensity weights use sampling_weights=, and for inverse variances family="quasibinomial".'
-        )
-
-
-def _family(name: str, link: str | None, firth: bool, theta: float | None) -> Family:
-    family = Family.of(name, link)
-    if firth and (family.name, family.link_name) not in (("binomial", "logit"), ("poisson", "log")):
-        raise BetahatError(
-            "firth=True needs the binomial family with the logit link, or the Poisson with the log link."
-        )
-    if theta is None:
-        return family
-    if family.name != "negative_binomial" or not isinstance(theta, Real) or not 0 < float(theta) < math.inf:
-        raise BetahatError('theta is a positive number, and goes with family="negative_binomial".')
-    return replace(family, theta=float(theta))
-
-
-def _level_values(design: Design) -> tuple[float, ...]:
-    """For a response that is a factor: the 0 or 1 that each level stands for."""
-    if design.plan.response_factor is None:
-        return ()
-    levels = design.schema.levels[-1]
-    if all(isinstance(level, bool) for level in levels):
-        return tuple(map(float, levels))
-    if len(levels) != 2:
-        raise DataError(
-            f"A binomial response needs two levels, and {design.plan.response_label} has {len(levels)}: "
-            f'{listing(map(repr, levels))}. Say which is a success, as in I(y == "yes").'
-        )
-    return 0.0, 1.0
-
-
 def _fit(found: Estimated, theta_estimated: bool) -> GlmFit:
     design, totals, outcome = found.design, found.totals, found.likelihood.outcome
     estimates, factor = found.estimates(Covariance(1.0, math.inf))
@@ -158,7 +115,7 @@ def _fit(found: Estimated, theta_estimated: bool) -> GlmFit:
     if unknown is not None:
         covariance = replace(covariance, meat=np.eye(len(unknown)), unknown=unknown)
     estimates = estimates.with_covariance(covariance)
-    limits = _limits(found, estimates)
+    limits = diverging_coefficients(found, estimates)
     return GlmFit(
         estimates=estimates,
         nobs=totals.nobs,
@@ -176,7 +133,7 @@ def _fit(found: Estimated, theta_estimated: bool) -> GlmFit:
         _weight=totals.weight,
         _theta_estimated=theta_estimated,
         _limits=limits,
-        _separation_note=_describe_separation(design, outcome, limits),
+        _separation_note=describe_separation(design, outcome, limits),
     )
 
 
@@ -195,38 +152,9 @@ def _pearson_statistic(found: Estimated, factor: Cholesky) -> tuple[float, float
     return square if square > noise * noise else 0.0, noise
 
 
-def _limits(found: Estimated, estimates: Estimates) -> dict[int, float]:
-    """The coefficients that diverge: those that the separated rows alone would determine."""
-    if found.divergence is None:
-        return {}
-    schema = found.design.schema
-    before = Estimates.of(schema.names, schema.basis, found.plain, found.coef, estimates.covariance)
-    newly_aliased = ~np.isin(estimates.aliased, before.aliased)
-    diverging = np.flatnonzero(abs(Bordered.of(estimates.user.null)) @ (1.0 * newly_aliased))
-    axes = schema.basis.to_user(found.divergence.axes)
-    axes = axes - before.user.null @ axes[before.aliased]  # the aliased coefficients stay at 0
-    signs = found.divergence.signs(axes, diverging)
-    return dict(zip(diverging.tolist(), (signs * np.inf).tolist(), strict=True))
-
-
 def _describe_edge(rows: int, family: Family) -> str:
     return (
         f"The maximum lies on the edge of the {family.link_name} link's range: the fitted mean of {rows:,} "
         f"row{'s' * (rows != 1)} is at its limit. Estimates that depend on this have no standard error. "
         "Use profile_intervals() and anova(), or the family's default link."
-    )
-
-
-def _describe_separation(design: Design, outcome: Outcome, limits: dict[int, float]) -> str:
-    separation, family = outcome.separation, outcome.family
-    if separation is None:
-        return ""
-    words = {-1: "only failures" if family.kind == "binomial" else "only zero counts", 1: "only successes"}
-    levels = [f"{level} has {words[side]}" for level, side in separated_levels(design, separation.sides)]
-    extent = "Complete separation: all" if separation.rows == design.count else f"Separation: {separation.rows:,} of"
-    which = f" ({listing(levels, 5)})" if levels else ""
-    remedy = "Use firth=True for finite estimates, pool" if family.fixed_dispersion and family.canonical else "Pool"
-    return (
-        f"{extent} {design.count:,} rows are fitted perfectly{which}, so there is no finite estimate of "
-        f"{listing(design.schema.names[j] for j in limits)}. {remedy} levels, or drop the term."
     )

@@ -144,14 +144,16 @@ def _check_range(family: Family, block: Block, y: Array, label: str) -> None:
         raise DataError(f"{label} is {values} in {block.row_name(row)}. The {family.name} family needs it {wanted}.")
 
 
-def saturated_poisson(count: Array) -> Array:
-    """log(k^k e^-k / k!); by Stirling's series where the terms would cancel."""
+def saturated_poisson(count: Array | float) -> Array:
+    """log(k^k e^-k / k!): the Poisson log-probability of k at the mean k. Stirling's series serves for a large k."""
+    count = np.asarray(count, np.float64)
     with np.errstate(all="ignore"):
-        series = -np.log(2 * np.pi * count) / 2 - 1 / (12 * count) + 1 / (360 * count**3)
-    return np.asarray(np.where(count > 1000, series, special.xlogy(count, count) - count - special.gammaln(count + 1)))
+        series = -np.log(2 * np.pi * count) / 2 - (1 / 12 - (1 / 360 - 1 / (1260 * count**2)) / count**2) / count
+    return np.asarray(np.where(count > 50, series, special.xlogy(count, count) - count - special.gammaln(count + 1)))
 
 
 def saturated_negative_binomial(y: Array, theta: float) -> Array:
-    """The log-probability of each count under the negative binomial with that count as its mean."""
-    coefficient = -special.betaln(theta, y + 1) - np.log(y + theta)
-    return np.asarray(coefficient - theta * np.log1p(y / theta) - y * np.log1p(theta / np.where(y > 0, y, 1)))
+    """The log-probability of each count under the negative binomial with that count as its mean, for a finite θ."""
+    return np.asarray(
+        saturated_poisson(y) + saturated_poisson(theta) - saturated_poisson(y + theta) - np.log1p(y / theta)
+    )
