@@ -138,6 +138,16 @@ GOALS = [
         1e-4,
     ),
     Workload(
+        "marginal-effects",
+        10,
+        of(200_000, 8, errors="binomial", g=5),
+        Python(
+            lambda d: bh.glm(formula(8, "g"), d, family="binomial").marginal_effects(),
+            lambda table: table.loc[names(8), ["estimate", "se"]],
+        ),
+        {"statsmodels": peers.statsmodels_effects(formula(8, "g"), names(8))},
+    ),
+    Workload(
         "poisson-factors",
         7,
         of(1_000_000, 5, errors="poisson", a=50, b=300),

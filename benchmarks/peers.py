@@ -73,6 +73,17 @@ def printed_coefficient(output, name):
     return next(float(line.split()[1]) for line in output.splitlines() if line.startswith(f"{name} "))
 
 
+def statsmodels_effects(formula, rows):
+    """The average derivatives of a logit. Its dummy columns are differentiated too, which is its quickest way."""
+
+    def call(d):
+        import statsmodels.formula.api as smf
+
+        return smf.logit(formula, d).fit(disp=0).get_margeff().summary_frame()
+
+    return Python(call, lambda table: table.loc[rows].iloc[:, :2])
+
+
 def statsmodels_from_csv(formula):
     script = (
         "import sys, pandas as pd, statsmodels.formula.api as smf;"

@@ -97,3 +97,43 @@ def test_unknown_names_get_a_suggestion(penguins):
     for call in (fit.plot_fit, fit.plot_added_variable):
         with pytest.raises(bh.BetahatError, match="Did you mean 'flipper_length_mm'"):
             call("flipper_length")
+
+
+@pytest.mark.parametrize("name", ["curve", "means", "boxcox", "ridge"])
+@pytest.mark.parametrize("own_axes", [False, True])
+def test_a_legend_is_beside_the_data_and_inside_the_figure(penguins, name, own_axes):
+    figure = PLOTS[name](penguins, plt.subplots()[1] if own_axes else None)
+    figure.canvas.draw()
+    box, ax = figure.axes[0].get_legend().get_window_extent(), figure.axes[0]
+    assert ax.get_window_extent().x1 <= box.x0 and box.x1 <= figure.bbox.x1 + 1
+
+
+def test_an_event_study_runs_along_its_periods(rng):
+    unit, period = np.divmod(np.arange(200), 5)
+    d = pd.DataFrame({"unit": unit, "t": 2 * period - 4, "treat": unit % 2, "x": rng.normal(size=200)})
+    fit = bh.lm("y ~ x + i(t, treat, ref=-2) | unit + t", d.assign(y=d.treat * (d.t >= 0) + rng.normal(size=200)))
+    event, others = rendered(fit.plot_coefficients()).axes
+    assert_allclose(event.lines[0].get_xydata().T, [[-4, -2, 0, 2, 4], np.insert(fit.coef.filter(like="treat"), 1, 0)])
+    assert event.get_xlabel() == "t (reference: -2)" and event.get_ylabel().startswith("effect on y")
+    assert [label.get_text() for label in others.get_yticklabels()] == ["x"]
+    assert len(fit.plot_coefficients(drop="x").axes) == len(fit.plot_coefficients(keep="t[*").axes) == 1
+
+
+def test_coefficients_are_chosen_relabelled_and_drawn_as_ratios(penguins):
+    fit = bh.glm("sex ~ bill_depth_mm + species + C(row)", penguins.assign(row=np.arange(344) // 12), family="binomial")
+    (ax,) = rendered(fit.plot_coefficients(drop="species", labels={"bill_depth_mm": "Depth"}, ratio=True)).axes
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["Depth"]
+    assert ax.get_xscale() == "log" and ax.get_xlabel().startswith("odds ratio of sex = male")
+    assert_allclose(ax.collections[1].get_offsets()[0, 0], np.exp(fit.coef["bill_depth_mm"]))
+
+
+def test_the_selection_plot_names_its_models(penguins):
+    found = bh.select(MASS, penguins)
+    assert found.best.formula.partition("~ ")[2] in [
+        label.get_text() for label in found.plot().axes[0].get_yticklabels()
+    ]
+
+
+def test_a_balanced_design_has_no_stripe_of_leverages(rng):
+    fit = bh.lm("y ~ g", {"g": list("abc") * 8, "y": rng.normal(size=24)})
+    assert_allclose(fit.plot().axes[3].collections[0].get_offsets().T, [range(24), fit.influence().cooks_d])

@@ -142,6 +142,14 @@ def test_absorbed_effects_give_those_of_dummy_columns(data):
     frame = data.assign(unit=np.minimum(np.arange(len(data)) // 4, 73))
     absorbed, dummies = bh.lm("y ~ x * g + log(z) | unit", frame), bh.lm("y ~ x * g + log(z) + C(unit)", frame)
     assert_allclose(absorbed.marginal_effects()[SHOWN], dummies.marginal_effects(["x", "g", "z"])[SHOWN])
+    frame.loc[0, "unit"] = -1  # alone in its level
+    absorbed = bh.lm("log(y) ~ x * g + d + I(unit / 2) | unit + dose[z]", frame)
+    dummies = bh.lm("log(y) ~ x * g + d + C(unit) + C(dose) / z", frame.iloc[1:])
+    for by in (None, "site"):
+        found, expected = (fit.marginal_effects(["x", "g", "d"], by, scale="response") for fit in (absorbed, dummies))
+        assert_allclose(found[SHOWN], expected[SHOWN], rtol=1e-6)
+    with pytest.raises(bh.BetahatError, match="absorbed"):
+        absorbed.marginal_effects("unit")
 
 
 def test_a_curve_has_the_effects_of_the_same_glm(data):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -16,7 +17,7 @@ from betahat.formula.names import CONSTANTS, column_nodes, is_logical
 from betahat.inference.functions import Columns
 from betahat.inference.inverses import Elementary, Fractional, Root, Step, Undoing, undo
 
-_LARGEST_EXPONENT = 700.0  # whose exponential is still finite
+_SAFE_EXPONENT = 350.0  # the product of two exponentials below it is finite
 _MIRRORED = {"less": "greater", "greater": "less"}
 
 
@@ -42,6 +43,10 @@ class InverseLink:
 
     family: ResponseFamily
 
+    @property
+    def is_logit(self) -> bool:
+        return self.family.link_name == "logit"
+
     def value(self, v: Array) -> Array:
         # A model's own inverse is NaN outside the link's range, which keeps its iteration inside.
         positive = self.family.link_name in ("sqrt", "inverse_squared")
@@ -50,6 +55,12 @@ class InverseLink:
         )
 
     def derivatives(self, v: Array) -> tuple[Any, Any]:
+        if self.is_logit:
+            # One exponential serves both, which counts where marginal effects take them in every row.
+            odds = np.exp(-np.abs(v))
+            larger = 1 / (1 + odds)
+            slope = odds * larger * larger
+            return slope, np.copysign(slope * (1 - odds) * larger, -v)
         slope = self.family.link.slope(v)
         return slope, np.where(slope == 0, 0, slope * self.family.link.bend(v))
 
@@ -90,14 +101,28 @@ class Scale:
             first, second = slope * first, curvature * first * first + slope * second
         return first, second
 
-    def with_slope(self, linear: Array) -> tuple[Array, Array]:
-        """`inverse` and its derivative."""
-        if len(self.steps) == 1 and isinstance(step := self.steps[0], InverseLink) and step.family.link_name == "logit":
-            # One exponential serves both, which matters where every row is taken at every level of a factor.
-            odds = np.exp(np.minimum(-linear, _LARGEST_EXPONENT))
-            mean = 1 / (1 + odds)
-            return mean, odds * mean * mean
-        return self.inverse(linear), self.derivatives(linear)[0]
+    def from_base(self, base: Array) -> Callable[[Any], tuple[Array, Array]]:
+        """A function that gives `inverse` and its derivative at `base` plus a shift, for use with many shifts."""
+
+        def plain(shift: Any) -> tuple[Array, Array]:
+            return self.inverse(base + shift), self.derivatives(base + shift)[0]
+
+        is_logit = len(self.steps) == 1 and isinstance(link := self.steps[0], InverseLink) and link.is_logit
+        if not is_logit or not np.abs(base).max(initial=0) < _SAFE_EXPONENT:
+            return plain
+        base_odds = np.exp(-base)
+
+        def logistic(shift: Any) -> tuple[Array, Array]:
+            """A shift that is the same in all rows, as that to another level often is, needs no exponentials."""
+            if not np.abs(shift).max() < _SAFE_EXPONENT:
+                return plain(shift)
+            odds = base_odds * np.exp(-shift)
+            mean = np.reciprocal(odds + 1)
+            odds *= mean
+            odds *= mean
+            return mean, odds
+
+        return logistic
 
     def limit(self, limit: Array, estimate: Array) -> Array:
         """A confidence limit of `estimate` on this scale. One beyond the scale's range is that range's end."""

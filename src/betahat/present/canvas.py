@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.errors import BetahatError, import_extra
-from betahat.present.summary import printable, shortened
+from betahat.present.text import printable, shortened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,14 +23,17 @@ GUIDE = {"color": GREY, "linewidth": 0.8, "linestyle": ":"}
 """The style of a line of reference."""
 MOST_POINTS = 5000
 MOST_PANELS = 12
+_MOST_ENTRIES = 12  # of a legend
 _DENSITY_BINS = 130
 _DENSE = 3  # points in a bin
 _DENSITY_SHADES = {COLOURS[0]: ("#a9cde3", COLOURS[0], "#001c2e"), GREY: ("#e2e2e2", "#999999")}
 _TREND_BINS = 150
+_LABEL_LINE = 45  # characters that fit along a vertical axis
 _LABEL_HEIGHT = 0.055  # of the axes
 
 
 def colour(place: int) -> str:
+    """The colour of the series at this place."""
     return COLOURS[place % len(COLOURS)]
 
 
@@ -43,7 +47,7 @@ def panels(count: int, ax: Any, height: float | None = None) -> tuple[Figure, li
     columns = count if count <= 3 else 2 if count == 4 else 3 if count <= 9 else 4
     rows = math.ceil(count / columns)
     if ax is None:
-        size = (6.4, height or 4.4) if count == 1 else (4.2 * columns, 3.4 * rows)
+        size = (7.2, height or 4.4) if count == 1 else (4.2 * columns, 3.4 * rows)
         figure = import_extra("matplotlib.pyplot", "plot").figure(figsize=size, layout="constrained")
         axes = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
     elif len(axes := list(np.ravel(ax))) == 1 < count and (spec := axes[0].get_subplotspec()) is not None:
@@ -118,6 +122,7 @@ def trend(ax: Any, x: Array, y: Array) -> None:
 
 
 def most_unusual(scores: Array, count: int = 3) -> Array:
+    """The positions of the scores that are largest in size."""
     scores = np.nan_to_num(np.abs(scores), nan=-1)
     return np.argpartition(-scores, count)[:count] if len(scores) > count else np.arange(len(scores))
 
@@ -148,20 +153,38 @@ def label_rows(ax: Any, x: Array, y: Array, labels: Sequence[object]) -> None:
 
 
 def name_axes(ax: Any, x: object = "", y: object = "", title: object = "") -> None:
-    ax.set_xlabel(text(x))
-    ax.set_ylabel(text(y))
+    """Label the axes, and give them a title."""
+    ax.set_xlabel(text(x, 80))
+    ax.set_ylabel("\n".join(textwrap.wrap(text(y, 90), _LABEL_LINE)))
     if title:
         ax.set_title(text(title, 70), fontsize=11, loc="left")
 
 
 def legend(ax: Any, entries: Sequence[tuple[Any, object]], title: object = "") -> None:
-    if entries:
-        handles, labels = zip(*entries[:12], strict=True)
-        names = [text(label, 40) for label in labels]
-        ax.legend(handles, names, title=text(title) or None, edgecolor="none", fontsize=8, title_fontsize=9)
+    """A legend to the right of the axes, where it covers no data. `entries` are pairs of a mark and its name."""
+    if not entries:
+        return
+    handles, labels = zip(*entries[:_MOST_ENTRIES], strict=True)
+    names = [text(label, 40) for label in labels]
+    place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "borderaxespad": 0}
+    box = ax.legend(handles, names, title=text(title) or None, frameon=False, fontsize=8, title_fontsize=9, **place)
+    if ax.figure.figure.get_layout_engine() is None:
+        # Nothing else would make room for it, so the axes give up its width.
+        own = ax.get_position()
+        share = min(box.get_window_extent().width / ax.get_window_extent().width, 0.5)
+        ax.set_position([own.x0, own.y0, own.width * (1 - share), own.height])
+
+
+def legends(axes: Sequence[Any], entries: Sequence[Sequence[tuple[Any, object]]]) -> None:
+    """A legend for each panel, except where the next panel's would be the same."""
+    names = [[label for _, label in own] for own in entries]
+    for each, own, these, following in zip(axes, entries, names, [*names[1:], None], strict=True):
+        if these != following:
+            legend(each, own)
 
 
 def category_ticks(ax: Any, labels: Sequence[object]) -> None:
+    """Name the positions 0, 1, 2 and so on along the x axis, or some of them where there are many."""
     step, names = 1 + len(labels) // 30, [text(label, 24) for label in labels]
     slanted = sum(map(len, names[::step])) > 50
     ax.set_xticks(range(0, len(names), step), names[::step], rotation=40 * slanted, ha="right" if slanted else "center")

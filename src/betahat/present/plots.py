@@ -1,4 +1,4 @@
-"""Plots of estimates: coefficients, means, regions and paths."""
+"""Plots of estimates: means, regions and paths."""
 
 from __future__ import annotations
 
@@ -13,36 +13,27 @@ from betahat.present.canvas import COLOURS, GUIDE, MOST_PANELS, category_ticks, 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_LABELS = 60
+_LONGEST_MODEL = 60  # characters in a model's label
 
 
-def _finite(table: Any) -> tuple[Array, ...]:
+def finite_estimates(table: Any) -> tuple[Array, ...]:
+    """An estimate table's estimates and limits, with NaN for any that is infinite."""
     return tuple(np.where(np.isfinite(table[name]), table[name], np.nan) for name in ("estimate", "lower", "upper"))
 
 
-def _estimate_label(level: float, quantity: str = "estimate") -> str:
+def interval_label(level: float, quantity: str = "estimate") -> str:
+    """The label of an axis that shows estimates of this `quantity` with their intervals."""
     return f"{quantity.removeprefix('the ')}, with {level * 100:g}% interval"
 
 
-def intervals(table: Any, level: float, ax: Any) -> Figure:
-    """A row for each estimate. One that is not estimable on its own is hollow."""
-    figure, (axes,) = panels(1, ax, min(1.5 + 0.28 * len(table), 14))
-    (estimate, lower, upper), rows, step = _finite(table), np.arange(len(table)), 1 + len(table) // _MOST_LABELS
-    axes.axvline(0, **GUIDE)
-    axes.hlines(rows, lower, upper, color=COLOURS[0], linewidth=1.5 / step**0.5)
-    fills = np.where(table["estimable"], COLOURS[0], "white")
-    axes.scatter(estimate, rows, s=28 / step, zorder=3, edgecolors=COLOURS[0], c=fills)
-    remarks = np.where(np.isnan(estimate), " (no estimate)", "")
-    labels = [text(name) + remark for name, remark in zip(table.index, remarks, strict=True)]
-    axes.set_yticks(rows[::step], labels[::step])
-    axes.set_ylim(len(rows) - 0.4, -0.6)
-    name_axes(axes, _estimate_label(level))
-    return figure
-
-
 def _series(ax: Any, positions: Array, table: Any, shade: str, joined: bool) -> Any:
-    estimate, lower, upper = _finite(table)
+    estimate, lower, upper = finite_estimates(table)
     ax.vlines(positions, lower, upper, color=shade, linewidth=1.5)
+    # An arrowhead stands for a limit that is infinite.
+    for limit, other, marker in (("upper", lower, "^"), ("lower", upper, "v")):
+        if (is_open := np.isinf(table[limit].to_numpy())).any():
+            ax.vlines(positions[is_open], other[is_open], estimate[is_open], color=shade, linewidth=1.5)
+            ax.plot(positions[is_open], estimate[is_open], marker, markersize=11, color=shade)
     return ax.plot(positions, estimate, marker="o", markersize=5, color=shade, linewidth=1 if joined else 0)[0]
 
 
@@ -60,7 +51,7 @@ def means_plot(table: Any, title: str, quantity: str, level: float, ax: Any) -> 
         entries.append((drawn, ", ".join(map(str, line))))
     category_ticks(axes, along)
     legend(axes, entries if lines[0] else [], ", ".join(table.index.names[:-1]))
-    name_axes(axes, table.index.names[-1] or "", _estimate_label(level, quantity), title)
+    name_axes(axes, table.index.names[-1] or "", interval_label(level, quantity), title)
     return figure
 
 
@@ -72,17 +63,18 @@ def coefficient_paths(table: Any, level: float, ax: Any) -> Figure:
         rows = table.xs(term, level="term")
         if rows.index.dtype.kind == "f":
             rows = rows.sort_index()
-            estimate, lower, upper = _finite(rows)
+            estimate, lower, upper = finite_estimates(rows)
             each.fill_between(rows.index, lower, upper, color=COLOURS[0], alpha=0.2, linewidth=0)
             each.plot(rows.index, estimate, marker="o", markersize=4, color=COLOURS[0])
         else:
             _series(each, np.arange(len(rows)), rows, COLOURS[0], False)
             category_ticks(each, list(rows.index))
-        name_axes(each, ", ".join(rows.index.names).replace("tau", "τ"), _estimate_label(level), term)
+        name_axes(each, ", ".join(rows.index.names).replace("tau", "τ"), interval_label(level), term)
     return figure
 
 
 def ellipse(outline: Array, centre: Array, labels: Sequence[str], title: str, ax: Any) -> Figure:
+    """A confidence region for two functions, from the points of its `outline`."""
     figure, (axes,) = panels(1, ax)
     axes.fill(*outline, facecolor=COLOURS[0] + "33", edgecolor=COLOURS[0])
     axes.plot(*centre, marker="o", color=COLOURS[0])
@@ -93,6 +85,7 @@ def ellipse(outline: Array, centre: Array, labels: Sequence[str], title: str, ax
 def profile_plot(
     points: Array, values: Array, best: float, limits: tuple[float, float], cut: float, level: float, ax: Any
 ) -> Figure:
+    """Box and Cox's profile log-likelihood, with the interval in which it lies above `cut`."""
     figure, (axes,) = panels(1, ax)
     axes.plot(points, values, color=COLOURS[0])
     axes.axhline(cut, **GUIDE)
@@ -103,21 +96,42 @@ def profile_plot(
     return figure
 
 
-def selection_path(scores: Any, actions: Any, chosen: int, ax: Any) -> Figure:
-    figure, (axes,) = panels(1, ax)
-    values = scores.where(np.isfinite(scores))
-    axes.plot(values.index, values, marker="o", markersize=4, color=COLOURS[0])
-    (mark,) = axes.plot(chosen, values[chosen], "o", markersize=11, fillstyle="none", color=COLOURS[1])
-    if actions is None:
-        axes.xaxis.get_major_locator().set_params(integer=True)
-    else:
-        category_ticks(axes, list(actions))
-    legend(axes, [(mark, "chosen")])
-    name_axes(axes, "number of terms" if actions is None else "step", scores.name, "Selection path")
+def _model_names(models: Sequence[str]) -> list[str]:
+    """Each model's terms; or where those are too many to write, how they differ from the model before."""
+    names, before = [], list[str]()
+    for model in models:
+        terms = model.split(" + ")
+        changes = [
+            *(f"+ {term}" for term in terms if term not in before),
+            *(f"− {t}" for t in before if t not in terms),
+        ]
+        names.append(model if len(model) <= _LONGEST_MODEL or not before else "as above " + " ".join(changes))
+        before = terms
+    return names
+
+
+def selection_path(scores: Any, actions: Any, models: Any, chosen: int, ax: Any) -> Figure:
+    """A row for each model, named by the step's action in a stepwise search and else by its terms."""
+    figure, (axes,) = panels(1, ax, min(1.8 + 0.28 * len(scores), 14))
+    values, rows = scores.where(np.isfinite(scores)).to_numpy(), np.arange(len(scores))
+    axes.plot(values, rows, marker="o", markersize=4, color=COLOURS[0])
+    place = scores.index.get_loc(chosen)
+    axes.plot(values[place], place, "o", markersize=11, fillstyle="none", color=COLOURS[1])
+    names = _model_names([model or "1" for model in models]) if actions is None else list(actions)
+    axes.set_yticks(rows, [text(name, _LONGEST_MODEL) for name in names], fontsize=8)
+    axes.get_yticklabels()[place].set(color=COLOURS[1], fontweight="bold")
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    name_axes(
+        axes,
+        f"{scores.name}; the chosen model is ringed",
+        "",
+        "Best model of each size" if actions is None else "Selection path",
+    )
     return figure
 
 
 def ridge_trace(path: Any, penalty: float, ax: Any) -> Figure:
+    """Each standardised coefficient along the penalties. The largest are named."""
     figure, (axes,) = panels(1, ax)
     largest = np.argsort(-path.abs().max().to_numpy())
     for j in largest[len(COLOURS) :]:

@@ -22,11 +22,14 @@ from betahat.present.canvas import (
     name_axes,
     panels,
     points,
+    text,
     trend,
 )
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_SAME_LEVERAGE = 1e-6  # a relative spread that is only rounding
 
 
 def _scatter(ax: Any, x: Array, y: Array, index: Any, unusual: Array) -> None:
@@ -43,12 +46,14 @@ def against_fitted(ax: Any, fitted: Array, residuals: Array, index: Any, unusual
 
 
 def residual_scatter(fitted: Any, residuals: Any, ax: Any) -> Figure:
+    """One panel of residuals against fitted values, both given as Series."""
     figure, (axes,) = panels(1, ax)
     against_fitted(axes, fitted.to_numpy(), residuals.to_numpy(), residuals.index, most_unusual(residuals.to_numpy()))
     return figure
 
 
-def residual_panels(fitted: Array, residuals: Array, influence: Any, rank: int, ax: Any) -> Figure:
+def residual_panels(fitted: Array, residuals: Array, influence: Any, rank: int, ax: Any, scale: str = "") -> Figure:
+    """The four checks of a fit's rows. A GLM gives deviance residuals, and the name of its linear `scale`."""
     figure, (mean, normal, spread, pull) = panels(4, ax)
     standard, index = influence["std_residual"].to_numpy(), influence.index
     unusual = most_unusual(standard)
@@ -56,6 +61,10 @@ def residual_panels(fitted: Array, residuals: Array, influence: Any, rank: int, 
     against_normal(normal, standard, index, unusual)
     _spread(spread, fitted, np.sqrt(np.abs(standard)), index, unusual)
     _against_leverage(pull, influence, rank)
+    if scale:
+        for each in (mean, spread):
+            each.set_xlabel(text(f"fitted {scale.removeprefix('the ')}"))
+        mean.set_ylabel("deviance residual")
     return figure
 
 
@@ -85,18 +94,23 @@ def _spread(ax: Any, fitted: Array, sizes: Array, index: Any, unusual: Array) ->
 
 def _against_leverage(ax: Any, influence: Any, rank: int) -> None:
     leverage, standard, cooks = (influence[name].to_numpy() for name in ("leverage", "std_residual", "cooks_d"))
+    title = "Influence: does one row decide?"
+    if np.ptp(leverage) <= _SAME_LEVERAGE * leverage.max():
+        # In a balanced design every row has the same leverage, and the points would make one stripe.
+        _scatter(ax, np.arange(len(cooks), dtype=np.float64), cooks, influence.index, most_unusual(cooks))
+        ax.set_ylim(bottom=0)
+        name_axes(ax, f"position of the row (each has leverage {leverage[0]:.3g})", "Cook's distance", title)
+        return
     ax.axhline(0, **GUIDE)
-    # In a balanced design the leverages differ only by rounding, which is not worth an axis.
-    _scatter(ax, leverage.astype(np.float32).astype(np.float64), standard, influence.index, most_unusual(cooks))
+    _scatter(ax, leverage, standard, influence.index, most_unusual(cooks))
     limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
     grid = np.linspace(1e-3, 1, 200) * min(limits["xlim"][1], 1)
     contour = np.sqrt(0.5 * rank * (1 - grid) / grid)
-    if contour.min() < np.abs(limits["ylim"]).max():
-        lines = ax.plot(grid, np.array([contour, -contour]).T, color=COLOURS[1], linewidth=1, linestyle="--")
-        legend(ax, [(lines[0], "Cook's distance 0.5")])
+    if has_contour := contour.min() < np.abs(limits["ylim"]).max():
+        ax.plot(grid, np.array([contour, -contour]).T, color=COLOURS[1], linewidth=1, linestyle="--")
     ax.set(**limits)
     ax.locator_params(axis="x", nbins=6)
-    name_axes(ax, "leverage", "standardised residual", "Influence: does one row decide?")
+    name_axes(ax, "leverage" + " (dashed: Cook's distance 0.5)" * bool(has_contour), "standardised residual", title)
 
 
 def added_variables(columns: Mapping[str, tuple[Array, Array, float]], response: str, index: Any, ax: Any) -> Figure:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.present.canvas import GUIDE, category_ticks, colour, legend, name_axes, panels
+from betahat.present.canvas import GUIDE, category_ticks, colour, legends, name_axes, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,6 +21,8 @@ _NOMINAL = {"coverage": 0.95, "rejection": 0.05}
 
 @dataclass(frozen=True)
 class Sample:
+    """One estimator's draws of a statistic."""
+
     label: str
     values: Array
     truth: float | None
@@ -31,8 +33,8 @@ class Sample:
 def distributions(samples: Mapping[str, Sequence[Sample]], kind: str, ax: Any) -> Figure:
     """A panel for each parameter, with each estimator's draws and, where there is one, the theory's density."""
     figure, axes = panels(len(samples), ax)
-    for each, (name, own) in zip(axes, samples.items(), strict=True):
-        _histograms(each, _distinct(own))
+    legends(axes, [_histograms(each, _distinct(own)) for each, own in zip(axes, samples.values(), strict=True)])
+    for each, name in zip(axes, samples, strict=True):
         name_axes(each, _STATISTICS[kind], "density", name)
     return figure
 
@@ -46,7 +48,8 @@ def _distinct(samples: Sequence[Sample]) -> list[Sample]:
     return list(merged.values())
 
 
-def _histograms(ax: Any, samples: Sequence[Sample]) -> None:
+def _histograms(ax: Any, samples: Sequence[Sample]) -> list[tuple[Any, str]]:
+    """Returns the entries of their legend."""
     ends = np.array([np.quantile(sample.values, [0.002, 0.998]) for sample in samples])
     low, high = (ends.min(), ends.max()) if np.ptp(ends) else (ends.min() - 1, ends.max() + 1)
     edges = np.linspace(low, high, min(70, 8 + int(len(samples[0].values) ** 0.4)))
@@ -62,8 +65,8 @@ def _histograms(ax: Any, samples: Sequence[Sample]) -> None:
             theories[f"theory: {_DENSITIES[sample.theory.dist.name]}"] = line
     for truth in {sample.truth for sample in samples} - {None}:
         ax.axvline(truth, **GUIDE)
-    ax.set_ylim(0, 1.35 * top)
-    legend(ax, [*entries[:10], *((line, label) for label, line in theories.items())])
+    ax.set_ylim(0, 1.15 * top)
+    return [*entries[:10], *((line, label) for label, line in theories.items())]
 
 
 def over_grid(table: Any, grid: list[str], measure: str, ax: Any) -> Figure:
@@ -74,14 +77,17 @@ def over_grid(table: Any, grid: list[str], measure: str, ax: Any) -> Figure:
     table = table.assign(_line=table["estimator"] if grid else "")
     for name in reversed(grid[1:]):
         table["_line"] = [f"{name}={value}, {line}" for value, line in zip(table[name], table["_line"], strict=True)]
+    entries = []
     for each, name in zip(axes, names, strict=True):
-        _error_bars(each, table[table["parameter"] == name], along, measure, joined=bool(grid))
+        entries.append(_error_bars(each, table[table["parameter"] == name], along, measure, joined=bool(grid)))
         each.axhline(_NOMINAL.get(measure, 0), **GUIDE)
         name_axes(each, along, f"{measure} ± 2 Monte Carlo se", name)
+    legends(axes, entries)
     return figure
 
 
-def _error_bars(ax: Any, rows: Any, along: str, measure: str, joined: bool) -> None:
+def _error_bars(ax: Any, rows: Any, along: str, measure: str, joined: bool) -> list[tuple[Any, str]]:
+    """Returns the entries of their legend."""
     if rows[along].dtype.kind in "if":
         rows = rows.assign(_x=rows[along]).sort_values("_x", kind="stable")
     else:
@@ -92,4 +98,4 @@ def _error_bars(ax: Any, rows: Any, along: str, measure: str, joined: bool) -> N
     for place, (label, part) in enumerate(rows.groupby("_line", sort=False)):
         style = {"marker": "o", "markersize": 4, "color": colour(place), "linestyle": "-" if joined else ""}
         entries.append((ax.errorbar(part["_x"], part[measure], 2 * part[f"{measure}_mcse"], **style), label))
-    legend(ax, entries if joined else [])
+    return entries if joined else []

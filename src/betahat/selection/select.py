@@ -74,7 +74,7 @@ class Selection(Summarised):
         from betahat.present.plots import selection_path
 
         name, path = "bic" if self.criterion == "p_value" else self.criterion, self.table()
-        return selection_path(path[name], path.get("action"), self._chosen, ax)
+        return selection_path(path[name], path.get("action"), path["terms"], self._chosen, ax)
 
 
 def select(

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,29 @@ from betahat.inference.effects.changes import Dependence, Grouping, Part
 from betahat.inference.effects.groups import GroupSums, groups_of
 from betahat.inference.effects.variables import Variable, names_in
 from betahat.inference.scales import Scale
+from betahat.linalg.crosstab import LevelColumns
 from betahat.linalg.rows import Block
 from betahat.runtime.memory import require_memory
 
-_CANCELLED = 1e-12  # what rounding leaves of two equal sums, which must not look like a dependence on their column
+_LEVELS_AT_ONCE = 8  # speed: their products with the design are taken together
+
+
+@dataclass(frozen=True)
+class LinearPredictor:
+    """What a model tells of its linear predictor."""
+
+    design: Design
+    coef: Array
+    """The working coefficients."""
+    linear: Callable[[Block], Array]
+    """The linear predictor of a block."""
+    counts: Callable[[Block], Array | None]
+    """How much each row of a block counts in the average; None for 1."""
+    further: Callable[[Block, Variable, Any], Any] | None = None
+    """Where further terms depend on a variable, as random slopes do: how much they change when it is set to a level,
+    or their derivative where the level is None."""
+    level_columns: Callable[[Block], Sequence[LevelColumns]] | None = None
+    """The columns of absorbed effects. On a non-linear scale the gradient goes on in these."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +57,9 @@ class Effects:
     """"derivative", "0/1" or "level"."""
     values: Array
     gradients: Array
+    variances: Any = 0.0
+    """Any variance that does not come from the coefficients, such as that from absorbed effects."""
+    notes: Sequence[str] = ()
 
 
 def is_binary(values: Array) -> bool:
@@ -45,87 +68,83 @@ def is_binary(values: Array) -> bool:
 
 
 class _Rows:
-    """One block, with what all its effects share."""
+    """One block, with what all its effects share.
+
+    The sums for an effect are an array with a row for each group: the effect itself, and then its gradient.
+    """
 
     def __init__(
-        self, block: Block, linear: Array, weights: Array | None, scale: Scale, groups: Grouping, width: int
+        self, block: Block, predictor: LinearPredictor, scale: Scale, groups: Grouping, weights: Array | None
     ) -> None:
-        self.block, self.linear, self.weights, self.scale, self.groups = block, linear, weights, scale, groups
-        self.blank = np.zeros((groups.count, width + 1))
+        self.block, self.scale, self.groups, self.weights = block, scale, groups, weights
+        # On the linear scale the predictor cancels from every effect, and would only cost digits.
+        self.linear = predictor.linear(block) if scale.steps else np.zeros(block.size)
+        self.levels = predictor.level_columns(block) if scale.steps and predictor.level_columns else ()
+        self.blank = np.zeros((groups.count, 1 + len(predictor.coef) + sum(term.width for term in self.levels)))
         self._shared: tuple[Array, Array, Array] | None = None
 
     def _weighted(self, values: Array) -> Array:
         return values if self.weights is None else values * self.weights
 
-    def _sums(self, values: Array, along_design: Array) -> Array:
-        """For each group: the sum of `values`, then that of the design's rows times `along_design`."""
-        sums, groups = self.blank.copy(), self.groups
-        sums[:, :1] = groups.sums(values)
-        if self.scale.steps:
-            x = self.block.x
-            sums[:, 1:] = (
-                x.cross(along_design) if groups.codes is None else x.grouped(along_design, groups.codes, groups.count).T
+    def _sums(self, values: Sequence[Array], along_design: Array) -> Array:
+        """For k effects: the sums of their `values`, and of the design's rows times each row of `along_design`."""
+        x, groups = self.block.x, self.groups
+        sums = np.zeros((len(values), *self.blank.shape))
+        sums[..., :1] = [groups.sums(own) for own in values]
+        if self.scale.steps and groups.codes is None:
+            sums[:, 0, 1:] = np.hstack(
+                [x.cross(along_design).T, *(term.cross(along_design, None) for term in self.levels)]
             )
+        elif self.scale.steps and groups.codes is not None:
+            for own, row in zip(sums, along_design, strict=True):
+                of_levels = [
+                    groups.sums(row if column is None else row * column, term.codes, term.size)
+                    for term in self.levels
+                    for column in term.values
+                ]
+                own[:, 1:] = np.hstack([x.grouped(row, groups.codes, groups.count).T, *of_levels])
         return sums
 
     def derivative(self, part: Part, further: Any) -> Array:
         """The sums for a derivative, where `part` is that of the design and `further` that of any other effects."""
         if self._shared is None:
             first, second = map(self._weighted, self.scale.derivatives(self.linear))
-            self._shared = first, second, self._sums(first, second)
+            self._shared = first, second, self._sums([first], second[None])[0]
         first, second, common = self._shared
         slope = part.predictor() + further
-        sums = self._sums(first * slope, second * slope) if np.ndim(slope) else slope * common
+        sums: Array = self._sums([first * slope], (second * slope)[None])[0] if np.ndim(slope) else slope * common
         part.add_cross(sums[:, 1:], first, self.groups)
         return sums
 
     def differences(self, observed: Part, settings: Iterator[tuple[Part, Any]]) -> Iterator[Array]:
         """The sums for each of the `settings` against the first. Each has the change in any other effects too."""
-        # On the linear scale the rest of the predictor cancels, and would only cost digits.
-        rest = self.linear - observed.predictor() if self.scale.steps else self.linear
-        groups, start = self.groups, None
-        for part, further in settings:
-            mean, slope = map(self._weighted, self.scale.with_slope(rest + (part.predictor() + further)))
-            own = self.blank.copy()
-            part.add_cross(own[:, 1:], slope, groups)
-            if start is None:
-                start = mean, slope, own
-                continue
-            change = slope - start[1]
-            sums = self._sums(mean - start[0], change) + (own - start[2])
-            if self.scale.steps:
-                # The design's rows hold the variable as observed, which the two settings have replaced.
-                observed.add_cross(own := self.blank[:, 1:].copy(), change, groups)
-                sums[:, 1:] -= own
-                sums[:, 1:][np.abs(sums[:, 1:]) <= _CANCELLED * np.abs(own)] = 0
-            yield sums
+        moved = self.scale.from_base(self.linear - observed.predictor() if self.scale.steps else self.linear)
+
+        def at(part: Part, further: Any) -> tuple[Array, Array, Array]:
+            """Each row's prediction and its slope, and the sums for the columns that hold the variable."""
+            mean, slope = map(self._weighted, moved(part.predictor() + further))
+            part.add_cross((own := self.blank.copy())[:, 1:], slope, self.groups)
+            return mean, slope, own
+
+        first_mean, first_slope, first_own = at(*next(settings))
+        while batch := [at(*setting) for setting in islice(settings, _LEVELS_AT_ONCE)]:
+            means, slopes, own = zip(*batch, strict=True)
+            changes = np.array(slopes)
+            changes -= first_slope
+            sums = self._sums([mean - first_mean for mean in means], changes)
+            # The block holds these columns as they were observed, and each setting has replaced them.
+            sums[..., 1 + observed.columns] = 0
+            yield from sums + (own - first_own)
 
 
 def average_effects(
-    design: Design,
-    coef: Array,
-    scale: Scale,
-    variables: Sequence[Variable],
-    by: Sequence[str],
-    linear: Callable[[Block], Array],
-    weights: Callable[[Block], Array | None],
-    further: Callable[[Block, Variable, Any], Any] | None = None,
+    predictor: LinearPredictor, scale: Scale, variables: Sequence[Variable], by: Sequence[str]
 ) -> Effects:
-    """The effects of the `variables` within each combination of the columns `by`.
-
-    Parameters
-    ----------
-    coef
-        The working coefficients.
-    linear, weights
-        A block's linear predictor, and how much each of its rows counts in the average.
-    further
-        For a model whose linear predictor has further terms that depend on a variable, such as random slopes: how
-        much these change when it is set to a level, or their derivative where the level is None.
-    """
+    """The effects of the `variables` on this `scale`, within each combination of the columns `by`."""
     if not variables:
         return Effects([], [], [], np.empty(0), np.empty(0))
-    schema, plan, width = design.schema, design.plan, len(coef)
+    design, coef, further = predictor.design, predictor.coef, predictor.further
+    schema, plan = design.schema, design.plan
     dependences = [Dependence(schema, coef, variable) for variable in variables]
     count = sum(schema.layout.sizes[own.factors[0]] - 1 if own.factors else 2 for own in variables)
     calculated = [spec.values for spec in plan.factors if spec.values.kind != "name"]
@@ -166,12 +185,12 @@ def average_effects(
         groups, keys, counted = groups_of(block, schema, by)
         if not keys or not block.size:
             return None
-        require_memory(
-            3 * groups.count * count * width, "The table of effects", "Name fewer variables, or use fewer groups."
-        )
-        own = weights(block)
+        own = predictor.counts(block)
         own = own if counted is None else counted if own is None else own * counted
-        rows = _Rows(block, linear(block) if scale.steps else np.zeros(block.size), own, scale, groups, width)
+        rows = _Rows(block, predictor, scale, groups, own)
+        require_memory(
+            3 * count * rows.blank.size, "The table of effects", "Name fewer variables, or use fewer groups."
+        )
         sums, kinds = zip(*(of_variable(rows, dependence) for dependence in dependences), strict=True)
         totals = groups.sums(np.ones(block.size) if own is None else own)[:, 0]
         return GroupSums(keys, totals, np.stack([each for own in sums for each in own], axis=1), np.array(kinds))

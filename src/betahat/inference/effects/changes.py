@@ -114,6 +114,11 @@ class Part:
     pieces: Sequence[tuple[_Piece, Any, Any]]
     offset: Any
 
+    @property
+    def columns(self) -> Array:
+        """The design's columns that it makes up."""
+        return np.concatenate([np.zeros(0, np.intp), *(piece.columns for piece, _, _ in self.pieces)])
+
     def predictor(self) -> Any:
         """Its share of the linear predictor."""
         return sum((piece.cell_coef[cells] * values for piece, cells, values in self.pieces), self.offset)

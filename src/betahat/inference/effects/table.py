@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from betahat.arrays import row_norms
 from betahat.errors import BetahatError, listing
 from betahat.inference.effects.average import Effects
 from betahat.inference.estimates import Estimates
-from betahat.inference.functions import LinearFunctions, estimate_columns
+from betahat.inference.functions import LinearFunctions, standard_errors, tested_columns
 from betahat.present.caption import covariance_facts
 from betahat.present.table import result_table
 
@@ -33,8 +34,10 @@ def effects_table(
     defined = np.isfinite(values) & np.isfinite(gradients).all(axis=1)
     functions = LinearFunctions(np.where(defined[:, None], gradients, 0), estimates.working, estimates.covariance)
     values = np.where(defined & functions.estimable, values, np.nan)
-    columns = estimate_columns(
-        values, functions.loadings, functions.estimable, estimates.covariance, level, "two-sided"
+    loadings, covariance, norms = functions.loadings, estimates.covariance, row_norms(functions.loadings)
+    se = np.hypot(standard_errors(covariance, values, loadings, norms), np.sqrt(np.ravel(effects.variances)))
+    columns = tested_columns(
+        values, se, covariance.dfs(loadings), covariance.noise * norms, functions.estimable, level, "two-sided"
     )
     cells = [(*group, label) for group in effects.groups for label in effects.labels]
     index = pd.MultiIndex.from_tuples(cells, names=[*by, "effect"]) if by else pd.Index(effects.labels, name="effect")
@@ -50,4 +53,6 @@ def effects_table(
         *covariance_facts(estimates.covariance.label),
     ]
     title = f"Average marginal effects on {quantity}"
-    return result_table(columns, index, title, facts=facts, notes=notes, reasons=reasons, level=level)
+    return result_table(
+        columns, index, title, facts=facts, notes=[*notes, *effects.notes], reasons=reasons, level=level
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,8 +11,12 @@ from betahat.arrays import Array
 from betahat.data.source import Source
 from betahat.design.absorbed import AbsorbedDesign, WithinMatrix
 from betahat.errors import BetahatError
+from betahat.inference.effects.absorbed import with_levels_eliminated
+from betahat.inference.effects.average import Effects, LinearPredictor, average_effects
+from betahat.inference.effects.variables import Variable
 from betahat.inference.level_effects import AbsorbedPredictor, LevelEffects
 from betahat.inference.prediction import Predictor, new_rows
+from betahat.inference.scales import Scale
 from betahat.linalg.absorb.within import level_values
 from betahat.linalg.rows import Block
 from betahat.models.base.protocols import Description
@@ -51,6 +56,17 @@ class AbsorbedEffects(_Fit):
         if isinstance(block.x, WithinMatrix):
             return linear
         return np.asarray(linear + level_values(self.design.absorbed.terms.columns(block), self.level_effects.coef))
+
+    def average_effects(self, scale: Scale, variables: Sequence[Variable], by: Sequence[str]) -> Effects:
+        """On a non-linear scale, marginal effects depend on the absorbed effects too."""
+        design, coef = self.design.untransformed(), self.estimates.working.coef
+        predictor = LinearPredictor(
+            design, coef, self.block_linear, self.block_counts, None, design.absorbed.terms.columns
+        )
+        found = average_effects(predictor, scale, variables, by)
+        return (
+            with_levels_eliminated(found, design, self.estimates.covariance) if scale.steps and found.labels else found
+        )
 
     def predictor(
         self, new: Any, interval: str | None, level: float, weights: Any, scale: str | None

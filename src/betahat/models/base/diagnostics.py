@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from betahat.design.design import Design
     from betahat.diagnostics.influence import Deletion
     from betahat.inference.estimates import Estimates
+    from betahat.inference.scales import Scales
     from betahat.linalg.cholesky import Cholesky
     from betahat.linalg.rows import Block
 
@@ -29,6 +30,10 @@ class Diagnostics(ABC):
 
     design: Design
     estimates: Estimates
+
+    if TYPE_CHECKING:
+
+        def scales(self) -> Scales | None: ...
 
     @abstractmethod
     def deletion(self) -> Deletion:
@@ -76,7 +81,8 @@ class Diagnostics(ABC):
 
         coef, deletion = self.estimates.working.coef, self.deletion()
         fitted = self.design.collect(lambda block: block.with_offset(block.x.times(coef)))
-        return residual_panels(fitted, deletion.residuals(), self.influence(), deletion.root.shape[1], ax)
+        scale = scales.linear.quantity if (scales := self.scales()) is not None and scales.family else ""
+        return residual_panels(fitted, deletion.residuals(), self.influence(), deletion.root.shape[1], ax, scale)
 
     def plot_added_variable(self, column: str | None = None, ax: Any = None) -> Figure:
         """The response against a column, both adjusted for all other columns; by default for each column."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -317,12 +318,40 @@ class Fit(Summarised):
         sandwich = partial(_default_sandwich, self, cluster)
         return bootstrap(self.resampler, self.estimates, self.coef_array(), reps, kind, cluster, seed, sandwich)
 
-    def plot_coefficients(self, level: float = 0.95, ax: Axes | None = None) -> Figure:
-        """The coefficients other than the intercept, with their intervals."""
-        from betahat.present.plots import intervals
+    def plot_coefficients(
+        self,
+        level: float = 0.95,
+        ax: Axes | None = None,
+        *,
+        keep: str | Sequence[str] | None = None,
+        drop: str | Sequence[str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        ratio: bool = False,
+    ) -> Figure:
+        """Draw the coefficients with their intervals. An `i()` term runs along its periods, as an event study.
 
-        shown = self.table(level)
-        return intervals(shown.drop(index="Intercept", errors="ignore") if len(shown) > 1 else shown, level, ax)
+        Parameters
+        ----------
+        level
+            The confidence level of the intervals.
+        ax
+            Matplotlib axes to draw on.
+        keep, drop
+            Terms, coefficients or globs. The intercept and large factors are left out unless `keep` names them.
+        labels
+            New names for coefficients and variables.
+        ratio
+            Whether to draw the ratios of `table(ratio=True)`, on a logarithmic axis.
+        """
+        from betahat.present.coefficient_plots import EffectAxis, coefficients_plot
+
+        scales = self.scales()
+        if ratio:
+            quantity = (kind := require_ratio(scales)).name.lower().removesuffix("s") + f" of {kind.of}"
+        else:
+            quantity = "estimate" if scales is None else f"effect on {scales.linear.quantity}"
+        table, axis = self.table(level, ratio=ratio), EffectAxis(quantity, level, ratio)
+        return coefficients_plot(table, self.term_columns(), axis, keep, drop, labels, ax)
 
     def plot(self, ax: Any = None) -> Figure:
         """The coefficients with their intervals."""

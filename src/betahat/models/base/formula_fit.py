@@ -19,7 +19,7 @@ from betahat.formula.learning import with_lags
 from betahat.inference.anova import wald_table
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.covariance import Covariance
-from betahat.inference.effects.average import Effects, average_effects
+from betahat.inference.effects.average import Effects, LinearPredictor, average_effects
 from betahat.inference.effects.table import effects_table
 from betahat.inference.effects.variables import Variable, chosen_variables
 from betahat.inference.estimates import Estimates
@@ -299,8 +299,8 @@ class FormulaFit(Fit):
 
     def average_effects(self, scale: Scale, variables: Sequence[Variable], by: Sequence[str]) -> Effects:
         """The values and gradients behind `marginal_effects`. A model with further effects overrides this."""
-        coef = self.estimates.working.coef
-        return average_effects(self.design, coef, scale, variables, by, self.block_linear, self.block_counts)
+        predictor = LinearPredictor(self.design, self.estimates.working.coef, self.block_linear, self.block_counts)
+        return average_effects(predictor, scale, variables, by)
 
     def block_counts(self, block: Block) -> Array | None:
         """How many members of the population each row of a block stands for; None for one each."""
