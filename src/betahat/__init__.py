@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from betahat.models.gls.gls import gls, ols_is_blue
     from betahat.models.gls.structures import AR1, Exchangeable, GroupVariances, PowerVariance
     from betahat.models.grouped.fits import Fits
+    from betahat.models.iv.iv import iv
     from betahat.models.linear.estimability import estimability
     from betahat.models.linear.fit import LinearFit
     from betahat.models.linear.lm import lm
@@ -67,6 +68,7 @@ _HOMES = {
     "glm": "models.glm.glm",
     "gls": "models.gls.gls",
     "ols_is_blue": "models.gls.gls",
+    "iv": "models.iv.iv",
     "LinearFit": "models.linear.fit",
     "estimability": "models.linear.estimability",
     "lm": "models.linear.lm",
@@ -104,6 +106,7 @@ __all__ = [
     "estimability",
     "glm",
     "gls",
+    "iv",
     "lm",
     "load",
     "m_estimate",

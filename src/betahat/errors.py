@@ -53,6 +53,10 @@ class NotOfferedError(BetahatError, AttributeError):
     """A model does not have the method asked for, and the message says why. `hasattr` gives False for that method."""
 
 
+class UnknownOptionError(BetahatError, TypeError):
+    """A function has no such keyword, and the message says where that job is done."""
+
+
 class BetahatWarning(UserWarning):
     """A result needs care."""
 

@@ -45,3 +45,18 @@ def test_another_number_or_level_is_not_offered_as_a_slip(word, known, hint):
 def test_a_link_given_as_the_family_points_to_link():
     with pytest.raises(bh.BetahatError, match='family="binomial", link="probit"'):
         bh.glm("I(y > 0) ~ x", FRAME, family="probit")
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: bh.lm("y ~ x", FRAME, cluster="a"), "fit.robust(cluster='a')"),
+        (lambda: bh.lm("y ~ x", FRAME, family="poisson"), "glm("),
+        (lambda: bh.rq("y ~ x", FRAME, weight="w"), "Did you mean 'weights'?"),
+        (lambda: FIT.robust(clusters="a"), "Did you mean 'cluster'?"),
+    ],
+)
+def test_an_unknown_keyword_says_where_its_job_is_done(call, words):
+    with pytest.raises(bh.BetahatError) as raised:
+        call()
+    assert words in str(raised.value) and isinstance(raised.value, TypeError)

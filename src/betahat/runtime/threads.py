@@ -16,6 +16,7 @@ from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 from betahat.errors import DataError
+from betahat.runtime.keywords import unknown_keyword
 from betahat.runtime.progress import progress
 
 Item = TypeVar("Item")
@@ -78,7 +79,10 @@ def computing() -> Iterator[None]:
 
 
 def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Mark a public function: it runs under the policy, and running out of memory in it is a `DataError`."""
+    """Mark a public function: it runs under the policy, and running out of memory in it is a `DataError`.
+
+    A keyword that it does not take gets an error that says where that option belongs.
+    """
 
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -87,6 +91,10 @@ def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
         try:
             with computing():
                 return function(*args, **kwargs)
+        except TypeError:
+            if unknown := unknown_keyword(function, kwargs):
+                raise unknown from None
+            raise
         except MemoryError as error:
             raise DataError(
                 f"There is not enough memory for {function.__name__}(). {f'{error}. ' if str(error) else ''}"
