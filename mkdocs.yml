@@ -12,6 +12,7 @@ nav:
   - Linear models:
       - estimability.md
       - inference.md
+      - robust-covariances.md
       - restrictions-and-gls.md
       - anova-and-means.md
       - choosing-and-checking.md

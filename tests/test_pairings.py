@@ -44,6 +44,7 @@ def reloaded(fit, folder):
 
 OPTIONS = {
     "`weights=`": {"weights": "w"},
+    "`sampling_weights=`": {"sampling_weights": "w"},
     "`freq=`": {"freq": "f"},
     "`restrict=`": {"restrict": "x = 1"},
     "`by=`": {"by": "c"},
@@ -57,6 +58,10 @@ METHODS = {
     "`means`, `slopes`": lambda fit: [*fit.means("a").pairs().se, *fit.slopes("x").table().se],
     "`anova`": lambda fit: fit.anova().p_value.iloc[:2],
     "HC0, HC1, CR1, HAC": lambda fit: [f.se for f in (fit.robust("HC1"), fit.robust(cluster="g"), fit.robust("HAC"))],
+    "EWC, HAC by time, strata": lambda fit: [
+        f.se
+        for f in (fit.robust(time="g"), fit.robust(lags=1, time="f", group="g"), fit.robust(cluster="g", strata="c"))
+    ],
     "HC2 to HC4, CR2, CR3": lambda fit: [fit.robust("HC4").se, fit.robust("CR2", "g").se, fit.robust("CR3", "g").se],
     "pairs bootstrap, of rows": lambda fit: fit.bootstrap(9, seed=1).se,
     "pairs bootstrap, of clusters": lambda fit: fit.bootstrap(9, cluster="g", seed=1).se,

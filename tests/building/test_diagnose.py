@@ -123,7 +123,7 @@ def test_a_test_that_does_not_apply_says_why(rng, formula, rows, test, reason):
 
 def test_a_failed_check_prints_its_remedy(rng):
     d = sample(rng, 300)
-    assert 'fit.robust("HC3")' in str(bh.lm("I(y * exp(x)) ~ x", d).diagnose())
+    assert "fit.robust()" in str(bh.lm("I(y * exp(x)) ~ x", d).diagnose())
 
 
 def blocks(count, size):

@@ -51,6 +51,10 @@ def test_fit_prints_the_summary(run):
         (["--cluster", "year", "--robust", "CR2"], lambda d: bh.lm(FORMULA, d).robust("CR2", "year")),
         (["--cluster", "year,bill_length_mm"], lambda d: bh.lm(FORMULA, d).robust(None, ["year", "bill_length_mm"])),
         (["--robust", "HAC", "--lags", "0"], lambda d: bh.lm(FORMULA, d).robust("HAC", lags=0)),
+        (
+            ["--sampling-weights", "year", "--cluster", "year", "--strata", "island"],
+            lambda d: bh.lm(FORMULA, d, sampling_weights="year").robust(cluster="year", strata="island"),
+        ),
         (["--cluster", "year:island"], lambda d: bh.lm(FORMULA, d).robust(cluster="year:island")),
         (
             ["--lags", "1", "--time", "year", "--group", "island"],

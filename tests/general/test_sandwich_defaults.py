@@ -221,3 +221,11 @@ def test_a_table_outlives_the_rows_and_a_test_falls_back():
     close(fit.table(), before)
     with pytest.warns(bh.BetahatWarning, match="have changed"):
         close(fit.estimate("x + z").df, before.df[1:].min())
+
+
+def test_a_prediction_interval_pools_the_df_of_its_two_parts():
+    fit, new = bh.lm("y ~ exp(z)", trial(40)).robust(), {"z": [2.0]}
+    mean, found = fit.estimate(f"Intercept + {np.exp(2)} * exp(z)").iloc[0], fit.predict(new, "prediction").iloc[0]
+    df = (mean.se**2 + fit.sigma2) ** 2 / (mean.se**4 / mean.df + fit.sigma2**2 / 38)
+    assert mean.df < df < 38
+    close(found.upper - found.estimate, found.se * stats.t.ppf(0.975, df))

@@ -63,6 +63,7 @@ def test_the_cosine_estimator_is_a_t_test_on_the_first_transforms(tmp_path):
     transforms = moves @ np.cos(np.pi * np.outer(data.time + 0.5, np.arange(1, 11)) / 125)
     close(fit.vcov, 2 * transforms @ transforms.T / 10)
     assert (fit.table().df == 10).all()
+    close(bh.lm("y ~ x + z", data.sort_index()).robust("EWC").vcov, fit.vcov)
     wald = fit.coef[1:] @ np.linalg.solve(fit.vcov.iloc[1:, 1:], fit.coef[1:])
     fit.save(tmp_path / "fit.json")
     for each in fit, bh.load(tmp_path / "fit.json"):
@@ -84,7 +85,6 @@ def test_a_times_own_level_has_no_driscoll_kraay_error_and_groups_alone_are_clus
         ({"time": np.arange(150) % 2}, "too few"),
         ({"time": "t", "cluster": "k"}, "goes with"),
         ({"kind": "HC1", "time": "t"}, "goes with"),
-        ({"kind": "EWC"}, "needs time="),
         ({"lags": -1, "time": "t"}, "whole number"),
     ],
 )

@@ -111,6 +111,7 @@ def _add_fit(commands: Any) -> Any:
     add("--loss", choices=["huber", "bisquare"], help="for rlm")
     add("--method", choices=["m", "mm", "2sls", "liml"], help="for rlm: m or mm; for iv: 2sls or liml")
     add("--weights", metavar="COLUMN", help="inverse variances")
+    add("--sampling-weights", metavar="COLUMN", help="a survey's weights, with design-based errors")
     add("--freq", metavar="COLUMN", help="counts of repeated rows")
     add("--robust", metavar="KIND", nargs="?", const="", help="HC0 to HC4, CR1 to CR3, HAC or EWC; may be left out")
     add(

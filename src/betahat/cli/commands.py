@@ -18,11 +18,11 @@ from betahat.formula.terms import parse_formula
 from betahat.present.summary import Summary
 
 _MODEL_OPTIONS = {
-    "lm": ("weights", "freq", "restrict"),
-    "glm": ("weights", "freq", "family", "link", "firth"),
-    "rq": ("weights", "tau"),
+    "lm": ("weights", "sampling_weights", "freq", "restrict"),
+    "glm": ("weights", "sampling_weights", "freq", "family", "link", "firth"),
+    "rq": ("weights", "sampling_weights", "tau"),
     "rlm": ("weights", "loss", "method"),
-    "iv": ("weights", "method"),
+    "iv": ("weights", "sampling_weights", "method"),
 }
 _IMPLIED_MODELS = {"family": "glm", "tau": "rq", "loss": "rlm", "method": "rlm"}
 
@@ -80,7 +80,7 @@ def _model_and_options(options: Namespace) -> tuple[str, dict[str, Any]]:
     model = model or next((_IMPLIED_MODELS[name] for name in given if name in _IMPLIED_MODELS), "lm")
     if stray := next((name for name in given if name not in _MODEL_OPTIONS[model]), None):
         owners = " or ".join(owner for owner, names in _MODEL_OPTIONS.items() if stray in names)
-        raise BetahatError(f"--{stray} goes with --model {owners}, and the model is {model}.")
+        raise BetahatError(f"--{stray.replace('_', '-')} goes with --model {owners}, and the model is {model}.")
     if model == "glm" and "family" not in given:
         raise BetahatError("--model glm needs --family, such as binomial or poisson.")
     response = formula.left

@@ -31,11 +31,11 @@ _FEWEST_BEYOND = 20
 """A simulated p-value from fewer draws beyond the statistic has too large a relative error."""
 _EQUAL = 1e-10
 """Standardised residuals within this range differ by rounding alone."""
-_ORDER = 'Use fit.robust("HAC") or gls(cov=AR1()); if the rows are merely sorted, look for a missing term.'
+_ORDER = 'Use fit.robust("EWC") or gls(cov=AR1()); if the rows are merely sorted, look for a missing term.'
 _SHAPE = "Intervals for single rows suffer most. Try boxcox(), rlm() or fit.bootstrap()."
 ADVICE = {
-    "breusch_pagan": 'the error variance changes with the terms. Use fit.robust("HC3"), weights= or gls().',
-    "white": 'the error variance changes with squares or products of the terms. Use fit.robust("HC3").',
+    "breusch_pagan": "the error variance changes with the terms. Use fit.robust(), weights= or gls().",
+    "white": "the error variance changes with squares or products of the terms. Use fit.robust().",
     "durbin_watson": f"neighbouring errors are correlated. {_ORDER}",
     "breusch_godfrey": f"each error depends on the one before. {_ORDER}",
     "reset": "the mean is not linear in the terms. Add poly(), ns() or an interaction, or try boxcox().",

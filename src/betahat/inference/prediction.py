@@ -124,7 +124,13 @@ class Predictor:
             se, df = covariance.se(loadings), covariance.dfs(loadings)
         else:
             se = covariance.scale * np.sqrt(np.maximum(block.x.quadratic(self._form), 0))
-        se = np.where(np.isfinite(estimate), np.hypot(se, self.error.of_block(block)) if self.error else se, np.nan)
+        if self.error:
+            own, se = se, np.hypot(se, self.error.of_block(block))
+            if covariance.is_sandwich and covariance.df_rule is not None:
+                # The new row's own error is estimated from all residuals, however few rows carry its mean.
+                share = np.square(own / se)
+                df = np.minimum(1 / (share**2 / df + (1 - share) ** 2 / covariance.df), covariance.df)
+        se = np.where(np.isfinite(estimate), se, np.nan)
         margin = se * t_critical((1 - self.level) / 2, df)
         columns = dict(zip(COLUMNS, (estimate, se, estimate - margin, estimate + margin), strict=True))
         return np.array(list((self.scale.applied(columns) if self.scale else columns).values()))

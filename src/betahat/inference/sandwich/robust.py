@@ -183,9 +183,7 @@ def _without_single_clusters(scores: Scores, covariance: Covariance, cluster: An
 
 def _over_time(scores: Scores, request: Request) -> Covariance:
     time = serial.time_index(scores.rows) if request.time is None else request.time
-    if time is None and request.kind == "EWC":
-        raise BetahatError('"EWC" needs time=, a column of dates or numbers.')
-    if time is None and request.group is None:
+    if time is None and request.group is None and request.kind == "HAC":
         return in_row_order(scores, request.lags)
     series = serial.Series.of(scores, time, request.group)
     pooled = request.group is None and len(series.times) < scores.rows.count

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,7 @@ class Series:
             return [np.unique(times_of(block))], int(bool(name) and isinstance(block.extra[name], Dates))
 
         if not name and rows.in_table() is None:
-            raise BetahatError("group= needs time= for data that are not in memory. Name the column of times.")
+            raise BetahatError("This covariance needs time= for data that are not in memory. Name the column of times.")
         parts, is_dated = rows.reduce(distinct_in, extra=extra)
         distinct = np.unique(np.concatenate(parts))
         if not scores.is_sparse:
@@ -170,8 +170,8 @@ def bartlett(scores: Scores, series: Series, lags: int | None, pooled: bool) -> 
     name, df = (
         ("Driscoll-Kraay", min(scores.classical.df, count - 1)) if pooled else ("Newey-West", scores.classical.df)
     )
-    label = f"{name}, {lags} lags{f' of {series.unit}' if series.unit else ''} in {series.label}"
-    return Covariance(scores.scale, df, label.replace(" of ", " of one ", not series.unit[:1].isdigit()), meat)
+    label = f"{name}, {lags} lags in {series.label}" + (f", by {series.unit}" if series.unit else "")
+    return Covariance(scores.scale, df, label, meat)
 
 
 def _sparse_windows(sums: Any, starts: Array, stops: Array) -> Any:
@@ -200,4 +200,4 @@ def cosine(scores: Scores, series: Series) -> Covariance:
     terms = max(math.floor(0.4 * count ** (2 / 3) + 1e-9), 1)
     meat = meat_of(scores, [(dct(sums, axis=0, norm="ortho")[1 : terms + 1], count / terms)])
     label = f"equal-weighted cosine, {terms} term{'s' * (terms > 1)} in {series.label}"
-    return replace(Covariance(scores.scale, terms, label, meat), df_rule=Wishart(terms))
+    return Covariance(scores.scale, terms, label, meat, df_rule=Wishart(terms))
