@@ -49,6 +49,14 @@ def panel(rng, groups, length, p, rho=0.6):
     )
 
 
+def instrumented(rng, n, **factors):
+    """`x` is endogenous, `x1` and `x2` are controls, and `x3` and `x4` are instruments."""
+    frame, shared = regression(rng, n, 4, **factors), rng.standard_normal(n)
+    x = 0.5 * frame.x3 + 0.3 * frame.x4 + 0.2 * frame.x1 + shared
+    effects = sum(rng.normal(size=levels)[frame[name].cat.codes] for name, levels in factors.items())
+    return frame.assign(x=x + 0.5 * effects, y=x + frame.x1 - frame.x2 + effects + shared + rng.standard_normal(n))
+
+
 def write_csv(rng, path, n, p):
     """A CSV file with a text factor, written a part at a time. Every part has the same true coefficients."""
     import polars as pl

@@ -5,7 +5,7 @@ import pandas as pd
 
 import betahat as bh
 from benchmarks import peers
-from benchmarks.data import formula, names, of, panel, regression, write_csv
+from benchmarks.data import formula, instrumented, names, of, panel, regression, write_csv
 from benchmarks.harness import Process, Python, R, Workload
 
 
@@ -43,6 +43,7 @@ def logit_scores(d):
 
 SMALL = "y ~ x1 + x2 + x3 + g"
 FACTORIAL = "y ~ a * b * c + x1 + x2"
+IV = "y ~ x1 + x2 | a + b | x ~ x3 + x4"
 CSV = formula(10, "g")
 OURS_FROM_FILE = "import sys, betahat as bh; fit = bh.lm({!r}, sys.argv[1]); print(fit); print(*fit.coef[{!r}])"
 
@@ -78,6 +79,17 @@ GOALS = [
             "pyfixest": peers.pyfixest(formula(20), {"CRV1": "g"}),
             "R fixest": peers.fixest("feols", f"{formula(20)}, d, cluster = ~g"),
         },
+    ),
+    Workload(
+        "iv",
+        4,
+        lambda rng, folder: instrumented(rng, 2_000_000, a=20_000, b=50),
+        Python(
+            lambda d: bh.iv(IV, d).robust(cluster="a").table(),
+            lambda table: [table.estimate[["x", "x1", "x2"]], table.se[["x", "x1", "x2"]]],
+        ),
+        {"R fixest": peers.fixest("feols", f"{IV}, d, cluster = ~a")},
+        1e-5,
     ),
     Workload(
         "hc3",

@@ -90,7 +90,7 @@ def factor_terms(scores: Scores) -> list[FactorTerm]:
     if scores.design is not None:
         layout = scores.design.schema.layout
         for term in layout.plan.terms:
-            if term.factors and len(term.factors) == len(term.variables):
+            if term.factors and len(term.factors) == len(term.variables) and term.role != "instrument":
                 cells = int(np.prod([layout.sizes[factor] for factor in term.factors]))
                 terms.append(FactorTerm(cells, partial(_cells, term.factors, layout.sizes)))
     return terms

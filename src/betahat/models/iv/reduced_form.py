@@ -83,4 +83,4 @@ class ReducedForm:
             return block.weighted(values), block.weights
 
         columns = np.hstack([root[:, : first * with_controls], root[:, first:] @ basis[:-1]])
-        return Scores(self.design, of_block, columns, classical, self.nobs, self.factor.growth)
+        return Scores(self.design, of_block, columns, classical, self.nobs, self.factor.growth, design=self.design)
