@@ -33,7 +33,7 @@ def main():
             continue
         row = workload.run(not args.alone)
         ratio = row["peer_seconds"] / row["seconds"]
-        remarks = ["goal missed"] * row["missed"] + [f"answer differs from {name}" for name in row["disagree"]]
+        remarks = ["goal missed"] * bool(row["missed"]) + [f"answer differs from {name}" for name in row["disagree"]]
         wrong |= bool(row["disagree"])
         cells = [row["workload"], duration(row["seconds"]), f"{row['megabytes']:.0f}", row["peer"] or ""]
         cells += [
