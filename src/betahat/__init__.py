@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from betahat.models.linear.fit import LinearFit
     from betahat.models.linear.lm import lm
     from betahat.models.linear.power import power, sample_size
+    from betahat.models.mixed.fit import MixedFit
+    from betahat.models.mixed.lmer import lmer
     from betahat.models.nonlinear.nls import nls
     from betahat.models.quantile.rq import rq
     from betahat.models.ridge.ridge import ridge
@@ -72,6 +74,8 @@ _HOMES = {
     "LinearFit": "models.linear.fit",
     "estimability": "models.linear.estimability",
     "lm": "models.linear.lm",
+    "lmer": "models.mixed.lmer",
+    "MixedFit": "models.mixed.fit",
     "nls": "models.nonlinear.nls",
     "power": "models.linear.power",
     "sample_size": "models.linear.power",
@@ -98,6 +102,7 @@ __all__ = [
     "GroupVariances",
     "LinearFit",
     "Means",
+    "MixedFit",
     "NotEstimableError",
     "PowerVariance",
     "Test",
@@ -108,6 +113,7 @@ __all__ = [
     "gls",
     "iv",
     "lm",
+    "lmer",
     "load",
     "m_estimate",
     "nls",

@@ -14,8 +14,13 @@ from betahat.models.iv.anderson_rubin import AndersonRubin
 from betahat.models.iv.fit import AbsorbedIvFit, IvFit
 from betahat.models.iv.instrument_tests import InstrumentTests, SavedTests
 from betahat.models.linear.fit import LinearFit
+from betahat.models.mixed.cross_products import CrossProducts, Link
+from betahat.models.mixed.effects import GroupingEffects, RandomEffects
+from betahat.models.mixed.fit import MixedFit
+from betahat.models.mixed.terms import RandomGrouping
 from betahat.models.nonlinear.nls import NonlinearFit
 from betahat.models.quantile.rq import QuantileFit
+from betahat.models.reml.df import EstimatedDf, SamplingErrors
 from betahat.models.ridge.ridge import RidgeFit, Shrinkage
 from betahat.models.robust.rlm import RobustFit
 from betahat.saving.files import read_fit
@@ -30,6 +35,7 @@ _CLASSES = (
     *(GlsFit, AR1, Exchangeable, GroupVariances, PowerVariance),
     *(GlmFit, Outcome, Family, Separation),
     *(IvFit, AbsorbedIvFit, InstrumentTests, SavedTests, AndersonRubin),
+    *(MixedFit, RandomEffects, GroupingEffects, RandomGrouping, CrossProducts, Link, EstimatedDf, SamplingErrors),
     *(RidgeFit, Shrinkage),
     *(SelectionEvent, Search, Candidates),
 )

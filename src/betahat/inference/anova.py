@@ -69,10 +69,21 @@ def sums_of_squares(
     return term_table(columns, labels, layout, type, "Analysis of variance", _method(estimates.covariance))
 
 
-def wald_table(layout: Layout, estimates: Estimates, type: int, margins: Callable[[], Margins]) -> pd.DataFrame:
-    """A Wald test for each term: F where the covariance has finite degrees of freedom, and else χ²."""
+def wald_table(
+    layout: Layout, estimates: Estimates, type: int, margins: Callable[[], Margins], whitener: Array | None = None
+) -> pd.DataFrame:
+    """A Wald test for each term: F where the covariance has finite degrees of freedom, and else χ².
+
+    Where the estimates are not in the coordinates of least squares, `whitener` leads from those to theirs. The
+    hypotheses are then those of least squares.
+    """
     covariance = estimates.covariance
-    tests = _tests(term_hypotheses(layout, estimates, type, margins), covariance)
+    if whitener is None:
+        hypotheses = term_hypotheses(layout, estimates, type, margins)
+    else:
+        plain = term_hypotheses(layout, estimates.in_coordinates(np.linalg.inv(whitener)), type, margins)
+        hypotheses = [Hypothesis.of(own.directions.T @ whitener, own.distances) for own in plain]
+    tests = _tests(hypotheses, covariance)
     columns = {
         "df": np.array([test.df[0] for test in tests]),
         **_denominators(tests, covariance),

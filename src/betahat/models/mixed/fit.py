@@ -147,7 +147,7 @@ class MixedFit(HasRandomEffects, InformationCriteria, FormulaFit):
             1 tests each term after the earlier ones, 2 after all that do not contain it, and 3 after all others.
             The hypotheses are those of least squares.
         """
-        return wald_table(self.design.schema.layout, self.estimates, type, self.margins)
+        return wald_table(self.design.schema.layout, self.estimates, type, self.margins, self.whitener)
 
     def new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
         return weighted_error(self.scale, self.design.schema.reader.weights, source, weights)
@@ -167,6 +167,7 @@ class MixedFit(HasRandomEffects, InformationCriteria, FormulaFit):
         own: dict[str, Any] = {
             "covariance": self.problem.covariance(self.theta),
             "sampling_errors": self.sampling_errors,
+            "whitener": self.whitener,
         }
         return MixedPredictor(**shared, **own, random=self.random, conditional=random, sigma=self.scale), source
 

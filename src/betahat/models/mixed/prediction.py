@@ -74,6 +74,7 @@ class MixedPredictor(EffectsPredictor):
     """With intervals, from the variance of the prediction error (Henderson, 1975, Biometrics 31, 423-447)."""
 
     covariance: Elimination
+    whitener: Array
     sigma: float
     sampling_errors: SamplingErrors
 
@@ -93,7 +94,9 @@ class MixedPredictor(EffectsPredictor):
             values = [np.nan_to_num(filled(columns)) for columns in seen]
             rest += covariance.conditional_variances([columns.codes for columns in seen], values)
             for columns, matrix, scores in zip(seen, covariance.covariances, covariance.scores, strict=True):
-                loadings = loadings - columns.times(mapped(matrix, scores[:-1]).reshape(len(loadings), -1))
+                loadings = loadings - self.whitener.T @ columns.times(
+                    mapped(matrix, scores[:-1]).reshape(len(loadings), columns.width)
+                )
             unseen = [filled(columns) * (columns.codes < 0) for columns in every]
         elif self.error:
             unseen = [filled(own.columns(block, with_levels=False)) for own in groupings]

@@ -23,7 +23,7 @@ from betahat.models.mixed.nested import Nested
 from betahat.models.mixed.terms import RandomGrouping
 from betahat.models.reml.likelihood import NO_INFORMATION, Likelihood, Model
 from betahat.models.reml.parameters import Block as Parameters
-from betahat.models.reml.parameters import SemiDefinite
+from betahat.models.reml.parameters import SemiDefinite, theta_of
 from betahat.models.reml.search import Maximum, SearchError, highest, improved, score
 from betahat.runtime.memory import require_memory
 
@@ -33,6 +33,7 @@ _FEW_LEVELS = 30
 """With fewer levels of equal size, or as little information, the likelihood may have several maxima."""
 _FEW_ROWS = 1000  # for each of which the same holds, and further searches cost little
 _EXACT_FIT = 1e11  # a ratio of variances at which the residuals are within the rounding of the cross-products
+_NO_RESIDUAL = 1e-4  # effective residual df: with fewer, σ² has vanished beside the other variances
 _WITHIN_REACH = 20.0  # of the best deviance: in a large model, a start further away is not searched from
 # Speed thresholds: the effects from which exact Hessians are put off to the last step.
 _MANY_EFFECTS, _MANY_CROSSED_EFFECTS = 2000, 100
@@ -148,7 +149,14 @@ class Problem:
                 ) from None
             raise
         reach = _WITHIN_REACH if self.model.is_large else math.inf
-        return improved(self.model, best, self._other_starts(best.point), reach)
+        best = improved(self.model, best, self._other_starts(best.point), reach)
+        likelihood, point = best.likelihood, best.point
+        left = likelihood.df * (1 - theta_of(point) @ likelihood.scale_overlap)
+        if left > _NO_RESIDUAL or any(block.held for block in point):
+            return best
+        place = next(place for place, block in enumerate(point) if block.freedom)
+        held: Any = point[place]
+        return highest(self.model, ([*point[:place], replace(held, held=True), *point[place + 1 :]], likelihood))
 
     def _other_starts(self, point: Sequence[Any]) -> Iterator[list[Parameters]]:
         """Points far from a maximum, in the variances of those groupings that have few levels or few rows."""

@@ -57,6 +57,7 @@ class MixedRows:
     def resampler(self, problem: Problem, whitener: Array) -> ParametricResampler:
         """Refits from the cross-products, of which only those with the response change."""
         back = np.linalg.inv(whitener)
+        problem.maximise(problem.independent())  # This works out the tables of Z that all refits share.
         basis, user = back.T @ self._basis, self._estimates.user
 
         def refit(rng: np.random.Generator) -> Array:
