@@ -18,6 +18,8 @@ from betahat.linalg.triangular import orthonormal_basis
 from betahat.models.base.fit import Fit
 from betahat.models.base.protocols import Comparable
 from betahat.models.glm.fit import GlmFit
+from betahat.models.glm.likelihood_ratio import deviance_rise
+from betahat.models.glmer.fit import GlmerFit
 from betahat.models.gls.gls import GlsFit
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
@@ -26,6 +28,7 @@ from betahat.models.mixed.fit import MixedFit
 
 Projected = LinearFit | GlmFit
 _OUTSIDE = 1e-6  # the share of a vector's length beyond a model's span that rounding cannot explain
+_QUADRATURE_ERROR = 1e-4  # what quadrature and the search may leave in a deviance
 _SAME_MODEL = "The fits are the same model, so there is nothing to test. Add or remove a term in one."
 
 
@@ -36,14 +39,18 @@ def compare(fit_a: Fit, fit_b: Fit) -> Test:
 
     Mixed models with the same random terms get the F test of the larger. With the same fixed terms they get the ratio
     of their own likelihoods, where one fit may be an `lm`; one effect added to q others has ½χ²(q) + ½χ²(q + 1).
+    Fits of `glmer` always get the likelihood ratio, also against a `glm`. Fits of `nls` get the F test.
     """
     if MixedFit in (kinds := {type(fit_a), type(fit_b)}) and kinds <= {MixedFit, LinearFit}:
         return _compare_mixed(fit_a, fit_b)
+    if GlmerFit in kinds and kinds <= {GlmerFit, GlmFit}:
+        return _compare_glmer(fit_a, fit_b)
     if type(fit_a) is type(fit_b) and isinstance(fit_a, Comparable):
         return fit_a.compare(fit_b)
     if type(fit_a) is not type(fit_b) or not isinstance(fit_a, Projected) or not isinstance(fit_b, Projected):
         raise BetahatError(
-            "compare() takes two fits of one kind: lm, gls, glm or lmer. For other models, use test() on the larger."
+            "compare() takes two fits of one kind: lm, gls, glm, lmer, glmer or nls. "
+            "For other models, use test() on the larger."
         )
     small, large = (fit_a, fit_b) if fit_a.rank <= fit_b.rank else (fit_b, fit_a)
     inner, outer = small.design.loaded(), large.design.loaded()
@@ -99,6 +106,30 @@ def _compare_mixed(fit_a: Any, fit_b: Any) -> Test:
             'with the same fixed terms. Change one part at a time, or fit both with method="ml".'
         )
     return likelihood_ratio(2 * (large.loglik - small.loglik), fewer, more, added)
+
+
+def _compare_glmer(fit_a: Any, fit_b: Any) -> Test:
+    """Both likelihoods are taken by one approximation, since two differ by more than a test's margin."""
+    small, large = sorted((fit_a, fit_b), key=lambda fit: (fit.rank, len(random_parameters(fit.design))))
+    inner, outer = small.design.loaded(), large.design.loaded()
+    _check_same_rows(inner, outer)
+    fewer, more, added = random_parameters(inner), random_parameters(outer), large.rank - small.rank
+    shapes = {None if fit._theta_estimated else fit.theta for fit in (small, large)}
+    if (small.family, small.link) != (large.family, large.link) or len(shapes) > 1:
+        raise BetahatError("The fits differ in family, link or theta, so they are not nested. Compare their aic.")
+    if any(getattr(fit, "firth", False) or fit.covariance_kind != "classical" for fit in (small, large)):
+        raise BetahatError("A likelihood ratio needs plain likelihoods. Fit the glm without firth= and robust().")
+    _check_nested(small, large, inner, outer)
+    if fewer == more and not added:
+        raise BetahatError(_SAME_MODEL)
+    counts = [fit.nodes for fit in (small, large) if isinstance(fit, GlmerFit)]
+    nodes = 1 if 1 in counts else max(counts)
+    first, second = (
+        -2 * (fit.loglik_with(nodes) if isinstance(fit, GlmerFit) else fit.loglik) for fit in (small, large)
+    )
+    if fewer == more:
+        return Test.chi_square(deviance_rise(first, second, _QUADRATURE_ERROR), added)
+    return likelihood_ratio(first - second, fewer, more, added)
 
 
 def _linear(fit: Projected, design: Design) -> Array:

@@ -22,7 +22,7 @@ from betahat.saving.codecs import (
 )
 from betahat.saving.estimates import CHOLESKY, ESTIMATES, LEAST_SQUARES
 from betahat.saving.iv import IV_KEYS
-from betahat.saving.mixed import LMER_KEYS
+from betahat.saving.mixed import GLMER_KEYS, LMER_KEYS
 
 _EVERY_FIT: dict[str, Codec] = {
     "estimates": ESTIMATES,
@@ -105,6 +105,19 @@ _GLM = fit_layout(
     {"cholesky": "_factor", **private("outcome", "weight", "theta_estimated", "limits", "separation_note")},
 )
 
+_GLMER = fit_layout(
+    "GlmerFit",
+    {
+        **GLMER_KEYS,
+        "outcome": _OUTCOME,
+        "theta_estimated": FLAG,
+        "limits": Pairs(COUNT, NUMBER),
+        "separation_note": TEXT,
+    },
+    private("variances", "outcome", "theta_estimated", "limits", "separation_note"),
+    _posterior=None,
+)
+
 _RQ = fit_layout(
     "QuantileFit",
     {"cholesky": CHOLESKY, "coef": Numbers("columns"), "tau": NUMBER, "objective": NUMBER},
@@ -161,6 +174,7 @@ FIT = OneOf(
     lm=_LM,
     absorbed_lm=_ABSORBED_LM,
     gls=_GLS,
+    glmer=_GLMER,
     lmer=fit_layout("MixedFit", LMER_KEYS, {}),
     glm=_GLM,
     rq=_RQ,

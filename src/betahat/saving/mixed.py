@@ -112,3 +112,27 @@ LMER_KEYS: dict[str, Codec] = {
     "residual_vanishes": FLAG,
     **dict.fromkeys(("loglik", "scale", "least_squares_norm", "gain", "fixed_variance"), NUMBER),
 }
+
+
+class _ConditionalVariances:
+    """Read after `RANDOM_EFFECTS`: for each grouping, a covariance matrix at each level."""
+
+    _layout = Several(Numbers(), "groupings")
+
+    def write(self, value: Any) -> Any:
+        return self._layout.write(value)
+
+    def read(self, saved: Any, reading: Reading) -> Any:
+        variances, sizes = self._layout.read(saved, reading), reading.sizes
+        for t, own in enumerate(variances):
+            require(own.shape == (sizes[f"effects {t}"], sizes[f"effects {t}"], sizes[f"levels {t}"]), _MISMATCH)
+        return variances
+
+
+GLMER_KEYS: dict[str, Codec] = {
+    "random": RANDOM_EFFECTS,
+    "variances": _ConditionalVariances(),
+    "loglik": NUMBER,
+    "nodes": COUNT,
+    "iterations": COUNT,
+}
