@@ -59,6 +59,11 @@ def misses(limits, truth=0.0):
     return math.nan if math.isnan(lower) or math.isnan(upper) else not lower <= truth <= upper
 
 
+def known_limit(judge):
+    """The same judge with every row marked as a `LIMIT`."""
+    return lambda data: {LIMIT + label: outcome for label, outcome in judge(data).items()}
+
+
 def families():
     """The scenario files by name. Each has a `TITLE`, an `ORDER` on the page, `SCENARIOS`, and perhaps a `NOTE`."""
     paths = (path for path in (Path(__file__).parent / "scenarios").glob("*.py") if path.stem != "__init__")

@@ -4,7 +4,7 @@ import numpy as np
 
 import betahat as bh
 from calibration.designs import autoregressive, clustered, layout, panel, regression
-from calibration.harness import LIMIT, NOT_DEFAULT, Scenario
+from calibration.harness import NOT_DEFAULT, Scenario, known_limit
 
 TITLE, ORDER = "Robust covariances", 20
 NOTE = """
@@ -29,10 +29,6 @@ def judged(formula="y ~ x + z", joint=True, named=None, weights=None, **options)
         return rows
 
     return judge
-
-
-def known_limit(judge):
-    return lambda data: {LIMIT + label: outcome for label, outcome in judge(data).items()}
 
 
 def unequal_variances(rng, rows=40):

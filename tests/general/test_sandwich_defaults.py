@@ -229,3 +229,10 @@ def test_a_prediction_interval_pools_the_df_of_its_two_parts():
     df = (mean.se**2 + fit.sigma2) ** 2 / (mean.se**4 / mean.df + fit.sigma2**2 / 38)
     assert mean.df < df < 38
     close(found.upper - found.estimate, found.se * stats.t.ppf(0.975, df))
+
+
+def test_a_robust_regression_borrows_the_designs_leverages():
+    data = trial(60)
+    fit, line = bh.rlm("y ~ exp(z)", data, weights="w"), bh.lm("y ~ exp(z)", data, weights="w")
+    close(fit.robust().table().df, line.robust().table().df)
+    assert (fit.robust().se > fit.robust("HC0").se).all()

@@ -97,6 +97,8 @@ def robust_covariance(
     `design` is the fit's, if it has a formula, and `is_survey` says that its weights are sampling weights.
     """
     request, complete = request.checked(is_survey), partial(_with_design, scores, design)
+    if request.kind is None and request.cluster is None:
+        complete = partial(_with_design_leverage, complete)
     model, kind = complete(), request.kind
     if model.no_leverage and kind in ("HC2", "HC3", "HC4", "CR2", "CR3"):
         raise BetahatError(
@@ -125,6 +127,13 @@ def robust_covariance(
 def _with_design(scores: Callable[[], Scores], design: Design | None) -> Scores:
     model = scores()
     return with_absorbed(replace(model, design=model.design or design))
+
+
+def _with_design_leverage(scores: Callable[[], Scores]) -> Scores:
+    model = scores()
+    if not model.borrows_leverage:
+        return model
+    return replace(model, of_block=lambda block: (model.of_block(block)[0], block.weights), no_leverage="")
 
 
 def _nesting(scores: Scores, clustering: Clustering, cluster: Any, count: int) -> Nesting:

@@ -54,6 +54,8 @@ class Scores:
     """Why the model has no leverage, if so."""
     inverse_jacobian: Array | None = None
     """Where the bread is not root root': the inverse derivative of the scores, in the coordinates of `root`."""
+    borrows_leverage: bool = False
+    """Whether a model without leverage has residuals that shrink as least squares' do, so that HC3 is its default."""
     design: Design | None = None
     """The model's design, where it has a formula. `robust()` fills it in."""
     absorbed: int = 0

@@ -84,7 +84,17 @@ class RobustFit(FormulaFit):
             Covariance(self.scale or self.estimates.covariance.scale, self.df_resid),
             "a robust fit does not have",
         )
-        return Scores(self.design, of_block, factor.root, classical, self.nobs, factor.growth, no_leverage, inverse)
+        return Scores(
+            self.design,
+            of_block,
+            factor.root,
+            classical,
+            self.nobs,
+            factor.growth,
+            no_leverage,
+            inverse,
+            borrows_leverage=True,
+        )
 
     def resampler(self) -> Resampler:
         from betahat.resampling.draws import RefitResampler
