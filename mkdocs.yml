@@ -18,6 +18,7 @@ nav:
       - choosing-and-checking.md
       - many-fits.md
   - Other estimators:
+      - instruments.md
       - glm.md
       - m-and-z-estimation.md
   - Simulation: simulation.md

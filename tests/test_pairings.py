@@ -13,11 +13,13 @@ import betahat as bh
 
 FRAME = mixed_frame(np.random.default_rng(3), 160).assign(g=np.arange(160) // 8, f=1 + np.arange(160) % 3)
 FRAME["count"] = np.random.default_rng(4).poisson(np.exp(0.3 * FRAME.x))
+FRAME["near"], FRAME["nearer"] = FRAME.x + FRAME.z, 3 * FRAME.x + FRAME.u
 X = np.column_stack([np.ones(160), FRAME.x])
 
 MODELS = {
     "lm": (bh.lm, "y ~ x + a", {}),
     "gls": (bh.gls, "y ~ x + a", {"cov": bh.Exchangeable("g", 0.3)}),
+    "iv": (bh.iv, "y ~ a | x ~ near + nearer", {}),
     "glm": (bh.glm, "count ~ x + a", {"family": "poisson"}),
     "rq": (bh.rq, "y ~ x + a", {}),
     "rlm": (bh.rlm, "y ~ x + a", {}),

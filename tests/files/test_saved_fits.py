@@ -29,6 +29,7 @@ MODELS = {
     "gls-exchangeable": lambda d: bh.gls("y ~ x", d, cov=bh.Exchangeable("firm")),
     "gls-groups": lambda d: bh.gls("y ~ x + g", d, cov=bh.GroupVariances("g")),
     "gls-power": lambda d: bh.gls("y ~ x + g", d, cov=bh.PowerVariance("w")),
+    "iv": lambda d: bh.iv("y ~ g | x ~ z + count", d, method="liml", weights="w"),
     "ridge": lambda d: bh.ridge("y ~ x + g", d),
     "glm": lambda d: bh.glm("flag ~ x + g", d, family="binomial"),
     "glm-firth": lambda d: bh.glm("cbind(count, 9 - count) ~ x", d, family="binomial", firth=True),

@@ -21,6 +21,7 @@ _LABELS = {
     "r2": "R²",
     "adj_r2": "Adjusted R²",
     "within_r2": "Within R²",
+    "first_stage_f": "First-stage F",
     "loglik": "Log-likelihood",
     "r2_marginal": "Marginal R²",
     "r2_conditional": "Conditional R²",

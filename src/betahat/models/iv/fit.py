@@ -251,8 +251,8 @@ class IvFit(FormulaFit):
             pieces = self.anderson_rubin_set(level)
             notes.append(
                 f"{own.names[0]} is weakly instrumented (first-stage F = {number(own.weak[0].statistic)}, below "
-                f"{self._strong_f:g}), so its p-value and limits are the Anderson-Rubin test's. Its standard error, "
-                "and the other coefficients' tests, may mislead."
+                f"{self._strong_f:g}), so its p-value and limits are the Anderson-Rubin test's. Its standard error "
+                "may mislead, and with it test(), estimate() and the other coefficients' tests."
             )
             if len(pieces) > 1:
                 shown = " and ".join(f"[{number(lower)}, {number(upper)}]" for lower, upper in pieces)
