@@ -178,7 +178,7 @@ def test_a_fault_in_a_late_batch_leaves_the_old_output(run, tmp_path, penguins, 
     assert (tmp_path / "out.csv").read_text() == "old" and len(list(tmp_path.iterdir())) == 4
 
 
-@pytest.mark.parametrize("command", ["fit", "predict", "select", "simulate"])
+@pytest.mark.parametrize("command", ["fit", "predict", "select", "simulate", "report"])
 def test_help_has_examples(command, run):
     assert f"examples:\n  betahat {command} " in run(command, "--help")
 
@@ -208,6 +208,6 @@ def test_names_stay_text_in_the_page_and_in_predictions(options, run, rng, tmp_p
     assert "b" not in page.tags and "Not shown" not in page.text
     assert all(text in page.text for text in ("<b>", "a_b%", "=1+1", "ANOVA"))
     assert options or "breusch_pagan" in page.text
-    assert len(page.links) == 2 and all(link.startswith("data:image/png") for link in page.links)
+    assert [link[:14] for link in page.links if not link.startswith("#")] == ["data:image/png"] * 3
     kept = pd.read_csv(io.StringIO(run("predict", "fit", "odd.csv", "--keep", "=1+1")))
     assert set(kept["'=1+1"]) == {"'=1+1", "<b>", r"$\x$"}

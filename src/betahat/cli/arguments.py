@@ -15,9 +15,13 @@ _EXAMPLES = {
   betahat fit "wage ~ age | state | school ~ distance" survey.dta --cluster state
   betahat fit "log(q) ~ log(k) + log(l)" firms.dta --cluster state --test "log(k) + log(l) = 1"
   betahat fit "sold ~ price" "sales/*.parquet" --family binomial --save model.json
+  betahat fit "low ~ age + race" births.csv --family binomial --ratio --effects --html births.html
   cat data.csv | betahat fit "y ~ x" - --json""",
     "predict": """
   betahat predict model.json new.csv --interval prediction --keep id --output predictions.csv""",
+    "report": """
+  betahat report simple.json full.json --stars --drop Intercept --output table.docx
+  betahat report logit.json --ratio --show interval --keep "age*" --label age=Age""",
     "select": """
   betahat select "y ~ ." data.csv
   betahat select "y ~ (a + b + x)^2" data.csv --method stepwise --criterion aic --keep x""",
@@ -54,7 +58,9 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"betahat: {message}. See '{self.prog} --help'.\n")
 
 
-def _command(commands: Any, name: str, summary: str, first: str = "", meaning: str = "") -> Any:
+def _command(
+    commands: Any, name: str, summary: str, first: str = "", meaning: str = "", reads_data: bool = True
+) -> Any:
     parser = commands.add_parser(
         name,
         help=summary,
@@ -62,6 +68,8 @@ def _command(commands: Any, name: str, summary: str, first: str = "", meaning: s
         epilog=f"examples:{_EXAMPLES[name]}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    if not reads_data:
+        return parser
     if first:
         parser.add_argument(first, metavar=first.upper(), help=meaning)
     parser.add_argument(
@@ -149,10 +157,21 @@ def _add_fit(commands: Any) -> Any:
         default=[],
         help='marginal means and their pairs: "a", "a, b", or "a | b" within b',
     )
+    add("--letters", action="store_true", help="with --means: letters that show which means differ")
+    add("--contrast", choices=["poly", "consecutive", "interaction"], help="with --means: these in place of the pairs")
+    add(
+        "--effects",
+        metavar="VARIABLES",
+        nargs="?",
+        const="",
+        help='average marginal effects: of all, of "x, z", or "x | g" within g',
+    )
+    add("--scale", choices=["link", "response"], help="of --means and --effects; response undoes a link and log(y)")
+    add("--ratio", action="store_true", help="odds, rate or geometric-mean ratios")
     add("--level", type=float, default=0.95, help="of the intervals (0.95)")
     add("--json", action="store_true", help="print one JSON object")
     add("--html", metavar="PATH", help="write a page with the summary, ANOVA, diagnostics and plots")
-    add("--save", metavar="PATH", help="write the fit, for betahat predict")
+    add("--save", metavar="PATH", help="write the fit, for betahat predict and betahat report")
     return parser
 
 
@@ -167,7 +186,11 @@ def _add_predict(commands: Any) -> Any:
     add = parser.add_argument
     add("--interval", choices=["confidence", "prediction"])
     add("--level", type=float, default=0.95)
-    add("--scale", choices=["link", "response"], help="response undoes a link, or a transform such as log(y)")
+    add(
+        "--scale",
+        choices=["link", "response", "mean"],
+        help="response undoes a link and a transform such as log(y); mean gives the mean of y",
+    )
     add("--weights", metavar="COLUMN", help="the new rows' weights, for a prediction interval")
     add("--keep", metavar="COLUMN", action="append", default=[], help="copy this column to the output; may be repeated")
     add("--output", "--out", "-o", metavar="PATH", help="write to this file, not to standard output")
@@ -226,11 +249,39 @@ def _add_simulate(commands: Any) -> Any:
     return parser
 
 
+def _add_report(commands: Any) -> None:
+    add = _command(
+        commands, "report", "Set saved fits side by side, in a table for a journal.", reads_data=False
+    ).add_argument
+    add("models", metavar="MODEL", nargs="+", help="a file from --save")
+    add("--heading", metavar="TEXT", action="append", help="once for each model; by default the files' names")
+    add("--keep", metavar="NAME", action="append", help="a term, coefficient or glob to show; may be repeated")
+    add("--drop", metavar="NAME", action="append", help="one to leave out; may be repeated")
+    add("--label", metavar="OLD=NEW", action="append", default=[], help="a new name for a row; may be repeated")
+    add("--stars", action="store_true", help="mark p-values below 0.05, 0.01 and 0.001")
+    add("--digits", metavar="N", type=int, default=3, help="the number of decimals (3)")
+    add("--stats", metavar="NAMES", help="the figures of the whole fit, such as r2,aic; by default all")
+    add("--show", choices=["se", "interval"], default="se", help="what stands under each estimate")
+    add("--ratio", action="store_true", help="odds, rate or geometric-mean ratios")
+    add("--level", type=float, default=0.95, help="of the intervals (0.95)")
+    add("--title", metavar="TEXT", default="")
+    add(
+        "--output",
+        "--out",
+        "-o",
+        metavar="PATH",
+        action="append",
+        default=[],
+        help="a .docx, .xlsx, .tex, .html, .md or .csv file; may be repeated",
+    )
+
+
 def _add_inspect(commands: Any) -> Any:
     return _command(commands, "inspect", "Show how a file is read: its layout, and each column's kind and values.")
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """The parser of the whole command line."""
     epilog = "examples:" + "".join("\n" + examples.splitlines()[1] for examples in _EXAMPLES.values())
     description = "Linear models: estimation, inference and simulation."
     parser = _Parser(
@@ -240,4 +291,5 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for add in (_add_fit, _add_predict, _add_select, _add_simulate, _add_inspect):
         _add_file_options(add(commands))
+    _add_report(commands)
     return parser

@@ -6,11 +6,14 @@ import os
 import shutil
 import sys
 from argparse import Namespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import betahat as bh
+from betahat.cli.advice import for_the_command
 from betahat.cli.arguments import FILE_OPTIONS
-from betahat.cli.output import as_json, records, table_summary, write_rows
+from betahat.cli.output import as_json, records, write_rows
+from betahat.cli.report import report as report
+from betahat.cli.results import Results, asked_for, summaries, words
 from betahat.data.files.reading import Files
 from betahat.data.writing import atomic_write, check_output, temporary_path
 from betahat.errors import BetahatError
@@ -27,17 +30,8 @@ _MODEL_OPTIONS = {
 _IMPLIED_MODELS = {"family": "glm", "tau": "rq", "loss": "rlm", "method": "rlm"}
 
 
-class _Result(NamedTuple):
-    title: str
-    table: Any
-
-
 def _chosen(options: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names}
-
-
-def _words(text: str) -> list[str]:
-    return [word.strip() for word in text.replace("*", ",").split(",") if word.strip()]
 
 
 def _standard_input(options: Namespace) -> str:
@@ -94,25 +88,8 @@ def _with_covariance(model: Any, options: Namespace) -> Any:
     if options.robust is None and clusters is None and all(value is None for value in others.values()):
         return model
     if clusters and len(clusters) == 1 and "," in clusters[0] and not model.design.source.holds(clusters[0]):
-        clusters = _words(clusters[0])
+        clusters = words(clusters[0])
     return model.robust(options.robust or None, clusters, **others)
-
-
-def _results(model: Any, options: Namespace) -> dict[str, _Result]:
-    """The tables asked for, by their keys in the JSON object."""
-    results = {}
-    if model.design.plan.formula.instruments is not None:
-        results["diagnostics"] = _Result("Tests of the instruments", model.diagnose())
-    if options.estimate:
-        results["estimates"] = _Result("Estimates", model.estimate(options.estimate, options.level))
-    if options.anova:
-        results["anova"] = _Result(f"ANOVA, type {options.anova}", model.anova(options.anova))
-    for number, text in enumerate(options.means, 1):
-        factors, _, by = text.partition("|")
-        means, suffix = model.means(_words(factors), _words(by)), f"_{number}" if number > 1 else ""
-        results[f"means{suffix}"] = _Result(f"Marginal means: {text}", means.table(options.level))
-        results[f"pairs{suffix}"] = _Result("Differences, with Tukey's adjustment", means.pairs(level=options.level))
-    return results
 
 
 def _description(model: Any, level: float = 0.95) -> dict[str, Any]:
@@ -129,35 +106,36 @@ def _description(model: Any, level: float = 0.95) -> dict[str, Any]:
     }
 
 
-def _write_files(model: Any, parts: list[Summary], options: Namespace) -> None:
+def _write_files(model: Any, parts: list[Summary], results: Results, options: Namespace) -> None:
     if options.html:
         from betahat.cli.page import page
 
         # The page takes its place last, so that a fit which cannot be saved leaves neither file.
         file = options.cleanup.enter_context(atomic_write(options.html))
-        file.write(page(model, parts, with_anova=not options.anova).encode())
+        file.write(page(model, parts, results, options).encode())
     if options.save:
         model.save(options.save)
     options.cleanup.close()
 
 
 def fit(options: Namespace) -> None:
+    """Fit a model, and print it with the further results asked for."""
     name, settings = _model_and_options(options)
     data = _data(options, options.html, options.save)
     model = _with_covariance(getattr(bh, name)(options.formula, data, **settings), options)
     tests = {text: model.test(text) for text in options.test}
-    results = _results(model, options)
+    results = asked_for(model, options)
     parts = [
-        model.summary(options.level),
-        *(table_summary(title, table, options.level) for title, table in results.values()),
+        for_the_command(model.summary(options.level)),
+        *summaries(results, options),
         *(Summary(f"Test of {text}", [repr(test)]) for text, test in tests.items()),
     ]
     found = _description(model, options.level) if options.json else {}
-    _write_files(model, parts, options)
+    _write_files(model, parts, results, options)
     if not options.json:
         print(*parts, sep="\n\n")
         return
-    found |= {key: records(result.table.reset_index(allow_duplicates=True)) for key, result in results.items()}
+    found |= {key: records(table.reset_index(allow_duplicates=True)) for key, table in results.tables.items()}
     if tests:
         found["tests"] = [
             {"hypothesis": text, "statistic": test.statistic, "df": test.df, "p_value": test.p_value}
@@ -167,6 +145,7 @@ def fit(options: Namespace) -> None:
 
 
 def predict(options: Namespace) -> None:
+    """Write a saved fit's prediction for each row of the files."""
     model, data = bh.load(options.model), _data(options, options.output, also_read=(options.model,))
     batches = model.predict_in_batches(data, **_chosen(options, "interval", "level", "weights", "scale", "keep"))
     if options.output is None:
@@ -177,6 +156,7 @@ def predict(options: Namespace) -> None:
 
 
 def select(options: Namespace) -> None:
+    """Search the formula's terms, and print the search and the chosen fit."""
     settings = _chosen(options, "method", "criterion", "keep", "alpha", "weights")
     selection = bh.select(options.formula, _data(options, options.save), **settings)
     best = selection.best
@@ -185,10 +165,11 @@ def select(options: Namespace) -> None:
     if options.json:
         print(as_json({**_description(best), "terms": best.terms, "search": records(selection.table().reset_index())}))
     else:
-        print(selection, best, sep="\n\n")
+        print(selection, for_the_command(best), sep="\n\n")
 
 
 def simulate(options: Namespace) -> None:
+    """Run a Monte Carlo study on the design in the files."""
     kind, _, value = options.errors.partition(":")
     try:
         errors = (kind, float(value)) if value else kind
@@ -199,11 +180,12 @@ def simulate(options: Namespace) -> None:
         _data(options),
         coef=[number for part in options.coef for number in part],
         errors=errors,
-        estimators=options.estimators and _words(options.estimators),
+        estimators=options.estimators and words(options.estimators),
         **_chosen(options, "sigma", "family", "link", "reps", "seed"),
     )
     print(as_json({"reps": study.reps, "seed": study.seed, "table": records(study.table())}) if options.json else study)
 
 
 def inspect(options: Namespace) -> None:
+    """Print how the files are read."""
     print(_data(options).describe())

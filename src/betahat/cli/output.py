@@ -1,4 +1,4 @@
-"""The command's results as text, JSON and CSV."""
+"""The command's results as JSON and CSV."""
 
 from __future__ import annotations
 
@@ -12,21 +12,11 @@ import numpy as np
 
 from betahat.data.columns import Categories, Column, level_label
 from betahat.errors import BetahatError
-from betahat.present.summary import Summary, estimate_grid, number_grid
 from betahat.present.text import inert
 
 
-def table_summary(title: str, table: Any, level: float = 0.95) -> Summary:
-    labels = [", ".join(map(level_label, key if isinstance(key, tuple) else (key,))) for key in table.index]
-    corner = ", ".join(str(name or "") for name in table.index.names)
-    if "estimable" in table:
-        grid = estimate_grid(corner, labels, {name: column.to_numpy() for name, column in table.items()}, level)
-    else:
-        grid = number_grid(corner, labels, {name: column.tolist() for name, column in table.items()})
-    return Summary(title, [table.attrs["note"]] if "note" in table.attrs else [], grid)
-
-
 def records(columns: Any, labels: Mapping[str, Sequence[str]] | None = None) -> list[dict[str, Any]]:
+    """A table as a list of rows, each of which starts with its `labels`."""
     lists = {**(labels or {}), **{name: column.tolist() for name, column in columns.items()}}
     return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
 

@@ -19,6 +19,7 @@ from betahat.linalg.rows import Block
 
 _MOST_RESIDUALS = 2000  # more are replaced by two points for each narrow bin of them
 _BINS_PER_SD = 32
+_SAVED_POINTS = 20
 _BLOCK_VALUES = 2**18
 
 
@@ -71,9 +72,7 @@ class Smeared(Scale):
 
 def smeared(scale: Scale, design: Design, residuals: Callable[[Block], Array], of_new_row: bool) -> Smeared:
     """`scale`, averaged over the fit's residuals. Each counts as much as its row's weight."""
-    if "errors" not in design.remembered:
-        design.remembered["errors"] = _error_distribution(design, residuals)
-    errors, shares = design.remembered["errors"]
+    errors, shares = error_distribution(design, residuals)
     note = scale.note.partition(", which gives")[0] + ", by Duan's smearing"
     return Smeared(
         f"the mean of {scale.quantity}",
@@ -86,7 +85,33 @@ def smeared(scale: Scale, design: Design, residuals: Callable[[Block], Array], o
     )
 
 
-def _error_distribution(design: Design, residuals: Callable[[Block], Array]) -> tuple[Array, Array]:
+def error_distribution(design: Design, residuals: Callable[[Block], Array]) -> Array:
+    """Points that stand for the residuals, and their probabilities, as two rows. The design remembers them."""
+    if design.remembered.get("errors") is None:
+        design.remembered["errors"] = np.array(_points(design, residuals))
+    return np.asarray(design.remembered["errors"])
+
+
+def condensed(distribution: Array) -> Array:
+    """The Gaussian quadrature rule of a distribution: a few points with its first moments, for a saved fit.
+
+    The Lanczos process gives the Jacobi matrix, whose eigenvalues are the points (Golub and Welsch, 1969).
+    """
+    errors, shares = distribution
+    basis = np.sqrt(shares)[None]
+    while len(basis) < _SAVED_POINTS:
+        following = errors * basis[-1]
+        size = np.linalg.norm(following)
+        for _ in range(2):
+            following -= basis @ following @ basis
+        if (left := np.linalg.norm(following)) <= 1e-10 * size:  # the errors have no more distinct values
+            break
+        basis = np.vstack([basis, following / left])
+    points, vectors = np.linalg.eigh((basis * errors) @ basis.T)
+    return np.array([points, np.square(vectors[0])])
+
+
+def _points(design: Design, residuals: Callable[[Block], Array]) -> tuple[Array, Array]:
     """Points and their probabilities: the residuals, or for many a Gaussian quadrature rule in each bin of them."""
     if design.count <= _MOST_RESIDUALS:
         errors, weights = design.collect(

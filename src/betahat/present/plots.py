@@ -13,7 +13,7 @@ from betahat.present.canvas import COLOURS, GUIDE, MOST_PANELS, category_ticks, 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_LONGEST_MODEL = 60  # characters in a model's label
+_LONGEST_MODEL = 50  # characters in a model's label
 
 
 def finite_estimates(table: Any) -> tuple[Array, ...]:
@@ -118,6 +118,8 @@ def selection_path(scores: Any, actions: Any, models: Any, chosen: int, ax: Any)
     place = scores.index.get_loc(chosen)
     axes.plot(values[place], place, "o", markersize=11, fillstyle="none", color=COLOURS[1])
     names = _model_names([model or "1" for model in models]) if actions is None else list(actions)
+    if actions is not None:
+        names[0] += f": {models.iloc[0] or 1}"
     axes.set_yticks(rows, [text(name, _LONGEST_MODEL) for name in names], fontsize=8)
     axes.get_yticklabels()[place].set(color=COLOURS[1], fontweight="bold")
     axes.set_ylim(len(rows) - 0.4, -0.6)

@@ -46,7 +46,7 @@ class Summary:
         def paragraph(lines: Sequence[str]) -> str:
             return f'<p style="white-space:pre-wrap">{"<br>".join(map(escaped, lines))}</p>' if lines else ""
 
-        title = f"<p><strong>{escaped(self.title)}</strong></p>"
+        title = f"<p><strong>{escaped(self.title)}</strong></p>" if self.title else ""
         table = "".join(grid.html() for grid in (self.grid, *self.further) if grid)
         # The classes keep a notebook from reading dollar signs in names as mathematics.
         return (

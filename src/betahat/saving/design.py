@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from betahat.arrays import Array
 from betahat.design.absorbed import AbsorbedDesign
 from betahat.design.centring import Centring
 from betahat.design.design import Design
@@ -66,6 +67,7 @@ _KEYS: dict[str, Codec] = {
             **dict.fromkeys(("weight", "target_total", "target_square"), NUMBER),
         },
     ),
+    "errors": Optional(Numbers()),
     "margins": Optional(
         Struct(
             Margins,
@@ -79,8 +81,11 @@ _KEYS: dict[str, Codec] = {
 }
 
 
-def write_design(design: Design, with_margins: bool) -> dict[str, Any]:
-    """The design's record. The margins, which marginal means need, take a pass over the rows."""
+def write_design(design: Design, with_margins: bool, errors: Array | None = None) -> dict[str, Any]:
+    """The design's record. The margins, which marginal means need, take a pass over the rows.
+
+    `errors` are the points and probabilities that smearing averages over.
+    """
     reader, (formula, dot, categorical, response) = design.schema.reader, design.plan.recipe
     values = {
         "formula": formula.text,
@@ -99,6 +104,7 @@ def write_design(design: Design, with_margins: bool) -> dict[str, Any]:
         "required": reader.required,
         "counts": design.counts,
         "moments": design.raw_moments,
+        "errors": errors,
         "margins": margins_of(design) if with_margins else None,
     }
     record = {key: codec.write(values[key]) for key, codec in _KEYS.items()}
@@ -124,7 +130,9 @@ def read_design(record: Any, reading: Reading) -> Design:
         require(list(cells.shape) == [schema.layout.sizes[f] for f in cross], "its cells do not match its levels")
     design = Design(schema, None, saved["counts"], saved["moments"], None, Parts(plan, state, saved["effect_levels"]))
     design.remembered["margins"] = margins
-    if not plan.absorbed:
-        return design
-    moments = _KEYS["moments"].read(record["absorbed"]["moments"], reading)
-    return read_absorbed(record["absorbed"], reading, design, moments)
+    if plan.absorbed:
+        moments = _KEYS["moments"].read(record["absorbed"]["moments"], reading)
+        design = read_absorbed(record["absorbed"], reading, design, moments)
+    errors = design.remembered["errors"] = saved["errors"]
+    require(errors is None or (errors.ndim == 2 == len(errors) and errors.size), "its errors have no distribution")
+    return design

@@ -8,8 +8,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from betahat.arrays import Array
 from betahat.data.writing import atomic_write
 from betahat.errors import DataError
+from betahat.inference.smearing import condensed, error_distribution
 from betahat.saving.codecs import Reading, require
 from betahat.saving.design import read_design, write_design
 from betahat.saving.fits import FIT
@@ -25,10 +27,21 @@ def digest(design: Any, fit: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def _errors(fit: Any) -> Array | None:
+    """After a transformed response, what stands for the residuals in `predict(scale="mean")`."""
+    scales, design = fit.scales(), fit.design
+    if not design.has_rows:
+        saved: Array | None = design.remembered.get("errors")
+        return saved
+    if scales is None or not (scales.is_transformed and scales.has_additive_errors):
+        return None
+    return condensed(error_distribution(design, fit.block_residuals))
+
+
 def write_fit(fit: Any, path: Any) -> None:
     """Write the file whole or not at all, and never over the fit's own data."""
     record = FIT.write(fit)
-    design = write_design(fit.design, with_margins=hasattr(fit, "margins"))
+    design = write_design(fit.design, hasattr(fit, "margins"), _errors(fit))
     saved = {"format": FORMAT, "version": VERSION, "sha256": digest(design, record), "design": design, "fit": record}
     text = json.dumps(saved, allow_nan=False, separators=(",", ":"))
     with atomic_write(path, fit.design.source.paths if fit.design.has_rows else ()) as file:

@@ -33,7 +33,7 @@ class Diagnostics(ABC):
 
     if TYPE_CHECKING:
 
-        def scales(self) -> Scales | None: ...
+        def scales(self) -> Scales: ...
 
     @abstractmethod
     def deletion(self) -> Deletion:
@@ -81,7 +81,7 @@ class Diagnostics(ABC):
 
         coef, deletion = self.estimates.working.coef, self.deletion()
         fitted = self.design.collect(lambda block: block.with_offset(block.x.times(coef)))
-        scale = scales.linear.quantity if (scales := self.scales()) is not None and scales.family else ""
+        scale = scales.linear.quantity if (scales := self.scales()).family else ""
         return residual_panels(fitted, deletion.residuals(), self.influence(), deletion.root.shape[1], ax, scale)
 
     def plot_added_variable(self, column: str | None = None, ax: Any = None) -> Figure:
