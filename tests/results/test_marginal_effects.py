@@ -152,6 +152,23 @@ def test_absorbed_effects_give_those_of_dummy_columns(data):
         absorbed.marginal_effects("unit")
 
 
+def test_a_mixed_model_has_its_levels_effects_on_a_curved_scale(data):
+    frame = data.assign(unit=np.arange(len(data)) % 23)
+    frame["y"] *= np.exp((frame.unit % 3) * (frame.d + frame.z) / 5)
+    fit = bh.lmer("log(y) ~ z + d + g + (z + d || unit)", frame)
+    assert_allclose(fit.marginal_effects().sort_index().astype(float), fit.table().iloc[1:].sort_index().astype(float))
+    effects = fit.marginal_effects(scale="response")
+    assert_allclose(
+        effects[SHOWN], [by_definition(fit, frame, label, "response") for label in effects.index], rtol=1e-5
+    )
+    assert {"SD of z (unit)", "Levels of unit", "Residual SD"} < {row[0] for row in bh.report(fit).rows}
+
+
+def test_instruments_give_the_effects_of_their_coefficients(data):
+    fit = bh.iv("y ~ g | z + I(z^2) ~ log(z) + x + d", data)
+    assert_allclose(fit.marginal_effects("z")[SHOWN], fit.estimate(f"z + {2 * data.z.mean()} * I(z^2)")[SHOWN])
+
+
 def test_a_curve_has_the_effects_of_the_same_glm(data):
     curve = bh.nls(
         'y ~ exp(a + b * z + c * d + e * (g == "b") + h * (g == "c"))', data, start=dict.fromkeys("abceh", 0)

@@ -23,6 +23,8 @@ from betahat.linalg.least_squares import length
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
 from betahat.linalg.triangular import cholesky_skipping, solve_upper_transposed
+from betahat.present.caption import Caption
+from betahat.present.frame import ResultTable
 from betahat.present.summary import Summary, number_grid
 
 Result = Test | tuple[float, float, float] | str
@@ -44,10 +46,11 @@ ADVICE = {
 }
 
 
-class Diagnosis(pd.DataFrame):
+class Diagnosis(ResultTable):
     """A table of tests that prints with what each failed one means. `attrs["reasons"]` says why a row is NaN."""
 
-    def summary(self) -> Summary:
+    def summary(self, rows: int | None = None) -> Summary:
+        """What `print` shows: the tests, and the advice for those that reject."""
         failed = [f"{name}: {ADVICE[str(name)]}" for name in self.index[self["p_value"] < 0.05]]
         reasons: dict[str, list[str]] = {}
         for name, reason in self.attrs.get("reasons", {}).items():
@@ -56,17 +59,11 @@ class Diagnosis(pd.DataFrame):
         skipped = [f"Not applicable ({', '.join(names)}): {reason}." for reason, names in reasons.items()]
         grid = number_grid("test", list(self.index), {str(name): column.tolist() for name, column in self.items()})
         return Summary(
-            "Checks of the model's assumptions",
+            self.caption.title,
             grid=grid,
             statistics=failed or passed,
             notes=[*self.attrs.get("notes", ()), *skipped],
         )
-
-    def __repr__(self) -> str:
-        return repr(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
 
 
 def diagnose(solved: LeastSquares, design: Design, whitened: Callable[[Array], Array]) -> Diagnosis:
@@ -83,6 +80,7 @@ def diagnose(solved: LeastSquares, design: Design, whitened: Callable[[Array], A
     diagnosis = Diagnosis(rows, pd.Index(list(results), name="test"), ["statistic", "df", "p_value"], dtype=float)
     diagnosis.attrs["reasons"] = {name: result for name, result in results.items() if isinstance(result, str)}
     diagnosis.attrs["notes"] = notes
+    diagnosis.caption = Caption("Checks of the model's assumptions", notes=notes, reasons=diagnosis.attrs["reasons"])
     return diagnosis
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from betahat.arrays import Array, label_index, row_norms, table
+from betahat.arrays import Array, label_index, row_norms
 from betahat.design.schema import Schema
 from betahat.diagnostics.centred_coding import centred_coding
 from betahat.inference.covariance import Covariance, unit_rows
@@ -16,6 +16,7 @@ from betahat.inference.terms import vanishing
 from betahat.linalg.bordered import to_dense
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.triangular import orthonormal_basis
+from betahat.present.table import result_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -79,9 +80,13 @@ def inflation(schema: Schema, factor: Cholesky) -> pd.DataFrame:
             factors.append(np.exp(-2 * np.log(sines).sum()) if len(sines) == own.shape[1] > 0 else np.inf)
             dfs.append(len(span) if turn else own.shape[1])
     gvif, df = np.array(factors), np.array(dfs, np.int64)
-    return table(
+    index = label_index(tuple(layout.plan.labels), "term")
+    return result_table(
         {"gvif": gvif, "df": df, "se_factor": gvif ** (0.5 / np.maximum(df, 1))},
-        label_index(tuple(layout.plan.labels), "term"),
+        index,
+        "Variance inflation factors",
+        notes=["se_factor is how many times larger the other terms make a term's standard errors."],
+        reasons=dict.fromkeys(index[np.isinf(gvif)], "confounded with other terms"),
     )
 
 
@@ -97,4 +102,7 @@ def condition_indices(schema: Schema, factor: Cholesky) -> pd.DataFrame:
     shares = np.square(axes / np.where(exact, 1, singular)[:, None]) * (exact[:, None] != estimable)
     with np.errstate(all="ignore"):
         values = np.column_stack([singular.max(initial=0) / singular, shares / shares.sum(axis=0)])
-    return pd.DataFrame(values, pd.RangeIndex(1, len(axes) + 1, name="dimension"), ["condition_index", *schema.names])
+    frame = pd.DataFrame(values, pd.RangeIndex(1, len(axes) + 1, name="dimension"), ["condition_index", *schema.names])
+    return result_table(
+        frame, None, "Condition indices, with the share of each coefficient's variance in each dimension"
+    )

@@ -57,6 +57,16 @@ def effects_title(what: str, scales: Scales | None) -> str:
     return what if scales is None else f"{what}, on the scale of {scales.linear.quantity}"
 
 
+def profile_table(lower: Array, upper: Array, index: Any, level: float, scales: Scales | None) -> pd.DataFrame:
+    """The table of the coefficients' profile intervals."""
+    reasons = dict.fromkeys(index[np.isinf(lower) | np.isinf(upper)], "the data set no limit on one side or both")
+    reasons |= dict.fromkeys(
+        index[np.isnan(lower) | np.isnan(upper)], "not estimable, or its profile could not be followed"
+    )
+    title = effects_title(f"{level * 100:g}% profile intervals of the coefficients", scales)
+    return result_table({"lower": lower, "upper": upper}, index, title, reasons=reasons)
+
+
 def function_table(
     estimates: Estimates,
     statements: Statements,

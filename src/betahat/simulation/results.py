@@ -11,6 +11,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.errors import BetahatError, check_choice, suggestion, warn
 from betahat.present.summary import Summarised, Summary, number_grid
+from betahat.present.table import result_table
 from betahat.simulation.tally import Tally, mean_with_error
 
 if TYPE_CHECKING:
@@ -96,7 +97,11 @@ class Study(Summarised):
         columns["parameter"] = [name for arm in self._arms for name in arm.parameters]
         parts = [arm.tally.columns(arm.truth) for arm in self._arms]
         columns |= {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        return pd.DataFrame(columns, copy=False)
+        notes = ["A column that ends in _mcse is a Monte Carlo standard error. A blank does not apply to its row."]
+        return self._table(pd.DataFrame(columns, copy=False), self._title, notes)
+
+    def _table(self, frame: pd.DataFrame, title: str, notes: Sequence[str] = ()) -> pd.DataFrame:
+        return result_table(frame, None, title, facts=[f"{self.reps:,} replications, seed {self.seed}"], notes=notes)
 
     def _by_replication(self, field: str) -> pd.DataFrame:
         import pandas as pd
@@ -123,7 +128,8 @@ class Study(Summarised):
 
         rows = [(arm, *counted) for arm in self._arms for counted in arm.tally.reasons.most_common()]
         arms, reasons, counts = zip(*rows, strict=True) if rows else ((), (), ())
-        return pd.DataFrame(self._labels(arms) | {"reason": reasons, "count": counts})
+        frame = pd.DataFrame(self._labels(arms) | {"reason": reasons, "count": counts})
+        return self._table(frame, "Failed replications")
 
     def losses(self, over: tuple[float, float] | None = None) -> pd.DataFrame:
         """The mean `distance` ‖θ̂ - θ₀‖; for estimated functions, the mean integrated squared error `ise` on a range."""
@@ -131,7 +137,8 @@ class Study(Summarised):
 
         if over is not None and not (np.shape(over) == (2,) and -np.inf < over[0] < over[1] < np.inf):
             raise BetahatError(f"over={over!r} must be a finite range (a, b) with a < b.")
-        return pd.DataFrame(self._labels(self._arms)).join(pd.DataFrame([arm.losses(over) for arm in self._arms]))
+        frame = pd.DataFrame(self._labels(self._arms)).join(pd.DataFrame([arm.losses(over) for arm in self._arms]))
+        return self._table(frame, "Mean losses")
 
     def plot(self, kind: str | None = None, parameter: str | None = None, ax: Any = None) -> Figure:
         """Sampling distributions of the "estimate", "t" or "F" statistic over their theoretical densities.

@@ -165,7 +165,7 @@ def average_effects(
             return 0.0 if further is None else further(block, variable, level)
 
         def differences(levels: Sequence[Any]) -> list[Array]:
-            settings = ((dependence.at(level, block.extra, block.codes, block.size), change(level)) for level in levels)
+            settings = ((dependence.at(level, block.extra, block.codes), change(level)) for level in levels)
             return list(rows.differences(dependence.observed(block.extra, block.codes), settings))
 
         if variable.factors:

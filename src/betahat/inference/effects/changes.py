@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, as_numbers, level_label
+from betahat.data.columns import Categories, Column, as_numbers, level_label
 from betahat.design.contrasts import Entries
 from betahat.design.schema import Schema
 from betahat.formula.evaluate import Evaluator, State
@@ -42,6 +42,13 @@ class Differentiator(Evaluator):
 def slope_of(value: Any) -> Any:
     """The derivative that a `Differentiator`'s result carries."""
     return value.slopes.get(0, 0.0) if isinstance(value, Dual) else 0.0
+
+
+def constant_column(like: Column, level: Any) -> Column:
+    """A column of this kind and length that has one value in all rows."""
+    if isinstance(like, Categories):
+        return Categories(np.zeros(len(like), np.intp), [bool(level) if like.is_boolean else level])
+    return np.full(len(like), float(level))
 
 
 class Monomials:
@@ -178,17 +185,13 @@ class Dependence:
         pieces = [(piece, self._cells(piece, codes), found.value(piece.monomial)) for piece in self._pieces]
         return Part(pieces, found.offset() if self._has_offset else 0.0)
 
-    def at(self, level: Any, columns: Mapping[str, Any], codes: Sequence[Array], size: int) -> Part:
-        """The same pieces with the variable set to `level` in all `size` rows."""
+    def at(self, level: Any, columns: Mapping[str, Any], codes: Sequence[Array]) -> Part:
+        """The same pieces with the variable set to `level` in all rows."""
         schema, variable, changed = self.schema, self.variable, list[Any](codes)
         for factor in variable.factors:
             changed[factor] = schema.labels[factor].index(level_label(level))
         if variable.name in columns:
-            if isinstance(own := columns[variable.name], Categories):
-                value = bool(level) if own.is_boolean else level
-                columns = {**columns, variable.name: Categories(np.zeros(size, np.intp), [value])}
-            else:
-                columns = {**columns, variable.name: np.full(size, float(level))}
+            columns = {**columns, variable.name: constant_column(columns[variable.name], level)}
         unseen: Any = False
         for factor in self._calculated:
             found = Evaluator(columns, schema.reader.state).factor(schema.plan.factors[factor].values)

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from betahat.arrays import Array, table
+from betahat.arrays import Array
 from betahat.errors import BetahatError, check_probability
 from betahat.inference.anova import term_table
 from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import Test, t_critical
 from betahat.inference.estimates import Estimates
 from betahat.inference.sandwich.scores import Scores
+from betahat.inference.tables import profile_table
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.rows import Block, Rows
 from betahat.models.base.diagnostics import Diagnostics
@@ -137,7 +138,7 @@ class GlmFit(Diagnostics, FamilyFit):
         drop = t_critical((1 - level) / 2, self._test_df) ** 2 * self.dispersion
         with np.errstate(all="ignore"):
             lower, upper = self._profiler().intervals(self.coef_array(), self._limits, drop)
-        return table({"lower": lower, "upper": upper}, self.coef_index)
+        return profile_table(lower, upper, self.coef_index, level, self.scales())
 
     def _likelihood_ratio(self, smaller: GlmFit) -> Test:
         if self.firth or smaller.firth:

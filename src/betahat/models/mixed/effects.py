@@ -16,7 +16,11 @@ from scipy.linalg import solve_triangular
 from betahat.arrays import Array, label_index
 from betahat.data.columns import Chunk
 from betahat.errors import BetahatError, check_probability, listing, suggestion
+from betahat.inference.effects.average import Effects
+from betahat.inference.effects.variables import Variable
+from betahat.inference.scales import Scale
 from betahat.linalg.rows import Block
+from betahat.models.mixed.marginal_effects import mixed_effects
 from betahat.models.mixed.terms import RandomGrouping, seen_only
 from betahat.present.caption import MOST_DATA_ROWS
 from betahat.present.grid import Grid
@@ -178,6 +182,10 @@ class HasRandomEffects:
     def conditional_variance(self) -> ConditionalVariance:
         """The variances of the effects given the data, for the groupings in the order of `random.groupings`."""
         raise NotImplementedError
+
+    def average_effects(self, scale: Scale, variables: Sequence[Variable], by: Sequence[str]) -> Effects:
+        """What `marginal_effects` shows, with the random slopes where they count."""
+        return mixed_effects(self, scale, variables, by)
 
     @property
     def singular(self) -> bool:

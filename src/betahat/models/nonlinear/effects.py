@@ -13,7 +13,7 @@ from betahat.data.columns import Categories, as_numbers, level_label
 from betahat.data.levels import in_model_order
 from betahat.errors import BetahatError, suggestion
 from betahat.inference.effects.average import Effects, is_binary
-from betahat.inference.effects.changes import Differentiator, slope_of
+from betahat.inference.effects.changes import Differentiator, constant_column, slope_of
 from betahat.inference.effects.groups import GroupSums, group_codes
 from betahat.models.equations.differences import first_steps
 from betahat.models.nonlinear.mean_function import MeanFunction
@@ -35,8 +35,7 @@ def _slopes(mean: MeanFunction, name: str, point: Array) -> Array:
 
 
 def _at_level(mean: MeanFunction, name: str, level: object, point: Array) -> Array:
-    is_factor = isinstance(mean.columns[name], Categories)
-    column = Categories(np.zeros(mean.size, np.intp), [level]) if is_factor else np.full(mean.size, level)  # type: ignore[list-item]
+    column = constant_column(mean.columns[name], level)
     return replace(mean, columns={**mean.columns, name: column}).with_slopes(point)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from betahat.arrays import Array, series, table
+from betahat.arrays import Array, series
 from betahat.data.columns import Column, as_categories, as_numbers
 from betahat.data.opening import open_source
 from betahat.data.table import Table
@@ -36,7 +36,7 @@ from betahat.inference.means.reference_grid import as_names
 from betahat.inference.prediction import COLUMNS, new_rows
 from betahat.inference.sandwich.scores import Scores
 from betahat.inference.scales import Scale
-from betahat.inference.tables import prediction_table
+from betahat.inference.tables import prediction_table, profile_table
 from betahat.linalg.bordered import to_dense
 from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block, HeldRows
@@ -231,7 +231,7 @@ class NonlinearFit(InformationCriteria, Fit):
         lower, upper = profile_limits(
             mean.residuals(y, weights), user.coef, to_dense(user.root), self._residual_norm, reach
         )
-        return table({"lower": lower, "upper": upper}, self.coef_index)
+        return profile_table(lower, upper, self.coef_index, level, None)
 
     def compare(self, other: NonlinearFit) -> Test:
         """The F test of the extra sum of squares. The fit with fewer parameters must be a special case of the other."""

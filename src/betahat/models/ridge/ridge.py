@@ -25,7 +25,9 @@ from betahat.linalg.search import minimise_scalar
 from betahat.models.base.formula_fit import FormulaFit
 from betahat.models.base.protocols import Description, statistic_lines
 from betahat.models.linear.solver import least_squares
+from betahat.present.caption import MOST_DATA_ROWS
 from betahat.present.summary import Summary, number_grid
+from betahat.present.table import result_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -109,7 +111,8 @@ class RidgeFit(FormulaFit):
         usual = np.exp(np.linspace(low, high, 100))
         grid = usual if penalties is None else np.array([_checked(p) for p in np.ravel(penalties).tolist()])
         rows = [[shrinkage.df(p) + self.design.plan.intercept, shrinkage.gcv(p), *shrinkage.coef(p)] for p in grid]
-        return pd.DataFrame(rows, pd.Index(grid, name="penalty"), ["df", "gcv", *self.estimates.names])
+        frame = pd.DataFrame(rows, pd.Index(grid, name="penalty"), ["df", "gcv", *self.estimates.names])
+        return result_table(frame, None, "Ridge coefficients by penalty", most_rows=MOST_DATA_ROWS)
 
     def plot(self, ax: Any = None) -> Figure:
         """The coefficients, per standard deviation of their columns, along the path."""
