@@ -18,6 +18,8 @@ from betahat.linalg.panels import take_columns, take_rows
 from betahat.linalg.rows import Block
 
 _MOST_LINES = 8
+_EMPTY = 1e-12
+"""A cell's total weight comes from sums that may cancel. Below this share of their size, it has no rows."""
 
 
 def combination(weights: Array, names: Sequence[str]) -> str:
@@ -45,7 +47,7 @@ def empty_cells(design: Design) -> list[str]:
         shape = [layout.sizes[factor] for factor in cross]
         totals = np.bincount(cells, weights * moments.totals[rows], int(np.prod(shape)))
         sizes = np.bincount(cells, np.abs(weights * moments.totals[rows]), len(totals))
-        empty = (totals <= 1e-12 * sizes).reshape(shape)
+        empty = (totals <= _EMPTY * sizes).reshape(shape)
         news = empty.copy()
         for earlier in explained:
             if set(earlier) <= set(cross):

@@ -53,6 +53,7 @@ class StructuredDfRule(ABC):
         """As `DfRule.joint`."""
 
     def of(self, directions: Array) -> Array:
+        """As `DfRule.of`."""
         return self.of_loadings(directions)
 
     def for_rows(self, count: float) -> DfRule:

@@ -36,9 +36,11 @@ class Wishart:
     df: float
 
     def of(self, directions: Array) -> Array:
+        """The same df for every function."""
         return np.full(len(directions), float(self.df))
 
     def joint(self, directions: Array) -> tuple[float, float]:
+        """The scale and df of Hotelling's test."""
         return hotelling(self.df, len(directions))
 
 
@@ -60,6 +62,7 @@ class CoefficientDf(StructuredDfRule):
         return CoefficientDf(root, dfs_by(rule, root), rule)
 
     def of_loadings(self, loadings: Operator) -> Array:
+        """The df of each row: by the exact rule while it can be had, and else the smallest involved."""
         if loadings is self.root:
             return self.dfs
         if self.exact is not None:
@@ -70,6 +73,7 @@ class CoefficientDf(StructuredDfRule):
         return self._smallest(Bordered.of(loadings))
 
     def joint(self, directions: Array) -> tuple[float, float]:
+        """The exact rule's scale and df, or else Hotelling's on the smallest df involved."""
         if self.exact is not None:
             try:
                 return self.exact.joint(directions)
@@ -78,6 +82,7 @@ class CoefficientDf(StructuredDfRule):
         return hotelling(float(self._smallest(Bordered.of(directions)).min()), len(directions))
 
     def for_rows(self, count: float) -> DfRule:
+        """The same with its exact rule prepared for `count` predictions."""
         if not isinstance(self.exact, StructuredDfRule):
             return self
         try:

@@ -44,6 +44,7 @@ def f_tail(f: Any, k: Any, df: Any) -> Any:
 
 
 def f_critical(tail: float, k: float, df: Any) -> Any:
+    """The value that F(k, df) exceeds with probability `tail`; with infinite `df`, that of χ²(k) / k."""
     if np.all(np.isinf(df)):
         return special.chdtri(k, tail) / k
     return df / k * special.betainccinv(k / 2, df / 2, tail) / special.betaincinv(df / 2, k / 2, tail)
@@ -51,7 +52,19 @@ def f_critical(tail: float, k: float, df: Any) -> Any:
 
 @dataclass(frozen=True)
 class Test:
-    """An F test, with two degrees of freedom in `df`, or a chi-square test, with one."""
+    """The result of an F test or a chi-square test.
+
+    Attributes
+    ----------
+    statistic
+        The value of F or χ².
+    df
+        The numerator's and denominator's degrees of freedom for F, and one number for χ².
+    p_value
+        The probability under the null hypothesis of a statistic at least as extreme.
+    alternative
+        "greater", "less" or "two-sided": the tail that counts as extreme.
+    """
 
     __test__ = False  # not for pytest to collect
 
@@ -62,10 +75,12 @@ class Test:
 
     @staticmethod
     def f(statistic: float, k: float, df: float) -> Test:
+        """The F test of `statistic` on `k` and `df` degrees of freedom."""
         return Test(float(statistic), (k, _tidy(df)), float(f_tail(statistic, k, df)))
 
     @staticmethod
     def chi_square(statistic: float, k: float, alternative: str = "greater") -> Test:
+        """The chi-square test of `statistic` on `k` degrees of freedom."""
         check_choice("alternative", alternative, ALTERNATIVES)
         below, above = (special.chdtr(k, statistic), special.chdtrc(k, statistic)) if k > 0 else (math.nan, math.nan)
         p_value = {"less": below, "greater": above, "two-sided": 2 * np.minimum(below, above)}[alternative]
@@ -73,11 +88,11 @@ class Test:
 
     @staticmethod
     def wald(statistic: float, k: int, df: float) -> Test:
-        """F where inference uses t, and else chi-square."""
+        """The test of a Wald statistic on k functions: statistic / k as F(k, df), or χ²(k) where `df` is infinite."""
         return Test.chi_square(statistic, k) if df == math.inf else Test.f(statistic / k if k else math.nan, k, df)
 
     def critical_value(self, alpha: float = 0.05) -> Any:
-        """Where the test starts to reject at level `alpha`; `(lower, upper)` for a two-sided one."""
+        """The statistic beyond which the test rejects at level `alpha`; `(lower, upper)` for a two-sided test."""
         check_probability("alpha", alpha)
         if len(self.df) == 2:
             return float(f_critical(alpha, *self.df))

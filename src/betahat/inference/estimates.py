@@ -27,12 +27,17 @@ from betahat.linalg.panels import (
 )
 
 ESTIMABILITY_TOLERANCE = 1e-8
+"""A function may miss the row space by this share of its own terms, as one typed to eight digits does."""
 _BLOCK_VALUES = 2**20
 
 
 @dataclass(frozen=True)
 class Space:
-    """The coefficients in one basis: coef + root u + null v, where u is random and v is unknown."""
+    """The coefficients in one basis, written as coef + root u + null v.
+
+    The estimation error u has uncorrelated coordinates of equal variance under the model, and `Covariance` describes
+    it. The data say nothing about v, so a function is estimable only if it is orthogonal to the columns of `null`.
+    """
 
     coef: Array
     root: Operator
@@ -44,6 +49,7 @@ class Space:
 
     @staticmethod
     def determined(coef: Array, root: Operator) -> Space:
+        """The space of a design of full rank, which has no null vectors."""
         nothing = np.empty((len(coef), 0))
         return Space(coef, root, nothing, nothing)
 
@@ -62,9 +68,10 @@ class Space:
 
     @cached_property
     def general_solution(self) -> Array:
-        """A solution near `coef` with nothing special about it.
+        """A solution of the normal equations near `coef` in which no aliased coefficient is exactly 0.
 
-        A non-linear function is judged here, since one such as x² looks determined where an aliased x is set to 0.
+        The estimability of a non-linear function is judged by its gradient here. At `coef` itself, x² would look
+        estimable, since its gradient vanishes where the aliased x is set to 0.
         """
         if not self.null.shape[1]:
             return self.coef
@@ -74,7 +81,7 @@ class Space:
         return np.asarray(self.coef + self.null @ steps)
 
     def defects(self, functions: Array) -> tuple[Array, Array]:
-        """How each function moves along the null space, and how much of that may be rounding."""
+        """The products of each function with the null vectors, and a bound on the rounding error of those."""
         return functions @ self.null, np.abs(functions) @ self.slack
 
     def determines(self, functions: Matrix) -> Array:
@@ -89,6 +96,7 @@ class Space:
         return estimable
 
     def loadings(self, functions: Array) -> Array:
+        """The product of each function with `root`: 0 for one that restrictions fix."""
         loadings: Array = functions @ self.root
         if self.fixed_below is not None:
             loadings[row_norms(loadings) <= np.abs(functions) @ self.fixed_below] = 0
@@ -97,7 +105,11 @@ class Space:
 
 @dataclass(frozen=True)
 class Estimates:
-    """`working` is in the basis that was fitted, and serves rows of the design; `user` has the named coefficients."""
+    """A fit's coefficients with their covariance, in two bases.
+
+    `working` is in the centred and scaled basis that was fitted, and goes with rows of the design. `user` holds the
+    coefficients by `names`. Both share the coordinates u, so a function has the same loadings in either.
+    """
 
     names: tuple[str, ...]
     working: Space
@@ -108,11 +120,13 @@ class Estimates:
 
     @cached_property
     def covariance(self) -> Covariance:
+        """The covariance that inference uses."""
         known = self.known_covariance
         return known if isinstance(known, Covariance) else known()
 
     @staticmethod
     def plain(names: Sequence[str], coef: Array, root: Operator, covariance: Covariance) -> Estimates:
+        """Estimates of full rank that were fitted in the user's own basis."""
         space = Space.determined(coef, root)
         return Estimates(tuple(names), space, space, covariance)
 
@@ -125,7 +139,10 @@ class Estimates:
         covariance: Covariance | Callable[[], Covariance],
         user_coef: Array | None = None,
     ) -> Estimates:
-        """From working coefficients and their factor. `user_coef` is M coef, where the model knows it better."""
+        """The estimates from working coefficients and the design's Cholesky factor.
+
+        A model that has the user's coefficients more accurately than `basis.to_user(coef)` gives them as `user_coef`.
+        """
         root, null = factor.root, panel_of(factor.null)
         user_coef = basis.to_user(coef) if user_coef is None else user_coef
         user_root = map_panel(basis.to_user, root)
@@ -170,11 +187,13 @@ class Estimates:
         return estimable
 
     def without_aliased(self, values: Array) -> Array:
+        """A copy of `values`, which has an entry for each coefficient, with NaN for the aliased ones."""
         shown = values.copy()
         shown[..., self.aliased] = np.nan
         return shown
 
     def to_working(self, functions: Array) -> Array:
+        """Functions of the user's coefficients as functions of the working ones."""
         return functions if self.basis is None else self.basis.functions_to_working(functions)
 
     def estimable_functions(self) -> tuple[Array, Array]:
@@ -187,7 +206,11 @@ class Estimates:
 
 
 def aliased_at_zero(coef: Array, root: Operator, null: Array, noise: Array, fixed_below: Array | None = None) -> Space:
-    """R's convention: each null vector ends, with a 1, in its own aliased column, whose coefficient is then 0."""
+    """The space of the solution whose aliased coefficients are 0, as in R.
+
+    The null vectors are reduced so that each ends with a 1 in its own aliased column. `noise` bounds their rounding
+    errors.
+    """
     real = np.abs(null) > noise
     aliased = last_entries(real)
     ends = null[aliased, np.arange(len(aliased))]

@@ -22,6 +22,8 @@ from betahat.linalg.matrices import DenseMatrix
 
 Columns = dict[str, Array]
 """The columns of an estimate table."""
+_CANCELLED = 1e-14
+"""A weight this small, against the terms that were summed to get it, is 0 but for rounding."""
 
 
 @dataclass(frozen=True)
@@ -35,33 +37,37 @@ class LinearFunctions:
 
     @cached_property
     def estimable(self) -> Array:
+        """Whether the data determine each function."""
         if not self.space.null.shape[1]:
             return np.ones(len(self.matrix), bool)
         return self.space.determines(DenseMatrix(self.matrix.T))
 
     @cached_property
     def values(self) -> Array:
-        """NaN where not estimable."""
+        """The estimates: NaN where a function is not estimable."""
         return np.where(self.estimable, self.matrix @ self.space.coef + self.constants, np.nan)
 
     @cached_property
     def loadings(self) -> Array:
+        """Each function's dependence on the estimation error, as `Covariance` takes it."""
         return self.space.loadings(self.matrix)
 
     def take(self, rows: Any) -> LinearFunctions:
+        """Some of the functions, by positions or a slice."""
         constants = np.broadcast_to(self.constants, len(self.matrix))[rows]
         return LinearFunctions(self.matrix[rows], self.space, self.covariance, constants)
 
     def combined(self, weights: Any) -> LinearFunctions:
         """Combinations of these functions. One may be estimable although its parts are not."""
         matrix = weights @ self.matrix
-        matrix[np.abs(matrix) <= 1e-14 * (abs(weights) @ np.abs(self.matrix))] = 0
+        matrix[np.abs(matrix) <= _CANCELLED * (abs(weights) @ np.abs(self.matrix))] = 0
         constants = weights @ np.broadcast_to(self.constants, len(self.matrix))
         return LinearFunctions(matrix, self.space, self.covariance, constants)
 
     def columns(
         self, level: float = 0.95, alternative: str = "two-sided", nulls: Any = 0.0, family: Family | None = None
     ) -> Columns:
+        """The estimate table, with each function tested against its entry of `nulls` and adjusted within `family`."""
         return estimate_columns(
             self.values, self.loadings, self.estimable, self.covariance, level, alternative, nulls, family
         )

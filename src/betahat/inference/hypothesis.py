@@ -19,11 +19,18 @@ from betahat.linalg.echelon import TYPED_PRECISION, echelon
 from betahat.linalg.triangular import qr, solve_upper_transposed
 
 _DEPENDENT = 1e-9
+"""A unit row that lies this close to the span of the others is redundant."""
+_ROUNDING = 1e-15
+"""The relative error of a function after the change to the working basis."""
 
 
 @dataclass(frozen=True)
 class Hypothesis:
-    """In the estimates' random coordinates: the hypothesis holds after a step of `-distances` along `directions`."""
+    """A linear hypothesis in the orthonormal coordinates u of `Estimates`.
+
+    The estimates lie at `distances` from the hypothesis along the columns of `directions`, so its sum of squares is the
+    squared length of `distances`.
+    """
 
     directions: Array
     """Orthonormal columns."""
@@ -33,10 +40,12 @@ class Hypothesis:
 
     @property
     def df(self) -> int:
+        """The number of independent restrictions."""
         return len(self.distances)
 
     @property
     def step(self) -> Array:
+        """The vector from the nearest point of the hypothesis to the estimates."""
         return np.asarray(self.directions @ self.distances)
 
     @property
@@ -46,7 +55,11 @@ class Hypothesis:
 
     @staticmethod
     def of(loadings: Array, deviations: Array, sizes: Array | None = None) -> Hypothesis:
-        """Rows known to be independent; or, given the `sizes` of the terms in `deviations`, any rows."""
+        """The hypothesis that functions with these `loadings` lose their `deviations` from the null values.
+
+        The rows have to be linearly independent, unless `sizes` gives the magnitude of the terms summed in each
+        deviation. Redundant rows are then dropped, and contradictory ones make the result inconsistent.
+        """
         if not loadings.size:
             consistent = sizes is None or bool((np.abs(deviations) <= _DEPENDENT * sizes).all())
             return Hypothesis(np.zeros((loadings.shape[1], 0)), np.zeros(0), consistent)
@@ -92,20 +105,26 @@ class Hypothesis:
 
 @dataclass(frozen=True)
 class Remainder(Hypothesis):
-    """A hypothesis with too many directions to list, known by its step alone. It serves the classical covariance."""
+    """A hypothesis on a large factor, kept as its step and its df without the many directions.
+
+    That is all that a test under the classical covariance needs.
+    """
 
     count: int = 0
 
     @staticmethod
     def of_step(step: Array, count: int) -> Remainder:
+        """The hypothesis of `count` restrictions that has this step."""
         size = row_norms(step[None]) * (count > 0)
         return Remainder((step / (size[0] or 1))[:, None], size, count=count)
 
     @property
     def df(self) -> int:
+        """The number of independent restrictions."""
         return self.count
 
     def beyond(self, weaker: Hypothesis) -> Hypothesis:
+        """What this hypothesis adds to one that it implies."""
         return Remainder.of_step(self.step - weaker.step, self.df - weaker.df)
 
 
@@ -121,7 +140,10 @@ class Sorted:
 
 
 def sort_equations(space: Space, matrix: Array, sides: Array, statements: Statements | None = None) -> Sorted:
-    """Contradictory rows are an error that names them from `statements`."""
+    """Split `matrix @ coef = sides` into estimable equations and side conditions, and drop redundant rows.
+
+    Given the `statements` that the rows came from, contradictory rows are an error that names them.
+    """
     defects, rounding = space.defects(matrix)
     nullity, width = defects.shape[1], matrix.shape[1]
     equations = np.column_stack([matrix, sides])
@@ -153,16 +175,20 @@ def _contradiction(equations: Array, statements: Statements) -> BetahatError:
 
 
 def estimable_hypothesis(estimates: Estimates, equations: Array) -> Hypothesis:
-    """From `Sorted.estimable`. Centring can make its rows nearly parallel, so they are reduced once more."""
+    """The hypothesis of the estimable `equations` from `sort_equations`.
+
+    In the centred basis their rows can be nearly parallel, so they are reduced to echelon form once more there.
+    """
     matrix, sides = estimates.to_working(equations[:, :-1]), equations[:, -1]
     if len(matrix) > 1 and not np.array_equal(matrix, equations[:, :-1]):
         working = np.column_stack([matrix, sides])
-        reduced = echelon(working, 1e-15 * np.abs(working), matrix.shape[1])
+        reduced = echelon(working, _ROUNDING * np.abs(working), matrix.shape[1])
         matrix, sides = reduced.rows[: len(reduced.pivots), :-1], reduced.rows[: len(reduced.pivots), -1]
     return Hypothesis.of_functions(estimates.working, matrix, sides)
 
 
 def require_estimable(estimates: Estimates, statements: Statements) -> LinearFunctions:
+    """The functions in `statements`, or an error that names those which are not estimable or not defined."""
     functions = LinearFunctions(statements.matrix, estimates.user, estimates.covariance, statements.constants)
     if not functions.estimable.all():
         raise NotEstimableError(

@@ -22,10 +22,17 @@ from betahat.linalg.least_squares import Moments, length
 from betahat.linalg.rows import Block, Rows, as_array
 from betahat.linalg.triangular import orthonormal_basis
 
+_ZERO_LOADING = 1e-13
+"""An inner product of two unit vectors this small is 0 but for rounding."""
+_FAR_OUTSIDE = 1e-6
+"""Cross-products alone show that the constant is not in the columns' span if this share of its square is outside."""
+_ROUNDING = 1e-14
+"""The relative rounding error of a linear combination of the columns."""
+
 
 @dataclass(frozen=True)
 class LeastSquares:
-    """Sums of squares are kept as their roots, which cannot overflow."""
+    """A solved least-squares problem. Sums of squares are kept as their square roots, which cannot overflow."""
 
     rows: Rows
     """Under generalised least squares, the whitened rows."""
@@ -44,10 +51,12 @@ class LeastSquares:
     """The number of effects that were taken out of the rows."""
 
     def restricted(self, restriction: Restriction) -> LeastSquares:
+        """The same problem with its solution moved to satisfy `restriction`."""
         return replace(self, coef=self.coef + self.factor.root @ restriction.step, restriction=restriction)
 
     @property
     def centred(self) -> bool:
+        """Whether the columns span the constant, so that sums of squares are taken about the mean."""
         return self.ones is not None
 
     @property
@@ -57,14 +66,17 @@ class LeastSquares:
 
     @property
     def rank(self) -> int:
+        """The number of directions in which the fit is free."""
         return self.factor.rank if self.restriction is None else int(self.restriction.free.shape[1])
 
     @property
     def df(self) -> int:
+        """The residual degrees of freedom."""
         return max(self.nobs - self.rank - self.absorbed, 0)
 
     @property
     def residual_norm(self) -> float:
+        """The square root of the residual sum of squares; 0 for a fit that is perfect to within rounding."""
         if self.restriction is None:
             return self.unrestricted_norm
         norm = math.hypot(self.unrestricted_norm, length(self.restriction.step))
@@ -72,9 +84,11 @@ class LeastSquares:
 
     @property
     def sigma(self) -> float:
+        """The square root of RSS / df."""
         return self.residual_norm / math.sqrt(self.df) if self.df > 0 else math.nan
 
     def classical(self) -> Covariance:
+        """The covariance σ²(X'WX)⁻. It has no scale where an inequality binds."""
         at_boundary = self.restriction is not None and self.restriction.active
         return Covariance(math.nan if at_boundary else self.sigma, self.df, noise=self.noise)
 
@@ -90,10 +104,12 @@ class LeastSquares:
 
     @property
     def total_norm(self) -> float:
+        """The square root of the total sum of squares."""
         return math.hypot(length(self.explained()), self.unrestricted_norm)
 
     @property
     def r2(self) -> float:
+        """1 - RSS / TSS; NaN for a constant response."""
         total = self.total_norm
         if total == 0:
             return math.nan
@@ -103,10 +119,14 @@ class LeastSquares:
 
     @property
     def adj_r2(self) -> float:
+        """R² with each sum of squares divided by its degrees of freedom."""
         return 1 - (1 - self.r2) * (self.nobs - self.centred) / self.df if self.df > 0 else math.nan
 
     def overall_test(self, covariance: Covariance, quiet: bool = False) -> Test:
-        """Against the constant alone, or against 0. NaN where restrictions exclude that model."""
+        """The test of the fit against the constant alone, or against 0 where the columns do not span the constant.
+
+        It is NaN where restrictions exclude that smaller model.
+        """
         if self.restriction is None and covariance.is_classical:
             count = len(self.effects) - self.centred
             statistic, df = covariance.wald(np.empty(0), self.explained() if count else np.empty(0))
@@ -115,31 +135,37 @@ class LeastSquares:
         if self.restriction is None:
             return Hypothesis(others.T, others @ self.effects).test(covariance, quiet)
         loadings = others @ self.restriction.free
-        loadings[np.abs(loadings) < 1e-13] = 0
+        loadings[np.abs(loadings) < _ZERO_LOADING] = 0
         fitted = self.effects + self.restriction.step
         return Hypothesis.of(loadings, others @ fitted, np.full(len(others), length(fitted))).test(covariance, quiet)
 
     def loglik(self, log_weights: float) -> float:
+        """The maximised normal log-likelihood, given the sum of the weights' logarithms."""
         return float(normal_loglik(self.residual_norm, self.nobs, log_weights))
 
     def sigma2_interval(self, level: float) -> tuple[float, float]:
+        """The confidence interval of σ², from RSS / σ² ~ χ²(df)."""
         check_probability("level", level)
         low, high = chi_square_limits(self.df, level)
         rss = self.residual_norm * self.residual_norm
         return rss / high, rss / low
 
     def test_sigma2(self, value: float, alternative: str) -> Test:
+        """The chi-square test of σ² = `value`."""
         if not 0 < value < math.inf:
             raise BetahatError(f"The variance to test against must be positive and finite, not {value!r}.")
         return Test.chi_square(self.residual_norm * (self.residual_norm / value), self.df, alternative)
 
     def residuals(self, block: Block) -> Array:
+        """The residuals of a block's rows."""
         if self.residual_norm == 0:
             return np.zeros(block.size)
         residuals = block.x.times(self.coef)
         return np.subtract(block.target, residuals, out=residuals)
 
     def scores(self) -> Scores:
+        """The normal equations row by row, for sandwich covariances."""
+
         def of_block(block: Block) -> tuple[Array, Array | None]:
             return block.weighted(self.residuals(block)), block.weights
 
@@ -147,12 +173,13 @@ class LeastSquares:
 
 
 def normal_loglik(residual_norm: Any, nobs: Any, log_weights: Any) -> Any:
-    """At the maximum-likelihood variance; infinite for a perfect fit."""
+    """The normal log-likelihood at the variance RSS / n; infinite for a perfect fit."""
     with np.errstate(divide="ignore"):
         return (log_weights - nobs * (np.log(2 * math.pi / nobs) + 1 + 2 * np.log(residual_norm))) / 2
 
 
 def chi_square_limits(df: float, level: float) -> tuple[float, float]:
+    """The quantiles of χ²(df) that leave (1 - level) / 2 in each tail."""
     if df <= 0:
         return math.nan, math.nan
     tail = (1 - level) / 2
@@ -160,12 +187,13 @@ def chi_square_limits(df: float, level: float) -> tuple[float, float]:
 
 
 def hidden_constant(rows: Rows, factor: Cholesky, moments: Moments, ones: Array | None = None) -> Array | None:
-    """The constant's coordinates, where columns add up to it, as shares do, without the formula showing it.
+    """The constant's orthonormal coordinates where the columns span it although the formula has no intercept.
 
-    `ones` stands for the constant on rows that have been transformed.
+    Shares that add up to 1 do so. Otherwise the result is None. `ones` stands for the constant on rows that have been
+    transformed.
     """
     along = factor.half_solve(moments.totals)
-    if moments.weight - along @ along > 1e-6 * moments.weight:
+    if moments.weight - along @ along > _FAR_OUTSIDE * moments.weight:
         return None
     coef = factor.root @ along
 
@@ -174,5 +202,5 @@ def hidden_constant(rows: Rows, factor: Cholesky, moments: Moments, ones: Array 
         return block.x.cross(block.weighted(left)), float(block.weighted(left) @ left)
 
     cross, square = rows.reduce(products)
-    spanned = square - np.square(factor.half_solve(cross)).sum() <= (1e-14 * np.abs(coef) @ factor.norms) ** 2
+    spanned = square - np.square(factor.half_solve(cross)).sum() <= (_ROUNDING * np.abs(coef) @ factor.norms) ** 2
     return along + factor.half_solve(cross) if spanned else None

@@ -104,13 +104,16 @@ class Predictor:
 
     @property
     def extra(self) -> Sequence[str]:
+        """The columns that a block has to carry besides the design's."""
         return self.error.columns if self.error else ()
 
     @property
     def needs_dense(self) -> bool:
+        """Whether blocks should hold dummy columns, since the standard errors need them anyway."""
         return self._needs_loadings and self._rotation is None
 
     def of_block(self, block: Block) -> Array:
+        """The predictions of a block's rows, as 1 x n, or with intervals as 4 x n."""
         space = self.estimates.working
         estimate = block.with_offset(block.x.times(space.coef))
         if space.null.shape[1]:
@@ -136,6 +139,7 @@ class Predictor:
         return np.array(list((self.scale.applied(columns) if self.scale else columns).values()))
 
     def columns_read(self, source: Source) -> list[str]:
+        """The columns that the new rows need. One that `source` lacks is an error."""
         names = [*self.schema.for_new_rows.reader.columns_used(source.names), *self.extra]
         for name in names:
             if not source.holds(name):
@@ -161,9 +165,11 @@ class Predictor:
 
     @property
     def chunk_rows(self) -> int:
+        """How many rows to predict at a time."""
         return self.schema.block_rows(not self.needs_dense and self.schema.prefers_codes(1 << 30))
 
     def of_source(self, source: Source) -> Array:
+        """The predictions of all rows of `source`, in their order."""
         return np.hstack(
             source.reduce(self.columns_read(source), lambda chunk: [self.of_chunk(chunk)], rows=self.chunk_rows)
         )

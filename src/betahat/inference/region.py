@@ -22,7 +22,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ConfidenceRegion:
-    """The points b with (b - center)' covariance⁻¹ (b - center) ≤ radius²."""
+    """A joint confidence ellipsoid: the points b with (b - center)' covariance⁻¹ (b - center) ≤ radius².
+
+    Attributes
+    ----------
+    labels
+        The functions, as they were written.
+    center, covariance
+        Their estimates and covariance matrix.
+    radius
+        The square root of the Wald statistic's critical value.
+    level
+        The confidence level.
+    """
 
     labels: tuple[str, ...]
     center: Array
@@ -33,7 +45,7 @@ class ConfidenceRegion:
     _estimates: Estimates
 
     def contains(self, point: Any) -> bool:
-        """Whether the F test that the functions equal `point` does not reject."""
+        """Whether `point`, a sequence or a dict by label, lies in the region: whether the joint test accepts it."""
         if hasattr(point, "keys") and all(label in point for label in self.labels):
             point = [point[label] for label in self.labels]
         elif hasattr(point, "keys") and any(isinstance(key, str) for key in dict(point)):
@@ -46,7 +58,7 @@ class ConfidenceRegion:
         return hypothesis.consistent and (statistic <= self.radius**2 or bool((values == self.center).all()))
 
     def plot(self, ax: Axes | None = None) -> Figure:
-        """The ellipse of two functions."""
+        """Draw the ellipse of two functions, on `ax` or on new axes, and return the figure."""
         from betahat.present.plots import ellipse
 
         if len(self.center) != 2:
@@ -66,6 +78,7 @@ class ConfidenceRegion:
 
 
 def confidence_region(estimates: Estimates, statements: Statements, level: float) -> ConfidenceRegion:
+    """The ellipsoid of values of the functions in `statements` that the joint Wald test accepts at `level`."""
     check_probability("level", level)
     functions = require_estimable(estimates, statements)
     hypothesis = read_hypothesis(estimates, replace(statements, targets=functions.values), contradictions=False)

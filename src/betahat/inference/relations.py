@@ -32,6 +32,8 @@ _MIRRORED = {"=": "=", "<=": ">=", ">=": "<="}
 
 
 class Relation(NamedTuple):
+    """One statement as read from text: `function` stands to `target` as `sign` says."""
+
     label: str
     function: Dual
     """Linear, or the tangent of a non-linear function: its value at 0 and its slopes."""

@@ -18,10 +18,17 @@ from betahat.linalg.nonnegative import nonnegative_least_squares
 from betahat.linalg.triangular import orthonormal_basis
 
 _ROUNDING = 1e-12
+"""A coefficient whose standard error has shrunk by this factor is fixed by the restrictions."""
+_VIOLATED = 1e-14
+"""An inequality that fails by less than this share of its terms holds but for rounding."""
+_INFEASIBLE = 1e-9
+"""One that still fails by this share after the solve cannot hold; so small a multiplier plays no part in that."""
 
 
 @dataclass(frozen=True)
 class Restriction:
+    """What linear restrictions did to a least-squares fit."""
+
     labels: tuple[str, ...]
     active: tuple[str, ...]
     """The inequalities that bind."""
@@ -35,6 +42,11 @@ class Restriction:
 
 
 def restrict(estimates: Estimates, restrictions: Any) -> tuple[Estimates, Restriction]:
+    """The least-squares estimates under linear equalities and inequalities, and a record of what those did.
+
+    Estimable equalities project the fit. Equalities that are not estimable are side conditions, which only choose among
+    its solutions. Inequalities are imposed last.
+    """
     statements = read_statements(restrictions, estimates.names, estimates.user.coef)
     if not statements.linear:
         raise FormulaError("Restrictions must be linear in the coefficients. Multiply out ratios, or use nls().")
@@ -113,7 +125,7 @@ def _binding(estimates: Estimates, bounds: Statements, equalities: Statements) -
         )
     sizes = np.abs(matrix) @ np.abs(estimates.user.coef) + np.abs(sides)
     loadings, shortfalls = functions.loadings, -functions.values
-    violated = shortfalls > 1e-14 * sizes
+    violated = shortfalls > _VIOLATED * sizes
     if not violated.any():
         return [], np.zeros(loadings.shape[1])
     norms = row_norms(loadings)
@@ -127,8 +139,8 @@ def _binding(estimates: Estimates, bounds: Statements, equalities: Statements) -
     # The active set is then solved as equalities, which is exact and shows whether it was feasible.
     solved = Hypothesis.of(loadings[active], shortfalls[active], sizes[active])
     step = solved.step
-    if not solved.consistent or (shortfalls - loadings @ step > 1e-9 * (sizes + norms * solved.length)).any():
-        raise _contradiction(bounds, movable[multipliers > 1e-9 * multipliers.max()], equalities)
+    if not solved.consistent or (shortfalls - loadings @ step > _INFEASIBLE * (sizes + norms * solved.length)).any():
+        raise _contradiction(bounds, movable[multipliers > _INFEASIBLE * multipliers.max()], equalities)
     return active.tolist(), step
 
 

@@ -34,6 +34,7 @@ class Statements:
         return self.targets - self.constants
 
     def only_equalities(self, use: str) -> Statements:
+        """These statements, or an error if any is an inequality. `use` names the method that was called."""
         for label, relation in zip(self.labels, self.relations, strict=True):
             if relation != "=":
                 raise FormulaError(
@@ -67,6 +68,7 @@ class Statements:
         return replace(self, matrix=matrix, constants=constants, targets=targets)
 
     def take(self, rows: Sequence[int]) -> Statements:
+        """Some of the statements, by position."""
         chosen = list(rows)
         labels, relations = [self.labels[i] for i in chosen], [self.relations[i] for i in chosen]
         return Statements(
@@ -143,6 +145,7 @@ def by_name(values: Any, names: Sequence[str], what: str) -> Array:
 
 
 def finite_numbers(values: Any, what: str) -> Array:
+    """`values` as a float array, or an error that calls them `what`."""
     try:
         array = np.asarray(values, np.float64)
     except (TypeError, ValueError):

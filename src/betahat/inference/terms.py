@@ -21,8 +21,12 @@ from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.panels import take_columns
 from betahat.linalg.triangular import qr
 
-_MOST_CONFOUNDED = 1500
 _NOISE = 1e-11
+"""A column that the others explain to within this share of its length depends on them."""
+_CANCELLED = 1e-13
+"""A contrast of averaged codes, which are about 1, is 0 but for rounding below this."""
+_MOST_CONFOUNDED = 1500
+"""For speed: up to so many columns, a confounded term is tested by a QR factorisation of the others."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,10 @@ def term_tests(
     factor: Cholesky | None = None,
     brief: bool = False,
 ) -> Iterator[TermTest]:
-    """`factor` is the one behind `estimates`, where the model has it at hand.
+    """The hypotheses that an ANOVA of this `type` tests, term by term.
 
-    `brief` lets the hypothesis for a large factor be a `Remainder`.
+    `factor` is the Cholesky factor behind `estimates`, where the model has it at hand. `brief` lets the hypothesis for
+    a large factor be a `Remainder`.
     """
     check_choice("type", type, (1, 2, 3))
     terms, eliminated = layout.plan.terms, None
@@ -94,7 +99,10 @@ def is_sequential(layout: Layout, estimates: Estimates) -> bool:
 def _outside_the_rest(
     estimates: Estimates, factor: Cholesky, shifts: ShiftTerms, columns: Array, brief: bool
 ) -> Hypothesis:
-    """As `vanishing`, from the other columns themselves. Near collinearity blurs null vectors, not them."""
+    """The hypothesis of `vanishing`, found by projecting on the columns that stay.
+
+    That is more accurate under near collinearity than working from the null vectors.
+    """
     assert estimates.basis is not None
     stays = np.ones(len(factor.norms), bool)
     stays[columns] = False
@@ -114,7 +122,7 @@ def _outside_the_rest(
 
 
 def vanishing(estimates: Estimates, columns: Array) -> Hypothesis:
-    """That the fitted values lie in the span of the other columns."""
+    """The hypothesis that `columns` add nothing: that the fitted values lie in the span of the other columns."""
     check_dense(len(columns))
     selection = unit_vectors(columns, len(estimates.names))
     if estimates.estimable[columns].all() and not np.delete(estimates.to_working(selection), columns, axis=1).any():
@@ -155,5 +163,5 @@ def _balanced_functions(layout: Layout, term: int, margins: Margins | None) -> A
                 contrasts = means.reshape(*(layout.sizes[factor] for factor in focus), layout.width)
                 for axis in range(size):
                     contrasts = np.delete(contrasts, 0, axis) - contrasts.take([0], axis)
-                rows.append(np.where(np.abs(contrasts) < 1e-13, 0, contrasts).reshape(-1, layout.width))
+                rows.append(np.where(np.abs(contrasts) < _CANCELLED, 0, contrasts).reshape(-1, layout.width))
     return np.vstack(rows)

@@ -17,6 +17,8 @@ from betahat.inference.multiplicity.maxima import largest_t, studentised_range
 
 GENERAL_METHODS = ("bonferroni", "holm", "scheffe", "fdr", "sidak", "dunnett")
 _NAMES = {"scheffe": "Scheffé", "sidak": "Šidák", "fdr": "Benjamini and Hochberg"}
+_DEPENDENT = 1e-9
+"""Comparisons of unit length with a singular value below this are linearly dependent."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def adjusted(
     counted_loadings = loadings if callable(loadings) else loadings.__getitem__
     if method == "scheffe":
         own = counted_loadings(counted)
-        rank = int(np.linalg.matrix_rank(unit_rows(own, row_norms(own)), 1e-9))
+        rank = int(np.linalg.matrix_rank(unit_rows(own, row_norms(own)), _DEPENDENT))
         return f_tail(extremity**2 / rank, rank, df), np.sqrt(rank * f_critical(alpha, rank, df))
     if method == "tukey":
         # The number of means that has this many pairs, so that those that are not estimable do not count.

@@ -19,14 +19,22 @@ from betahat.inference.multiplicity.sampled_maxima import sampled_ratios
 
 _DEGREE = 13
 _LOWEST, _HIGHEST = -8, 36  # beyond these the tail is 1, or underflows
+_INSIDE = 1e-9  # keeps the highest point within the last panel
 _VARIANCE_NODES = 400
-_NEGLIGIBLE = 1e-17
+_NEGLIGIBLE = 1e-17  # the probability left out at each end of the variance's distribution
+_UNDERFLOW = 1e-280  # a smaller tail has lost digits to underflow
+_SOLVED = 1e-12  # the relative error in the tail at which a critical value is final
+_SAME_CORRELATION = 1e-9  # correlations this close need no sampled correction
+_SETTLED = 1e-13  # the change in the loadings at which their search stops
+_NO_FACTOR = 1e-30  # loadings whose squares add up to less than this are 0
 _MANY_STATISTICS = 20_000  # speed: for more, the tail is interpolated
 _SPLINE_STEP, _SPLINE_END = 0.002, 10.0  # in asinh(t)
 _REACH = 8.5  # standard deviations, beyond which a chance is negligible
 
 
 class Maximum:
+    """The distribution of the largest of several t statistics, or of their absolute values."""
+
     def __init__(self, normal_tail: Callable[[Array], Array], sides: int, panel: float) -> None:
         """`normal_tail(w)` is the chance that the maximum exceeds w; its logarithm is interpolated on panels."""
         self._sides, self._panel = sides, panel
@@ -38,7 +46,8 @@ class Maximum:
         self.correction: tuple[Array, Array] | None = None
 
     def log_tail(self, w: Array) -> Array:
-        position = (np.clip(w, self._start, _HIGHEST - 1e-9) - self._start) / self._panel
+        """The logarithm of the probability that the maximum exceeds `w` when the variance is known."""
+        position = (np.clip(w, self._start, _HIGHEST - _INSIDE) - self._start) / self._panel
         panels = position.astype(np.intp)
         x = 2 * (position - panels) - 1
         logs = self._polynomials[0].take(panels)
@@ -69,7 +78,7 @@ class Maximum:
         grid = np.arange(max(points.min(), -_SPLINE_END), min(points.max(), _SPLINE_END), _SPLINE_STEP)
         tails = np.zeros(len(t))
         known = self.tail(np.sinh(grid), df)
-        grid, known = grid[known > 1e-280], known[known > 1e-280]
+        grid, known = grid[known > _UNDERFLOW], known[known > _UNDERFLOW]
         inside = (points >= grid[0]) & (points <= grid[-1]) if len(grid) > 3 else np.zeros(len(t), bool)
         if inside.any():
             tails[inside] = np.exp(CubicSpline(grid, np.log(known))(points[inside]))
@@ -92,7 +101,10 @@ class Maximum:
         return np.asarray((np.exp(density + self.log_tail(t * np.exp(u))) * step).sum(axis=1))
 
     def critical(self, alpha: float, df: Any, count: int) -> Any:
-        """Solved between the unadjusted and Bonferroni's values, by false position on the logarithm."""
+        """The value that the maximum of `count` statistics exceeds with probability `alpha`.
+
+        It lies between the unadjusted and Bonferroni's values, and is found by the secant method on the logarithm.
+        """
         low, high = (np.atleast_1d(t_critical(alpha / (self._sides * k), df)) for k in (1, count))
 
         def excess(t: Array) -> Array:
@@ -100,7 +112,7 @@ class Maximum:
 
         at_low, at_high = excess(low), excess(high)
         for _ in range(30):
-            moving = np.abs(at_high) > 1e-12
+            moving = np.abs(at_high) > _SOLVED
             if not moving.any():
                 break
             with np.errstate(all="ignore"):
@@ -137,7 +149,7 @@ def largest_t(correlation: Array, sides: int) -> Maximum:
     maximum = Maximum(partial(_one_factor_tail, loadings, sides), sides, 2.0)
     nearest = np.outer(loadings, loadings)
     np.fill_diagonal(nearest, 1)
-    if np.abs(nearest - correlation).max() > 1e-9:
+    if np.abs(nearest - correlation).max() > _SAME_CORRELATION:
         points = np.concatenate([np.arange(-3.0 * (sides == 1), 5, 0.2), [5, 6, 8, 12, 20, 30]])
         ratios = sampled_ratios(correlation, nearest, sides, points, np.exp(maximum.log_tail(points)))
         maximum.correction = points, np.log(ratios)
@@ -175,7 +187,7 @@ def _common_factor(correlation: Array) -> Array:
         before = loadings.copy()
         for i, row in enumerate(off_diagonal):
             others = loadings @ loadings - loadings[i] ** 2
-            loadings[i] = min(max(row @ loadings / others, -0.99), 0.99) if others > 1e-30 else 0.0
-        if np.abs(loadings - before).max() < 1e-13:
+            loadings[i] = min(max(row @ loadings / others, -0.99), 0.99) if others > _NO_FACTOR else 0.0
+        if np.abs(loadings - before).max() < _SETTLED:
             break
     return np.asarray(loadings)

@@ -60,6 +60,7 @@ class Clustering:
         return list(dict.fromkeys(name for way in self.ways for name in way))
 
     def label(self) -> str:
+        """The columns' names, for the covariance's label."""
         return " and ".join(self.labels)
 
     def factor(self, block: Block, way: int = 0) -> Categories:

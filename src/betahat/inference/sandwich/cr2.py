@@ -127,6 +127,7 @@ class Spectra(StructuredDfRule):
     places: Array
 
     def of_loadings(self, loadings: Operator) -> Array:
+        """Satterthwaite's df of each row; NaN for a level that lies within one cluster."""
         blocks, dfs = Bordered.of(loadings), np.full(len(loadings), np.nan)
         wanted = np.ones(len(loadings), bool)
         wanted[blocks.rows[~np.isin(blocks.columns, self.places) & (blocks.values != 0)]] = False  # without a variance
@@ -151,6 +152,7 @@ class Spectra(StructuredDfRule):
         return np.concatenate(owns), np.concatenate(projections)
 
     def joint(self, directions: Array) -> tuple[float, float]:
+        """The scale and df of the HTZ test."""
         directions = directions[:, self.places]
         (count, width), clusters = directions.shape, sum(len(batch.values) for batch in self.batches)
         mean = np.zeros((count, count))

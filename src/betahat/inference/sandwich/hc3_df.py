@@ -179,6 +179,7 @@ class HC3Df(StructuredDfRule):
         return dfs
 
     def of_loadings(self, loadings: Operator) -> Array:
+        """Satterthwaite's df of each row: exact where that is affordable, and else erring low."""
         scores, blocks = self.scores(), Bordered.of(loadings)
         dfs, rows = np.full(len(loadings), np.nan), np.arange(len(loadings))
         is_cheap = self._work(scores, len(rows)) <= _CHEAP and len(rows) * scores.rank <= 4 * BATCH_VALUES
@@ -195,6 +196,7 @@ class HC3Df(StructuredDfRule):
         return dfs
 
     def joint(self, directions: Array) -> tuple[float, float]:
+        """The scale and df of the HTZ test."""
         scores, count = self.scores(), len(directions)
 
         def expected(rows: _Rows) -> Array:
@@ -218,6 +220,7 @@ class HC3Df(StructuredDfRule):
         return htz(count, float(self._psi(scores, products, len(first))[1] @ np.where(first == second, 2, 4)))
 
     def for_rows(self, count: float) -> DfRule:
+        """A rule that needs no pass of its own, unless the `count` rows are few enough to be one block."""
         scores = self.scores()
         size, rank = scores.rows.count, scores.rank
         if size * scores.dense_rank <= BATCH_VALUES and self._work(scores, count) <= _CHEAP:
@@ -265,6 +268,7 @@ class RoughDf(StructuredDfRule):
     places: Array
 
     def of_loadings(self, loadings: Operator) -> Array:
+        """The approximate df of each row."""
         blocks, norms = Bordered.of(loadings), row_norms(loadings)
         others, own = unit_rows(blocks.take_columns(self.places), norms), np.flatnonzero(self.levels[blocks.rest])
         psi = np.vecdot(others, others) * np.vecdot(others @ self.spread, others)
@@ -275,4 +279,5 @@ class RoughDf(StructuredDfRule):
         return satterthwaite_df(unit_forms(loadings, norms, self.mean), psi)
 
     def joint(self, directions: Array) -> tuple[float, float]:
+        """The scale and df of Hotelling's test on the smallest of the directions' df."""
         return hotelling(float(self.of(directions).min()), len(directions))

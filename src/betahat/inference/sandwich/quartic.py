@@ -72,6 +72,7 @@ class Quartic:
         return Quartic(total, within + swapped(cross_product(swapped(crossed).T)))
 
     def of(self, directions: Array) -> Array:
+        """Satterthwaite's df of each row."""
         dfs = []
         for part in np.array_split(directions, 1 + len(directions) // _BATCH_ROWS):
             outer = (part[:, :, None] * part[:, None]).reshape(len(part), len(self.total))
@@ -79,6 +80,7 @@ class Quartic:
         return np.concatenate(dfs)
 
     def joint(self, directions: Array) -> tuple[float, float]:
+        """The scale and df of the HTZ test."""
         if not self.is_ordered:
             return 1.0, fai_cornelius_df(self.of(directions))
         rank = directions.shape[1]

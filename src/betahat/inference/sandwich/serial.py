@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -197,7 +196,8 @@ def cosine(scores: Scores, series: Series) -> Covariance:
     if scores.is_sparse:
         _check_size(count * sums.shape[1])
         sums = sums.toarray()
-    terms = max(math.floor(0.4 * count ** (2 / 3) + 1e-9), 1)
+    nearest = round(0.4 * count ** (2 / 3))
+    terms = max(nearest - (125 * nearest**3 > 8 * count**2), 1)  # rounded down in whole numbers, which is exact
     meat = meat_of(scores, [(dct(sums, axis=0, norm="ortho")[1 : terms + 1], count / terms)])
     label = f"equal-weighted cosine, {terms} term{'s' * (terms > 1)} in {series.label}"
     return Covariance(scores.scale, terms, label, meat, df_rule=Wishart(terms))
