@@ -16,9 +16,10 @@ from betahat.design.absorption import Absorption
 from betahat.design.design import Design
 from betahat.design.first_pass import RowCounts
 from betahat.design.reader import overflow_error
+from betahat.design.schema import Schema
 from betahat.linalg.absorb.equations import LevelEquations
 from betahat.linalg.absorb.solver import LevelSolver, rounding_of_sums
-from betahat.linalg.absorb.within import Within, column_products, less_effects, level_values, within
+from betahat.linalg.absorb.within import Within, column_products, factor_within, less_effects, level_values, within
 from betahat.linalg.bordered import Symmetric, check_dense, to_dense
 from betahat.linalg.cholesky import Cholesky, Weigh, factorise, prior_weights
 from betahat.linalg.crosstab import CrossTabs, LevelColumns
@@ -47,6 +48,8 @@ class AbsorbedDesign(Design):
     """
 
     absorbed: Absorption
+    factor: Cholesky | None = None
+    """Where the effects were taken out under a model's working weights: the factor under those."""
     total_norm = math.nan
     """The length of the target about its mean, before the effects were taken out."""
 
@@ -108,14 +111,9 @@ class AbsorbedDesign(Design):
         self, gram: Symmetric | None = None, weigh: Weigh = prior_weights, rows: Rows | None = None
     ) -> Cholesky:
         """The factor of the transformed columns. Their rounding is that of the columns that they came from."""
-        sizes = self.transform.sizes[:-1]
-        factor = factorise(rows or self, self.moments.gram if gram is None else gram, lambda _: sizes, weigh, None)
-        if factor.rank == len(sizes):
-            return factor
-        null = to_dense(factor.null)
-        is_noise = np.abs(null) <= row_norms(factor.root)[:, None] * factor.null_tolerance
-        null = np.where(is_noise & factor.kept[:, None], 0.0, null)
-        return replace(factor, null=null, null_error=factor.null_tolerance)
+        if gram is None and rows is None and self.factor is not None:
+            return self.factor
+        return factor_within(rows or self, self.moments.gram if gram is None else gram, self.transform.sizes[:-1], weigh)
 
     def describe_rows(self) -> str:
         reasons = [f"{count:,} {reason}" for reason, count in self.absorbed.terms.left_out.items()]
@@ -136,10 +134,9 @@ def within_block(block: Block, columns: Sequence[LevelColumns], transform: Withi
     return replace(block, x=WithinMatrix(x), target=target, offset=block.with_offset(fitted + shift), low=None)
 
 
-def raw_lengths(design: Design, gram: Array, weight: float) -> Array:
-    """The lengths of the columns before they were centred, from the Gram matrix that they have after it."""
-    schema = design.schema
-    return np.asarray(schema.basis.rounding(np.sqrt(gram.diagonal())) + np.abs(schema.constants) * math.sqrt(weight))
+def raw_lengths(schema: Schema, lengths: Array, weight: float) -> Array:
+    """The lengths of the columns before they were centred, from those that they have after it."""
+    return np.asarray(schema.basis.rounding(lengths) + np.abs(schema.constants) * math.sqrt(weight))
 
 
 def absorbers(terms: AbsorbedTerms, solver: LevelSolver, products: tuple[Array, Array], gone: Array) -> dict[int, str]:
@@ -212,7 +209,7 @@ def absorb(design: Design) -> AbsorbedDesign:
     weight, total = float(tabs.blocks[0][0, 0].sum()), float(sums[-1, : terms.levels[0].size].sum())
     del tabs
     shift = abs(design.schema.reader.centring.targets[0]) / unit
-    raw = np.append(raw_lengths(design, gram[:-1, :-1], weight), math.sqrt(gram[-1, -1]) + shift * math.sqrt(weight))
+    raw = np.append(raw_lengths(design.schema, np.sqrt(gram.diagonal()[:-1]), weight), math.sqrt(gram[-1, -1]) + shift * math.sqrt(weight))
     found = within(solver, products, again, raw)
     gone = absorbers(terms, solver, products, found.absorbed[:-1])
     absorption = Absorption.of(terms, solver, unweighted if is_weighted else None, gone)

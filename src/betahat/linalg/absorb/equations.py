@@ -5,6 +5,7 @@ What is left is the Schur complement S over the other terms' levels (Abowd, Cree
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, combinations, pairwise
@@ -144,6 +145,16 @@ class LevelEquations:
     def diagonal_square(self, reduced: Array) -> float:
         """The sum over the terms of ‖Dv‖², which is the size of v before the terms cancel."""
         return sum(float(np.dot(reduced[span], self.terms[t].times(reduced[span]))) for t, span in self.others.items())
+
+    def squares(self, full: Array) -> Array:
+        """As `diagonal_square`, for each of k full vectors."""
+        pairs = list(zip(self.terms, self.spans, strict=True))
+        return np.array([sum(np.dot(v[span], term.times(v[span])) for term, span in pairs) for v in full])
+
+    def explained_by_one(self, sums: Array) -> float:
+        """The length of a column's fit on the term that explains most of it alone."""
+        pairs = zip(self.terms, self.spans, strict=True)
+        return math.sqrt(max(abs(np.dot(sums[span], term.solve(sums[span]))) for term, span in pairs))
 
     @cached_property
     def root(self) -> Any:

@@ -80,13 +80,19 @@ class LevelSolver:
         return self._factor is not None
 
     def solve(
-        self, sums: Array, tolerance: float | Array, squares: Array | None = None, floors: Array | None = None
+        self,
+        sums: Array,
+        tolerance: float | Array,
+        squares: Array | None = None,
+        floors: Array | None = None,
+        enough: Array | None = None,
     ) -> Solution:
         """The effects of k columns, from their sums D'Wv as k x width.
 
         The fitted values' error is at most `tolerance` times the length of the residuals, where the `squares` v'Wv
         are given, and else of the fitted values. It can be more only where rounding in the sums leaves no better.
-        `floors` are the lengths that this rounding is relative to, where the sums have cancelled.
+        `floors` are the lengths that this rounding is relative to, where the sums have cancelled. An error within
+        `enough` is accepted in any case.
         """
         equations, tolerances = self.equations, np.broadcast_to(tolerance, len(sums)).tolist()
 
@@ -98,7 +104,7 @@ class LevelSolver:
                 size = explained + float(np.dot(right, equations.diagonal_solve(right)))
                 size += 0.0 if floors is None else floors[j] ** 2
                 column.noise = self.rounding**2 * size + (8 * EPS) ** 2 * (square or 0.0)
-                column.steps = self._conjugate_gradients(column, tolerances[j])
+                column.steps = self._conjugate_gradients(column, tolerances[j], 0 if enough is None else enough[j])
             else:
                 column.error = 0.0
             return column
@@ -167,7 +173,7 @@ class LevelSolver:
         """The squared residual that rounding in the tables and sums can cause, in the preconditioner's norm."""
         return column.noise + self.rounding**2 * self.equations.diagonal_square(column.solution)
 
-    def _conjugate_gradients(self, column: _Column, tolerance: float) -> Iterator[None]:
+    def _conjugate_gradients(self, column: _Column, tolerance: float, enough: float) -> Iterator[None]:
         """Yields before each step, and ends at convergence.
 
         The squared error of the fitted values is at most r'r / λ, for the smallest eigenvalue λ that is not 0. The
@@ -180,7 +186,7 @@ class LevelSolver:
         while True:
             column.error = math.sqrt(stiffness * max(square, 0.0))
             scale = explained if column.square is None else column.square - explained
-            if column.error**2 <= tolerance**2 * scale or square <= self._noise(column):
+            if column.error**2 <= max(tolerance**2 * scale, enough**2) or square <= self._noise(column):
                 return
             yield
             product = equations.schur_times(direction)

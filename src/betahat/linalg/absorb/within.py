@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from betahat.arrays import EPS, Array
+from betahat.arrays import EPS, Array, row_norms
 from betahat.errors import ConvergenceError
 from betahat.linalg.absorb.solver import LevelSolver
-from betahat.linalg.cholesky import MILD_GROWTH
+from betahat.linalg.cholesky import MILD_GROWTH, Cholesky, Weigh, factorise, prior_weights
+from betahat.linalg.bordered import Symmetric, to_dense
+from betahat.linalg.rows import Rows
 from betahat.linalg.crosstab import LevelColumns
 from betahat.linalg.products import cross_product
 from betahat.linalg.triangular import factor_and_inverse
@@ -90,6 +92,18 @@ def within(
         "The absorbed effects could not be taken out of the columns to 8 digits. "
         "Look for weights of very different sizes, or absorb fewer or coarser terms."
     )
+
+
+def factor_within(rows: Rows, gram: Symmetric, sizes: Array, weigh: Weigh = prior_weights) -> Cholesky:
+    """The Cholesky factor of transformed columns, whose rounding is that of their `Within.sizes`."""
+    factor = factorise(rows, gram, lambda _: sizes, weigh, None)
+    if factor.rank == len(sizes):
+        return factor
+    # What rounding leaves of an absorbed combination is no part of any relation.
+    null = to_dense(factor.null)
+    is_noise = np.abs(null) <= row_norms(factor.root)[:, None] * factor.null_tolerance
+    null = np.where(is_noise & factor.kept[:, None], 0.0, null)
+    return replace(factor, null=null, null_error=factor.null_tolerance)
 
 
 def _is_mild(gram: Array, sizes: Array) -> bool:
