@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from betahat.arrays import Array, row_norms
+from betahat.arrays import Array
 from betahat.design.absorbed_terms import AbsorbedTerms
 from betahat.design.absorption import Absorption
 from betahat.design.design import Design
@@ -20,8 +20,8 @@ from betahat.design.schema import Schema
 from betahat.linalg.absorb.equations import LevelEquations
 from betahat.linalg.absorb.solver import LevelSolver, rounding_of_sums
 from betahat.linalg.absorb.within import Within, column_products, factor_within, less_effects, level_values, within
-from betahat.linalg.bordered import Symmetric, check_dense, to_dense
-from betahat.linalg.cholesky import Cholesky, Weigh, factorise, prior_weights
+from betahat.linalg.bordered import Symmetric, check_dense
+from betahat.linalg.cholesky import Cholesky, Weigh, prior_weights
 from betahat.linalg.crosstab import CrossTabs, LevelColumns
 from betahat.linalg.double_double import power_of_two_above
 from betahat.linalg.least_squares import Moments
@@ -61,7 +61,7 @@ class AbsorbedDesign(Design):
         self.absorbed, self.transform = absorbed, transform
         self.counts, self.count, self.moments = counts, counts.used, moments
         self.is_within = True
-        self.shift = whole.schema.reader.centring.targets[0]
+        self.shift = float(sum(whole.schema.reader.centring.targets[:1]))
         """The constant that the target's effects lack."""
 
     @property
@@ -113,7 +113,9 @@ class AbsorbedDesign(Design):
         """The factor of the transformed columns. Their rounding is that of the columns that they came from."""
         if gram is None and rows is None and self.factor is not None:
             return self.factor
-        return factor_within(rows or self, self.moments.gram if gram is None else gram, self.transform.sizes[:-1], weigh)
+        return factor_within(
+            rows or self, self.moments.gram if gram is None else gram, self.transform.sizes[:-1], weigh
+        )
 
     def describe_rows(self) -> str:
         reasons = [f"{count:,} {reason}" for reason, count in self.absorbed.terms.left_out.items()]
@@ -209,7 +211,10 @@ def absorb(design: Design) -> AbsorbedDesign:
     weight, total = float(tabs.blocks[0][0, 0].sum()), float(sums[-1, : terms.levels[0].size].sum())
     del tabs
     shift = abs(design.schema.reader.centring.targets[0]) / unit
-    raw = np.append(raw_lengths(design.schema, np.sqrt(gram.diagonal()[:-1]), weight), math.sqrt(gram[-1, -1]) + shift * math.sqrt(weight))
+    raw = np.append(
+        raw_lengths(design.schema, np.sqrt(gram.diagonal()[:-1]), weight),
+        math.sqrt(gram[-1, -1]) + shift * math.sqrt(weight),
+    )
     found = within(solver, products, again, raw)
     gone = absorbers(terms, solver, products, found.absorbed[:-1])
     absorption = Absorption.of(terms, solver, unweighted if is_weighted else None, gone)

@@ -37,9 +37,12 @@ class AbsorbedTerms:
     """For rows in memory: which of the source's are kept, where their levels alone do not tell."""
 
     @staticmethod
-    def find(rows: Rows, parts: Parts) -> AbsorbedTerms:
-        """The levels that remain once rows that are alone in a level have been left out, repeatedly."""
+    def of_all_levels(rows: Rows, parts: Parts) -> AbsorbedTerms:
+        """With every level that the rows have."""
+        return AbsorbedTerms._counted(rows, parts)[0]
 
+    @staticmethod
+    def _counted(rows: Rows, parts: Parts) -> tuple[AbsorbedTerms, list[Array]]:
         def tally(block: Block) -> tuple[LevelTally, ...]:
             return tuple(
                 LevelTally.of(parts.groups(term.grouping, block), list(parts.slopes(term, block)), block.freq)
@@ -48,7 +51,12 @@ class AbsorbedTerms:
 
         levels, sums = zip(*(each.total() for each in rows.reduce(tally, least=2 * _BLOCK_ROWS)), strict=True)
         counts = [own[0] for own in sums]
-        terms = AbsorbedTerms(parts, levels, [own[1:] / own[0] for own in sums], max(map(np.max, counts)))
+        return AbsorbedTerms(parts, levels, [own[1:] / own[0] for own in sums], max(map(np.max, counts))), counts
+
+    @staticmethod
+    def find(rows: Rows, parts: Parts) -> AbsorbedTerms:
+        """With the levels that remain once rows that are alone in a level have been left out, repeatedly."""
+        terms, counts = AbsorbedTerms._counted(rows, parts)
         if all(count.min() > 1 for count in counts):
             return terms
         partners = rows.reduce(lambda block: partner_sums(terms.columns(block), block.freq), least=terms.block_rows())

@@ -10,11 +10,11 @@ import numpy as np
 from betahat.arrays import EPS, Array, row_norms
 from betahat.errors import ConvergenceError
 from betahat.linalg.absorb.solver import LevelSolver
-from betahat.linalg.cholesky import MILD_GROWTH, Cholesky, Weigh, factorise, prior_weights
 from betahat.linalg.bordered import Symmetric, to_dense
-from betahat.linalg.rows import Rows
+from betahat.linalg.cholesky import MILD_GROWTH, Cholesky, Weigh, factorise, prior_weights
 from betahat.linalg.crosstab import LevelColumns
 from betahat.linalg.products import cross_product
+from betahat.linalg.rows import Rows
 from betahat.linalg.triangular import factor_and_inverse
 
 TOLERANCE = 1e-10

@@ -156,6 +156,15 @@ class Newton:
         self.scores, self.information = np.empty(len(problem.y)), np.empty(len(problem.y))
         self._is_direct, self._growth, self._tolerance = False, 1.0, 0.03
 
+    def try_start(self, coef: Array, effects: Array) -> None:
+        """Start from these values instead, if their deviance is lower."""
+        problem = self.problem
+        linear = (
+            coef @ problem.x + level_values(problem.terms, effects) + (0 if problem.offset is None else problem.offset)
+        )
+        if self.evaluate(linear, False) < self.evaluate(self.linear, False):
+            self.coef, self.effects, self.linear = coef, effects, linear
+
     def use(self, family: Family) -> None:
         """Go on from here with another shape of the family."""
         self.problem = replace(self.problem, family=family)
@@ -248,7 +257,9 @@ class Newton:
             gram -= found.explained
             _, kept, root = factor_and_inverse(gram[:-1, :-1], lengths / _MOST_GROWTH)
             own = np.sqrt(np.abs(gram.diagonal()[:-1]))
-            self._growth = float(np.linalg.norm(root.T @ np.diag(own), axis=1).max(initial=1)) if kept.all() else math.inf
+            self._growth = (
+                float(np.linalg.norm(root.T @ np.diag(own), axis=1).max(initial=1)) if kept.all() else math.inf
+            )
         if found is not None and self._growth <= _MOST_GROWTH:
             self._take_out(found.effects[:-1])
             coordinates = root.T @ gram[:-1, -1]
@@ -309,7 +320,9 @@ def _start(problem: Problem) -> tuple[Array, Array]:
     effects[0][: problem.terms[0].size] = level
     if family.link_name == "log" and family.kind != "binomial":
         means = np.exp(np.clip(offset + level, -700, 700)) * (1.0 if weights is None else weights)
-        totals = problem.side_by_side([lambda t=t: t.sums(y if weights is None else y * weights) for t in problem.terms])  # type: ignore[misc]
+        totals = problem.side_by_side(
+            [lambda t=t: t.sums(y if weights is None else y * weights) for t in problem.terms]
+        )  # type: ignore[misc]
         for term, own, total in list(zip(problem.terms, effects, totals, strict=True)) * _SCALING_SWEEPS:
             ratios = np.where(total > 0, total / term.sums(means), 1.0)
             own[: term.size] += np.log(ratios)

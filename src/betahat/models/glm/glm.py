@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from betahat.design.build import build_design
-from betahat.errors import warn
+from betahat.errors import BetahatError, warn
+from betahat.formula.parts import parse_formula
 from betahat.inference.covariance import Covariance
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.least_squares import length
 from betahat.linalg.rows import Block
+from betahat.models.absorbed.glm import fit_absorbed_glm
 from betahat.models.base.survey import one_kind_of_weights, with_sampling_weights
 from betahat.models.glm.arguments import check_trials, level_values, read_family
 from betahat.models.glm.estimation import Estimated, estimate_glm
@@ -45,7 +47,8 @@ def glm(
     ----------
     formula, data
         As in `lm`. A binomial response is 0/1, a two-level factor, a proportion with its trials as `weights`, or
-        `cbind(successes, failures)`. An exposure enters as `offset(log(time))`.
+        `cbind(successes, failures)`. An exposure enters as `offset(log(time))`. Effects after a bar, as in
+        `y ~ x | firm + year`, are absorbed; the columns used are then held in memory.
     family
         "gaussian", "binomial", "poisson", "negative_binomial", "gamma", "inverse_gaussian", "quasibinomial" or
         "quasipoisson".
@@ -73,19 +76,34 @@ def glm(
     chosen = read_family(family, link, firth, theta)
     response = "any" if chosen.kind == "binomial" else "numbers"
     given = one_kind_of_weights(weights, sampling_weights)
-    design = build_design(formula, data, weights=given, freq=freq, intercept=intercept, response=response)
+    absorbs = isinstance(formula, str) and bool(parse_formula(formula).absorbed)
+    if absorbs and firth:
+        raise BetahatError("firth=True does not go with absorbed effects. Write them as terms, such as C(firm).")
+    design = build_design(
+        formula,
+        data,
+        weights=given,
+        freq=freq,
+        intercept=intercept,
+        response=response,
+        load=absorbs,
+        parts=["absorbed"],
+    )
     if chosen.name == "binomial" and weights is not None:
         design.reduce(check_trials)
     outcome, find_theta = Outcome(chosen, level_values(design)), chosen.name == "negative_binomial" and theta is None
+    fit: GlmFit
     with np.errstate(all="ignore"):
-        found = estimate_glm(
-            design, design.for_iteration(just_read=True), design.factorise(), outcome, firth, find_theta
-        )
-        fit = _fit(found, find_theta)
+        if absorbs:
+            fit, totals = fit_absorbed_glm(design, outcome, find_theta)
+        else:
+            rows = design.for_iteration(just_read=True)
+            found = estimate_glm(design, rows, design.factorise(), outcome, firth, find_theta)
+            fit, totals = _fit(found, find_theta), found.totals
     if sampling_weights is not None:
         # The weighted likelihood is only an estimating equation, whose value depends on the weights' unit.
         fit = with_sampling_weights(replace(fit, loglik=math.nan))
-    elif found.totals.fractional and chosen.fixed_dispersion:
+    elif totals.fractional and chosen.fixed_dispersion:
         quasi = "quasibinomial" if chosen.name == "binomial" else "quasipoisson"
         warn(
             f"Some counts in {design.plan.response_label} are not whole numbers. "

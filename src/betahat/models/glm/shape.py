@@ -41,7 +41,7 @@ def estimate_shape(likelihood: Likelihood, poisson: Maximum, tally: Tally) -> tu
         )
         return float(tally.weights @ each) - found[1].objective / 2
 
-    best = _take_turns(likelihood, poisson, tally, _next_shape(likelihood, poisson.point, tally))
+    best = _take_turns(likelihood, poisson, tally, next_shape(likelihood, poisson.point, tally))
     for theta in _other_peaks(best[0], best[1].point):
         with suppress(ConvergenceError):
             best = max(best, _take_turns(likelihood, poisson, tally, theta), key=loglik)
@@ -62,12 +62,12 @@ def _take_turns(start: Likelihood, poisson: Maximum, tally: Tally, theta: float)
             maximum = found  # a higher peak in the coefficients, with a shape of its own
         else:
             maximum = local_maximum(likelihood, [maximum.point], patient=True, precision=min(change, 0.1) ** 2 / 100)
-        new = _next_shape(likelihood, maximum.point, tally)
+        new = next_shape(likelihood, maximum.point, tally)
         theta, change, previous = new, abs(1 - new / theta), change
     raise ConvergenceError('The negative binomial shape did not converge. Give theta=, or use family="quasipoisson".')
 
 
-def _next_shape(likelihood: Likelihood, point: Array, tally: Tally) -> float:
+def next_shape(likelihood: Likelihood, point: Array, tally: Tally) -> float:
     """A Newton step in log θ at fixed means; from the Poisson fit, the estimate by moments."""
     outcome, theta = likelihood.outcome, likelihood.outcome.family.theta
 
