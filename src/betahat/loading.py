@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from betahat.models.absorbed.glm import AbsorbedGlmFit
 from betahat.models.absorbed.linear import AbsorbedLinearFit
 from betahat.models.glm.families import Family
 from betahat.models.glm.fit import GlmFit
@@ -30,7 +31,7 @@ from betahat.selection.search import Search
 
 # The classes that the layouts in `betahat.saving` name. A file can build no others.
 _CLASSES = (
-    *(AbsorbedLinearFit,),
+    *(AbsorbedLinearFit, AbsorbedGlmFit),
     *(LinearFit, QuantileFit, RobustFit, NonlinearFit),
     *(GlsFit, AR1, Exchangeable, GroupVariances, PowerVariance),
     *(GlmFit, Outcome, Family, Separation),

@@ -1,4 +1,4 @@
-"""Generalised linear models with absorbed effects, against dummy columns, and their separation against a linear program."""
+"""Generalised linear models with absorbed effects, against dummy columns and, for separation, a linear program."""
 
 import warnings
 

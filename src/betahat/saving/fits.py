@@ -105,6 +105,12 @@ _GLM = fit_layout(
     {"cholesky": "_factor", **private("outcome", "weight", "theta_estimated", "limits", "separation_note")},
 )
 
+_ABSORBED_GLM = fit_layout(
+    "AbsorbedGlmFit",
+    {**_GLM.keys, "level_effects": LEVEL_EFFECTS, "diverging": Several(COUNT)},
+    {**_GLM.attributes, **private("diverging")},
+)
+
 _GLMER = fit_layout(
     "GlmerFit",
     {
@@ -177,6 +183,7 @@ FIT = OneOf(
     glmer=_GLMER,
     lmer=fit_layout("MixedFit", LMER_KEYS, {}),
     glm=_GLM,
+    absorbed_glm=_ABSORBED_GLM,
     rq=_RQ,
     rlm=_RLM,
     ridge=_RIDGE,
