@@ -88,9 +88,9 @@ class Problem:
 
         return fold(quietly, self.runs)
 
-    def side_by_side(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
-        """The results of tasks that each go over all rows."""
-        return in_threads(lambda task: task(), tasks) if len(self.runs) > 1 else [task() for task in tasks]
+    def side_by_side(self, task: Callable[[Any], Array], items: Any) -> list[Array]:
+        """`task` of each item, where that goes over all rows."""
+        return in_threads(task, items) if len(self.runs) > 1 else [task(item) for item in items]
 
     def terms_of(self, run: slice) -> list[LevelColumns]:
         """The absorbed columns of a run."""
@@ -99,10 +99,10 @@ class Problem:
     def sums(self, columns: Sequence[Array] | Array, weights: Array | None) -> Array:
         """D'Wv for each column."""
 
-        def task(column: Array) -> Callable[[], Array]:
-            return lambda: level_sums(self.terms, [column if weights is None else column * weights], None)[0]
+        def of_column(column: Array) -> Array:
+            return level_sums(self.terms, [column if weights is None else column * weights], None)
 
-        return np.reshape(self.side_by_side(list(map(task, columns))), (len(columns), sum(t.width for t in self.terms)))
+        return np.reshape(self.side_by_side(of_column, columns), (len(columns), sum(t.width for t in self.terms)))
 
     def gram(self, columns: Array, weights: Array) -> Array:
         """V'WV."""
@@ -240,7 +240,7 @@ class Newton:
 
     def _step(self) -> Step:
         problem, width = self.problem, len(self.coef)
-        gradient = np.concatenate(problem.side_by_side([lambda t=t: t.cross([self.scores])[0] for t in problem.terms]))  # type: ignore[misc]
+        gradient = np.concatenate(problem.side_by_side(lambda term: term.cross([self.scores])[0], problem.terms))
         solver, weights = self._damped_solver(gradient)
         unit = math.sqrt(self._scale(weights)) or 1.0
         # The effects' part of the step is at least this long, and is needed to its square.
@@ -320,9 +320,7 @@ def _start(problem: Problem) -> tuple[Array, Array]:
     effects[0][: problem.terms[0].size] = level
     if family.link_name == "log" and family.kind != "binomial":
         means = np.exp(np.clip(offset + level, -700, 700)) * (1.0 if weights is None else weights)
-        totals = problem.side_by_side(
-            [lambda t=t: t.sums(y if weights is None else y * weights) for t in problem.terms]
-        )  # type: ignore[misc]
+        totals = problem.side_by_side(lambda term: term.cross([y], weights)[0, : term.size], problem.terms)
         for term, own, total in list(zip(problem.terms, effects, totals, strict=True)) * _SCALING_SWEEPS:
             ratios = np.where(total > 0, total / term.sums(means), 1.0)
             own[: term.size] += np.log(ratios)
