@@ -16,7 +16,7 @@ RQ_METHOD = "if (nrow(d) > 1e5) 'pfn' else if (nrow(d) > 1e3) 'fn' else 'br'"
 CROSSED = "y ~ x1 + x2 + a * b"
 FIXED = formula(4, "g", "a")
 UNADJUSTED = "vcov = 'iid', ssc = ssc(K.adj = FALSE)"
-CLUSTERED = "cluster = ~h, ssc = ssc(K.fixef = 'full')"
+CLUSTERED = "cluster = ~h"
 
 
 def with_se(fit):
@@ -235,7 +235,7 @@ SWEEP = [
         {"R lm": R("summary(lm(y ~ k * a * b, d))$sigma")},
     ),
     *absorbing("lm: many levels", lambda d: bh.lm(FIXED, d), "feols", "vcov = 'iid'"),
-    *absorbing("lm: many levels, clustered", lambda d: bh.lm(FIXED, d).robust(cluster="h"), "feols", CLUSTERED),
+    *absorbing("lm: many levels, clustered", lambda d: bh.lm(FIXED, d).robust("CR1", "h"), "feols", CLUSTERED),
     *absorbing("lm: many levels, HC1", lambda d: bh.lm(FIXED, d).robust("HC1"), "feols", "vcov = 'hetero'"),
     *absorbing(
         "lm: two large factors", lambda d: bh.lm(FIXED, d), "feols", "vcov = 'iid'", 1e-4, with_two_large_factors
@@ -305,14 +305,14 @@ SWEEP = [
         "emmeans",
         "y ~ x1 * a",
     ),
-    *method("robust: HC3", lambda m, d: m.robust().se, "sqrt(diag(vcovHC(m)))", "sandwich"),
+    *method("robust: HC3", lambda m, d: m.robust("HC3").se, "sqrt(diag(vcovHC(m)))", "sandwich"),
     *method(
         "robust: HAC",
         lambda m, d: m.robust(lags=4).se,
         "sqrt(diag(NeweyWest(m, lag = 4, prewhite = FALSE)))",
         "sandwich",
     ),
-    *method("robust: CR1", lambda m, d: m.robust(cluster="g").se, "sqrt(diag(vcovCL(m, d$g)))", "sandwich"),
+    *method("robust: CR1", lambda m, d: m.robust("CR1", "g").se, "sqrt(diag(vcovCL(m, d$g)))", "sandwich"),
     *method(
         "robust: CR2",
         lambda m, d: m.robust("CR2", "g").se,

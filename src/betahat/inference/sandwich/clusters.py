@@ -89,6 +89,10 @@ class Clustering:
         sizes = self.rows.reduce(count, extra=self.names).sums
         return np.asarray(sizes[sizes > 0])
 
+    def identities(self, block: Block, way: int = 0) -> Array:
+        """A number of at least 0 for each row, which in any block is the same exactly for rows of one cluster."""
+        return self.factor(block, way).codes if self.known_count else self.tags(block, way)[0]
+
     def tags(self, block: Block, way: int = 0) -> Array:
         """Two numbers in (0, 1) for each row, as 2 x n, which look random and depend on its cluster alone."""
         factor = self.factor(block, way)

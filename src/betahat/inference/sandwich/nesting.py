@@ -57,7 +57,7 @@ class Nesting:
             return Nesting(0, [np.zeros(0, bool) for _ in ways])
 
         def owners(block: Block) -> tuple[_Owners, ...]:
-            tags, codes = [clustering.tags(block, way)[0] for way in ways], [term.codes(block) for term in every]
+            tags, codes = [clustering.identities(block, way) for way in ways], [term.codes(block) for term in every]
             return tuple(
                 _Owners.of(own, term.cells, tag) for term, own in zip(every, codes, strict=True) for tag in tags
             )
@@ -77,7 +77,7 @@ def nested_levels(clustering: Clustering, terms: Sequence[FactorTerm], way: int)
     """For each term, which of its levels lie within one cluster."""
 
     def owners(block: Block) -> tuple[_Owners, ...]:
-        tags = clustering.tags(block, way)[0]
+        tags = clustering.identities(block, way)
         return tuple(_Owners.of(term.codes(block), term.cells, tags) for term in terms)
 
     found = clustering.rows.reduce(owners, extra=clustering.names, least=max(term.cells for term in terms))

@@ -77,7 +77,7 @@ def in_row_order(scores: Scores, lags: int | None) -> Covariance:
     def runs(block: Block) -> _Run:
         if block.freq is not None:
             raise BetahatError("Rows with frequencies have no order in time. Repeat the rows, or use another kind.")
-        parts = slices(block.size, width, max(BATCH_VALUES, width * max(width, 4 * chosen)))
+        parts = slices(block.size, width, max(BATCH_VALUES // 8, width * max(width, 4 * chosen)))
         return reduce(add, map(run, map(block.take, parts))) if len(parts) > 1 else run(block)
 
     meat = scores.meat(scores.rows.reduce(runs, least=4 * chosen).products)

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.arrays import Array, row_norms
 from betahat.errors import listing
-from betahat.inference.covariance import PROBES, probes_of
+from betahat.inference.covariance import PROBES, probes_of, unit_rows
 from betahat.inference.estimates import Estimates
 from betahat.inference.sandwich.clusters import Clustering
-from betahat.inference.sandwich.scores import Scores
+from betahat.inference.sandwich.scores import Scores, slices
 from betahat.linalg.bordered import Bordered, to_dense
 from betahat.linalg.cholesky import MILD_GROWTH
 from betahat.linalg.matrices import DenseMatrix, resolved
@@ -41,8 +41,8 @@ def single_cluster_directions(
     root = Bordered.of(scores.root)
     basis = root.panel.copy() if len(root.rows) else to_dense(root)
     basis[root.rows[~nested]] = 0
-    found = np.zeros((basis.shape[1], 0))
-    if sums is None or scores.no_leverage or _may_be_singular(scores, sums, basis):
+    found = None if sums is None or scores.no_leverage else _without_search(scores, sums, basis, bool(nested.all()))
+    if found is None:
         found = _eigenvectors(scores, clustering, way, basis)
     if not found.shape[1] and not nested.any():
         return None
@@ -57,18 +57,31 @@ def single_cluster_directions(
     return directions
 
 
-def _may_be_singular(scores: Scores, sums: Any, basis: Array) -> bool:
-    """Every cluster's score is zero in a direction that is sought, so a regular meat saves the search."""
+def _without_search(scores: Scores, sums: Any, basis: Array, is_nested: bool) -> Array | None:
+    """The result of `_eigenvectors` where the clusters' scores show it, and else None.
+
+    Every cluster's score is zero in a direction that is sought, so a regular meat means that there is none. A large
+    factor that `is_nested` always leaves one, its reference level, which is what the constant has outside the others.
+    """
     if sums.shape[0] <= basis.shape[1]:
-        return True
+        return None
     if scores.is_sparse:
-        gram = (
-            basis.T @ ((sums.T @ sums) @ basis) if sums.shape[0] > len(basis) * 64 else cross_product((sums @ basis).T)
-        )
+        gram = np.asarray(sum(cross_product((sums[part] @ basis).T) for part in slices(sums.shape[0], basis.shape[1])))
     else:
         gram = scores.outer.T @ cross_product(sums.T) @ scores.outer
     values = np.linalg.eigvalsh(gram)
-    return bool(len(values) and values[0] <= _SINGULAR * max(values[-1], 1))
+    zero = _SINGULAR * values.max(initial=1)
+    if not (nullity := np.count_nonzero(values <= zero)):
+        return np.zeros((len(gram), 0))
+    constant = None if scores.design is None else scores.design.schema.layout.constant
+    if nullity > 1 or constant is None or not (scores.is_sparse and is_nested):
+        return None
+    levels = Bordered.of(scores.root).rows
+    others, constant = np.delete(basis, levels, axis=0), np.delete(constant, levels)
+    sizes = row_norms(others)
+    reference = np.linalg.lstsq(unit_rows(others, sizes), constant / np.where(sizes > 0, sizes, np.inf))[0]
+    length = float(np.linalg.norm(reference))
+    return reference[:, None] / length if length and reference @ gram @ reference <= zero * length**2 else None
 
 
 def _weights(scores: Scores, block: Block) -> Array:
