@@ -128,3 +128,12 @@ def test_a_saved_fit_stays_conditional(rng, tmp_path, method):
     for again in (bh.load(tmp_path / "best.json"), pickle.loads(pickle.dumps(best))):
         assert_allclose(again.table().astype(float), best.table().astype(float), rtol=1e-9)
         assert_allclose(again.anova().p_value, best.anova().p_value, rtol=1e-9)
+
+
+def test_probing_a_large_search_gives_the_same_table(rng, monkeypatch):
+    x = rng.normal(size=(80, 12)) + rng.normal(size=(80, 1))
+    y = x @ rng.normal(0, 0.2, 12) + rng.normal(size=80)
+    exact = bh.select(y, x, criterion="aic").best.table()
+    monkeypatch.setattr("betahat.selection.rivals._MOST_VALUES", 0)
+    monkeypatch.setattr("betahat.selection.rivals._EXACT_TERMS", 0)
+    assert_allclose(bh.select(y, x, criterion="aic").best.table().astype(float), exact.astype(float), atol=1e-3)

@@ -6,7 +6,8 @@ therefore wins on one interval at most. Branch and bound lists those that ever d
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from betahat.arrays import Array
 from betahat.linalg.batched import without_first_columns
 from betahat.linalg.triangular import triangle_of
 from betahat.runtime.progress import progress
-from betahat.selection.candidates import quadratic_terms
+from betahat.selection.candidates import Model, quadratic_terms
 from betahat.selection.criterion import TIE
 from betahat.selection.exhaustive import best_of_each_size
 from betahat.selection.search import Search
@@ -28,8 +29,8 @@ _LEAST_PIVOT = 1e3 * _RIDGE
 _FLAT = 1e-9
 """A rival that spans the chosen model ties with it all along the line. This margin keeps rounding from deciding."""
 _BATCH_VALUES = 2**18
-_MOST_NODES = 1_500_000
-"""More than any search among 20 terms has. Beyond, the rivals are found by probing, which may miss a short interval."""
+_EXACT_TERMS, _MOST_VALUES = 20, 2**25
+"""Beyond so many terms and so much work, the rivals are found by probing, which may miss a short interval."""
 _PROBES = np.array([0, 1.5, -1.5, 3, -3, 6, -6])
 """In units of σ, about the data and about the hypothesis."""
 _NUDGE = 1e-3
@@ -71,10 +72,19 @@ def unbeaten_intervals(search: Search, chosen: frozenset[int], lines: Array, nul
     candidates, model = search.candidates, search.candidates.fit(chosen)
     score = search.criterion.score(model.rss, model.rank) - TIE
     limits = search.criterion.rss_at(score, np.arange(candidates.matrix.shape[1] + 2)) * (1 - _FLAT)
+    responses = np.column_stack([candidates.matrix[:, -1], lines])
+
+    def wins_of(rivals: Iterable[Model]) -> Array:
+        sums = [(quadratic_terms(candidates.span(m.terms).outside.T @ responses), limits[m.rank]) for m in rivals]
+        return np.vstack([np.zeros((0, 3)), *(_wins(*each) for each in sums)])
+
+    # The models without one chosen term usually account for most of where the choice changes.
+    beaten = wins_of(candidates.drops(model, candidates.droppable(chosen, search.keep)))
+    known = np.array([_widest(beaten[beaten[:, 0] == line, 1:]) for line in range(lines.shape[1])]).T[..., None]
     try:
-        beaten = np.vstack([_wins(sums, limits[ranks]) for sums, ranks in _subsets(search, lines, limits)])
+        beaten = np.vstack([beaten, *(_wins(sums, limits[ranks]) for sums, ranks in _subsets(search, lines, limits, known))])
     except _TooManyError:
-        beaten = _wins_by_probing(search, chosen, lines, nulls, sigma, limits)
+        beaten = _probed(search, chosen, lines, np.column_stack([nulls, 0 * nulls]), sigma, beaten, wins_of)
     return [_complement(beaten[beaten[:, 0] == line, 1:]) for line in range(lines.shape[1])]
 
 
@@ -91,6 +101,17 @@ def _wins(sums: Array, limits: Array) -> Array:
     # The root that is nearer to 0 comes from the product of the roots, without cancellation.
     far = -(b[wins] + np.copysign(np.sqrt(reach[wins]), b[wins]))
     return np.column_stack([wins[0], *np.sort([far / c[wins], a[wins] / far], axis=0)])
+
+
+def _may_win(sums: Array, limits: Array, known: Array) -> Array:
+    """Which subsets fall below their limits on some line, outside the interval that is `known` to be lost on it."""
+    _, b, c, reach = _dips(sums, limits)
+    inside = np.abs(b / c + known.mean(axis=0)) + np.sqrt(np.abs(reach)) / c <= (known[1] - known[0]) / 2
+    return np.flatnonzero(((reach > 0) & ~inside).any(axis=0))
+
+
+def _widest(intervals: Array) -> Array:
+    return intervals[np.diff(intervals).argmax()] if len(intervals) else np.zeros(2)
 
 
 def _complement(intervals: Array) -> Array:
@@ -110,8 +131,8 @@ def _strongest_first(search: Search) -> list[int]:
     return order
 
 
-def _subsets(search: Search, lines: Array, limits: Array) -> Iterator[tuple[Array, Array]]:
-    """The `quadratic_terms` and ranks of many subsets, among them all whose RSS falls below its limit on some line."""
+def _subsets(search: Search, lines: Array, limits: Array, known: Array) -> Iterator[tuple[Array, Array]]:
+    """The `quadratic_terms` and ranks of many subsets, among them all that `_may_win`."""
     candidates, order = search.candidates, _strongest_first(search)
     columns, kept = candidates.columns(order), candidates.span(search.keep)
     matrix = kept.outside.T @ np.column_stack([candidates.matrix[:, [*columns, -1]], lines])
@@ -121,21 +142,22 @@ def _subsets(search: Search, lines: Array, limits: Array) -> Iterator[tuple[Arra
     sums = quadratic_terms(triangle[len(columns) :, len(columns) :])
     nodes = _Nodes(triangle[: len(columns)], sums, np.array([rank]), np.zeros(1, np.int64))
     yield nodes.without_the_rest(), nodes.ranks
-    stack, budget = [(0, nodes)] * bool(order), _MOST_NODES
+    stack, budget = [(0, nodes)] * bool(order), math.inf if len(order) <= _EXACT_TERMS else _MOST_VALUES
     while stack:
         depth, nodes = stack.pop()
-        if (budget := budget - len(nodes.ranks)) < 0:
+        if (budget := budget - nodes.triangles.size) < 0:
             raise _TooManyError
         width, below = len(candidates.spans[order[depth]]), candidates.below[order[depth]]
         margins = sum(1 << place for place in range(depth) if order[place] in below)
         allowed = nodes.take(np.flatnonzero(nodes.included & margins == margins)) if margins else nodes
         larger = allowed.including(width, 1 << depth, least_pivot)
-        yield larger.without_the_rest(), larger.ranks
+        rivals = _may_win(sums := larger.without_the_rest(), limits[larger.ranks], known)
+        yield sums[..., rivals], larger.ranks[rivals]
         if depth + 1 == len(order):
             continue
         # Any further subset below a node has a higher rank than the node, and no smaller RSS than its `sums`.
         children = [
-            child.take(np.flatnonzero((_dips(child.sums, limits[child.ranks + 1])[3] > 0).any(axis=0)))
+            child.take(_may_win(child.sums, limits[child.ranks + 1], known))
             for child in (larger, nodes.excluding(width))
             if len(child.ranks)
         ]
@@ -144,33 +166,34 @@ def _subsets(search: Search, lines: Array, limits: Array) -> Iterator[tuple[Arra
         stack += [(depth + 1, child) for child in children if len(child.ranks)]
 
 
-def _wins_by_probing(
-    search: Search, chosen: frozenset[int], lines: Array, nulls: Array, sigma: float, limits: Array
+def _probed(
+    search: Search,
+    chosen: frozenset[int],
+    lines: Array,
+    centres: Array,
+    sigma: float,
+    beaten: Array,
+    wins_of: Callable[[Iterable[Model]], Array],
 ) -> Array:
-    """As `_wins`, for the rivals that the search itself finds at some points of each line.
+    """`beaten`, with the wins of the rivals that the search itself finds at some points of each line.
 
-    It runs where no rival is known to win yet: at the `_PROBES`, and just beyond the ends of the known intervals.
+    It runs where no rival is known to win yet: just beyond the ends of the known intervals, and at the `_PROBES`.
     """
-    candidates, beaten, known = search.candidates, np.zeros((0, 3)), {chosen}
-    responses = np.column_stack([candidates.matrix[:, -1], lines])
+    candidates, seen = search.candidates, {chosen}
     with progress("Allowing for the search") as report:
-        for line, null in enumerate(nulls.tolist()):
-            tried, probes = {0.0}, [*(null + sigma * _PROBES), *(sigma * _PROBES)]
+        for line, own in enumerate(centres):
+            tried, probes = {0.0}, np.add.outer(own, sigma * _PROBES).ravel()
             while True:
                 free = _complement(beaten[beaten[:, 0] == line, 1:])
                 ends = (free + _NUDGE * sigma * np.array([1, -1])).ravel()
-                near = [end for end in ends if min(abs(end), abs(end - null)) < sigma * _PROBES.max()]
-                points = (s for s in (*near, *probes) if s not in tried and ((free[:, 0] < s) & (s < free[:, 1])).any())
-                if (s := next(points, None)) is None:
+                points = np.append(ends[np.abs(ends[:, None] - own).min(axis=1) < sigma * _PROBES.max()], probes)
+                points = points[((free[:, :1] < points) & (points < free[:, 1:])).any(axis=0)]
+                if (s := next((point for point in points.tolist() if point not in tried), None)) is None:
                     break
+                matrix = np.column_stack([candidates.matrix[:, :-1], candidates.matrix[:, -1] + s * lines[:, line]])
+                found = best_of_each_size(replace(candidates, matrix=matrix), search.criterion, search.keep, chosen)
+                beaten = np.vstack([beaten, wins_of(rival for rival in found if rival.terms not in seen)])
+                seen.update(rival.terms for rival in found)
                 tried.add(s)
-                matrix = np.column_stack([candidates.matrix[:, :-1], responses[:, 0] + s * lines[:, line]])
-                for rival in best_of_each_size(
-                    replace(candidates, matrix=matrix), search.criterion, search.keep, chosen
-                ):
-                    if rival.terms not in known:
-                        known.add(rival.terms)
-                        sums = quadratic_terms((candidates.span(rival.terms).outside.T @ responses)[..., None])
-                        beaten = np.vstack([beaten, _wins(sums, limits[rival.rank])])
-            report((line + 1) / len(nulls), "")
+            report((line + 1) / len(centres), "")
     return beaten

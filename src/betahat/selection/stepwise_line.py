@@ -16,8 +16,8 @@ from betahat.selection.candidates import quadratic_terms
 from betahat.selection.search import Search
 from betahat.selection.stepwise import best_moves, first_terms, movable
 
-_GRID = np.sinh(np.concatenate([np.arange(-10, -3, 0.25), np.arange(-45, 45) / 15, np.arange(3, 10.1, 0.25)]))
-"""In units of σ, about the data and about the hypothesis: steps of 0.07 at first, of 7% up to 10, and then of 28%."""
+_GRID = np.sinh(np.concatenate([np.arange(-4.5, -2.6, 0.25), np.arange(-39, 40) / 15, np.arange(2.75, 4.6, 0.25)]))
+"""In units of σ, about the data and about the hypothesis: steps of 0.07 at first, then longer ones out to 45."""
 _REFINEMENTS, _PARTS = 3, 128
 
 
