@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from betahat.arrays import Array
+from betahat.linalg.cholesky import UNRESOLVED
 
 GRAM_GROWTH = 32.0
 """The cancellation up to which a Gram matrix keeps about 13 digits."""
@@ -27,6 +29,54 @@ def cholesky_batch(grams: Array, floors: Array) -> tuple[Array, Array, Array]:
             row -= np.einsum("ib,ijb->jb", both[:j, j], both[:j, j : size + j + 1])
         row /= np.sqrt(np.where(np.greater(row[0], least[j], out=kept[j]), row[0], np.inf))
     return both[:, :size], both[:, size:].transpose(1, 0, 2), kept
+
+
+def _times(left: Array, right: Array) -> Array:
+    return np.asarray(np.einsum("ijb,jkb->ikb", left, right))
+
+
+def term_sizes(norms: Array, combinations: Array) -> Array:
+    """For combinations of columns with these norms: the root of the sum of their terms' squared lengths."""
+    return np.asarray(np.sqrt(np.einsum("ib,ijb,ijb->jb", norms * norms, combinations, combinations)))
+
+
+@dataclass
+class BatchedCholesky:
+    """The factors of many designs from their Gram matrices, with what is needed to judge their rank and accuracy."""
+
+    root: Array
+    """Z root is orthonormal."""
+    kept: Array
+    residuals: Array
+    """Column j: the combination that gives column j's residual on the earlier kept ones."""
+    lengths: Array
+    """Of these residuals."""
+    cancelled: Array
+    """The size of the terms that cancel in each, in the basis that the Gram matrix was taken in."""
+
+    @staticmethod
+    def of(grams: Array, mix: Array | None, floors: Array) -> BatchedCholesky:
+        """`grams` are of the columns times `mix`, if that is given. All coefficients are for the columns themselves."""
+        norms = np.sqrt(squares := grams.diagonal().T)
+        triangle, root, kept = cholesky_batch(grams, np.maximum(floors, norms / UNRESOLVED))
+        diagonals(triangle)[:] = 0
+        residuals = -_times(root, triangle)
+        diagonals(residuals)[:] = 1
+        lengths = np.sqrt(np.maximum(squares - np.einsum("ijb,ijb->jb", triangle, triangle), 0))
+        cancelled = term_sizes(norms, residuals)
+        if mix is not None:
+            root, residuals = _times(mix, root), _times(mix, residuals)
+        return BatchedCholesky(root, kept, residuals, lengths, cancelled)
+
+
+def batched_roots(grams: Array, limit: float) -> tuple[Array, Array]:
+    """Inverse factors, and which can be trusted: those of full rank in which no column cancels more than `limit`.
+
+    The others are left to the solver of a single fit.
+    """
+    norms = np.sqrt(diagonals(grams))
+    _, root, kept = cholesky_batch(grams, norms / limit)
+    return root, (kept & (term_sizes(norms, root) <= limit)).all(axis=0)
 
 
 def diagonals(matrices: Array) -> Array:

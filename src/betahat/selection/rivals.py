@@ -82,7 +82,9 @@ def unbeaten_intervals(search: Search, chosen: frozenset[int], lines: Array, nul
     beaten = wins_of(candidates.drops(model, candidates.droppable(chosen, search.keep)))
     known = np.array([_widest(beaten[beaten[:, 0] == line, 1:]) for line in range(lines.shape[1])]).T[..., None]
     try:
-        beaten = np.vstack([beaten, *(_wins(sums, limits[ranks]) for sums, ranks in _subsets(search, lines, limits, known))])
+        beaten = np.vstack(
+            [beaten, *(_wins(sums, limits[ranks]) for sums, ranks in _subsets(search, lines, limits, known))]
+        )
     except _TooManyError:
         beaten = _probed(search, chosen, lines, np.column_stack([nulls, 0 * nulls]), sigma, beaten, wins_of)
     return [_complement(beaten[beaten[:, 0] == line, 1:]) for line in range(lines.shape[1])]

@@ -59,6 +59,14 @@ class GlsFit(LinearFit):
         return self._loglik
 
     @property
+    def _log_weights(self) -> float:
+        """Recovered from the likelihood, since a saved fit does not hold the errors' covariance."""
+        restricted = self.method == "reml" and self.solved.residual_norm
+        return 2 * (
+            self._loglik - (_restricted_loglik(self.solved, self.estimates, 0) if restricted else self.solved.loglik(0))
+        )
+
+    @property
     def parameter_count(self) -> int:
         return self.rank + 1 + self._estimated
 

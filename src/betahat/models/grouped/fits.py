@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from betahat.arrays import Array, label_index, table
+from betahat.arrays import Array, label_index
 from betahat.errors import BetahatError, ChangedDataError, DataError, suggestion
 from betahat.inference.functions import Columns
 from betahat.models.base.fit import Fit
-from betahat.models.grouped.batch import Batch
+from betahat.models.grouped.fit_arrays import FitArrays
+from betahat.models.grouped.joint import JointResponses
 from betahat.present.summary import Summarised, Summary, number_grid
+from betahat.present.table import result_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,11 +48,33 @@ class Fits(Summarised, Mapping[Any, Fit]):
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __init__(self, keys: Any, fit: Callable[[int], Any], title: str, batch: Batch | None = None) -> None:
-        self._keys, self._fit, self._title, self._batch = keys, fit, title, batch
+    def __init__(
+        self,
+        keys: Any,
+        fit: Callable[[int], Any],
+        title: str,
+        arrays: FitArrays | Callable[[], FitArrays] | None = None,
+        joint: Callable[[], JointResponses] | None = None,
+    ) -> None:
+        """`fit` makes the fit at a place among the `keys`. `arrays` hold all results, or give them when needed."""
+        self._keys, self._fit, self._title, self._known_arrays, self._joint = keys, fit, title, arrays, joint
+
+    @cached_property
+    def _arrays(self) -> FitArrays | None:
+        return self._known_arrays() if callable(self._known_arrays) else self._known_arrays
+
+    @cached_property
+    def _joint_responses(self) -> JointResponses:
+        if self._joint is None:
+            raise BetahatError(
+                'manova() needs several responses, as in lm("cbind(y1, y2) ~ x", data), with the classical covariance '
+                "and without by= or restrict=."
+            )
+        return self._joint()
 
     @staticmethod
     def of(fits: Mapping[Any, Fit], name: str, title: str) -> Fits:
+        """A collection of fits that are made already, whose keys are called `name`."""
         import pandas as pd
 
         return Fits(pd.Index(list(fits), name=name), partial(_made, list(fits.values())), title)
@@ -71,10 +95,10 @@ class Fits(Summarised, Mapping[Any, Fit]):
         return self._single(int(place))
 
     def _single(self, place: int) -> Any:
-        if self._batch is not None and place in self._batch.reasons:
-            raise DataError(self._batch.reasons[place])
+        if self._arrays is not None and place in self._arrays.reasons:
+            raise DataError(self._arrays.reasons[place])
         fit = self._fit(place)
-        if self._batch is not None and not self._batch.agrees(place, fit):
+        if self._arrays is not None and not self._arrays.agrees(place, fit):
             raise ChangedDataError
         return fit
 
@@ -119,12 +143,34 @@ class Fits(Summarised, Mapping[Any, Fit]):
         return names, {name: np.concatenate([part[name] for part in filled]) for name in first}
 
     def table(self, level: float = 0.95, alternative: str = "two-sided") -> pd.DataFrame:
-        """The estimate tables, indexed by key and term."""
-        if self._batch is not None:
-            names, columns = self._batch.names, self._batch.columns(level, alternative)
+        """The estimate tables, indexed by key and term. `level` and `alternative` are as for a single fit."""
+        if self._arrays is not None:
+            names, columns = self._arrays.names, self._arrays.columns(level, alternative)
         else:
             names, columns = self._stacked(lambda fit: fit.coef_columns(level, alternative))
-        return table(columns, crossed_index(self._keys, label_index(names, "term")))
+        index = crossed_index(self._keys, label_index(names, "term"))
+        return result_table(columns, index, self._title, level=level, alternative=alternative)
+
+    def manova(self, statistic: str = "pillai", type: int = 2) -> pd.DataFrame:
+        """Test each term on all responses together, on the rows that are complete in all of them.
+
+        Parameters
+        ----------
+        statistic
+            "pillai", "wilks", "hotelling" or "roy".
+        type
+            Which hypothesis a term's test is of, as in `anova`: 1, 2 or 3.
+
+        Returns
+        -------
+        DataFrame
+            By term: the statistic's `value`, and its F approximation as `statistic`, `df`, `den_df` and `p_value`.
+
+        Examples
+        --------
+        >>> bh.lm("cbind(length, depth) ~ species + sex", data).manova("wilks")
+        """
+        return self._joint_responses.manova(statistic, type)
 
     def _wide(self, names: tuple[str, ...], values: Array) -> pd.DataFrame:
         import pandas as pd
@@ -133,32 +179,36 @@ class Fits(Summarised, Mapping[Any, Fit]):
 
     @property
     def coef(self) -> pd.DataFrame:
-        """A row for each fit."""
-        if self._batch is not None:
-            return self._wide(self._batch.names, self._batch.solved.coef.T)
+        """The coefficients, with a row for each fit."""
+        if self._arrays is not None:
+            return self._wide(self._arrays.names, self._arrays.solved.coef.T)
         names, columns = self._stacked(lambda fit: {"estimate": fit.coef_array()})
         return self._wide(names, columns["estimate"])
 
     @property
     def se(self) -> pd.DataFrame:
-        """A row for each fit."""
-        if (batch := self._batch) is not None:
-            return self._wide(batch.names, np.where(np.isnan(batch.solved.coef), np.nan, batch.standard_errors()).T)
+        """The standard errors, with a row for each fit."""
+        if (arrays := self._arrays) is not None:
+            return self._wide(arrays.names, np.where(np.isnan(arrays.solved.coef), np.nan, arrays.standard_errors()).T)
         names, columns = self._stacked(lambda fit: fit.coef_columns())
         return self._wide(names, columns["se"])
 
     def stats(self) -> pd.DataFrame:
-        """A row for each fit. `reason` says why one has no results, or no standard errors."""
+        """Each fit's size and goodness of fit. `reason` says why one has no results, or no standard errors."""
         import pandas as pd
 
-        if self._batch is not None:
-            stats, reasons = table(self._batch.stats(), self._keys.view()), self._batch.reasons
+        if self._arrays is not None:
+            stats, reasons = pd.DataFrame(self._arrays.stats(), self._keys.view()), self._arrays.reasons
         else:
             rows = self._each(lambda f: {"nobs": f.nobs, "rank": f.rank, "df_resid": f.df_resid, **f.statistics()})
             reasons = {place: row for place, row in enumerate(rows) if isinstance(row, str)}
             stats = pd.DataFrame([{"nobs": 0} if isinstance(row, str) else row for row in rows], self._keys.view())
         reasons = dict.fromkeys(np.flatnonzero(stats["df_resid"] == 0).tolist(), _NO_VARIANCE) | reasons
-        return stats.assign(reason=pd.array([reasons.get(place) for place in range(len(self))], dtype="str"))
+        return result_table(
+            stats.assign(reason=pd.array([reasons.get(place) for place in range(len(self))], dtype="str")),
+            None,
+            self._title,
+        )
 
     def plot(self, level: float = 0.95, ax: Any = None) -> Figure:
         """Each coefficient with its interval against the keys, such as τ."""
@@ -167,9 +217,11 @@ class Fits(Summarised, Mapping[Any, Fit]):
         return coefficient_paths(self.table(level), level, ax)
 
     def save(self, path: Any) -> None:
+        """Refuses, since a file holds one fit."""
         raise BetahatError("A file holds one fit. Use fits[key].save(path), or write fits.table() as a table.")
 
     def summary(self) -> Summary:
+        """What printing shows: the first fits' coefficients."""
         coef, stats = self.coef, self.stats()
         shown, reasons = coef.iloc[:_SHOWN_FITS, :_SHOWN_COLUMNS], stats["reason"].dropna()
         columns = {"(rows)": stats["nobs"].tolist()[:_SHOWN_FITS]} | {str(n): c.tolist() for n, c in shown.items()}

@@ -20,7 +20,7 @@ from betahat.errors import DataError
 from betahat.formula.terms import Formula
 from betahat.linalg.grouping import grouped_grams, grouped_sums, sort_by_code
 from betahat.linalg.rows import Block
-from betahat.models.grouped.batch import Batch, Options, row_counts
+from betahat.models.grouped.fit_arrays import FitArrays, Options, row_counts
 from betahat.models.grouped.solver import FEW_PROBLEMS, Problems, solve_many, suits_batch
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
@@ -122,16 +122,18 @@ class Groups:
         return sort_by_code(codes, self.count + 1), np.cumsum(np.bincount(codes, minlength=self.count + 1))
 
     def fit(self, place: int) -> LinearFit:
+        """One group by the solver of a single fit."""
         (order, ends), reader = self._sorted, self.reader
         rows = self.table.take(order[ends[place] : ends[place + 1]])
         centring = choose_centring(reader.structure, reader.state, rows.sample(reader.columns_read(rows)))
         design = survey_design(replace(reader, centring=centring, required=()), rows, self.design.schema.levels)
         return fit_design(design, self.options.restrict)
 
-    def solve(self) -> Batch:
+    def solve(self) -> FitArrays:
+        """All groups: together where that is accurate, and else singly."""
         schema = self.design.schema
         if self.options.restrict is not None or not suits_batch(len(schema.names), self.count):
-            return Batch.blank(schema, self.count).completed(self.fit)
+            return FitArrays.blank(schema, self.count).completed(self.fit)
         passes = _Passes(self.design, self.count)
         grams, totals, counts = passes.sums()
         if (centres := self._own_centres(grams)) is not None:
@@ -140,7 +142,7 @@ class Groups:
         shifts = np.full(self.count, passes.design.schema.reader.centring.targets[0])
         problems = Problems(passes.design.schema, grams, totals, counts[0], shifts, centres)
         solved = solve_many(problems, passes.again)
-        return Batch.of(schema, solved, counts).completed(self.fit)
+        return FitArrays.of(schema, solved, counts).completed(self.fit)
 
     def _own_centres(self, grams: Array) -> Array | None:
         """Each group's means of the raw [Z y], where many groups lie far from the common centre."""

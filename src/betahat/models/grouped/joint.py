@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from betahat.arrays import Array, label_index, row_norms
+from betahat.arrays import EPS, Array, all_between, label_index, row_norms
 from betahat.data.source import Source
 from betahat.design.build import make_plan, make_reader, survey_design
 from betahat.design.design import Design
@@ -32,6 +33,14 @@ from betahat.present.table import result_table
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+def too_many_responses(labels: Sequence[str], design: Design) -> DataError:
+    """The error for more responses than residual degrees of freedom."""
+    return DataError(
+        f"The {len(labels):,} responses ({listing(labels)}) have only {design.counts.nobs - design.factorise().rank:,} "
+        "residual degrees of freedom, so their residual matrix is singular. Use fewer responses or terms."
+    )
 
 
 class JointResponses:
@@ -77,13 +86,9 @@ class JointResponses:
 
     @cached_property
     def _fits(self) -> list[LinearFit]:
-        count, df = len(self.labels), self.design.counts.nobs - self.design.factorise().rank
-        if df < count:
-            raise DataError(
-                f"The {count:,} responses ({listing(self.labels)}) have only {df:,} residual degrees of freedom, so "
-                "their residual matrix is singular. Use fewer responses or terms."
-            )
-        return [self.from_products(place) for place in range(count)]
+        if self.design.counts.nobs - self.design.factorise().rank < len(self.labels):
+            raise too_many_responses(self.labels, self.design)
+        return [self.from_products(place) for place in range(len(self.labels))]
 
     @cached_property
     def _whitening(self) -> Array:
@@ -92,14 +97,14 @@ class JointResponses:
         factor, effects = solved[0].factor, np.array([each.effects for each in solved])
         coef = np.array([each.coef for each in solved])
         sizes = np.hypot(np.sqrt(totals.diagonal()), row_norms(coef * factor.norms))
-        if factor.growth <= MILD_GROWTH and sizes.min() > 1e-140 and sizes.max() < 1e140:
+        if factor.is_mild and all_between(sizes, 1e-140, 1e140):
             _, kept, inverse = factor_and_inverse(totals - effects @ effects.T, sizes / MILD_GROWTH)
             if kept.all() and row_norms(to_dense(inverse).T * sizes).max() <= MILD_GROWTH:
                 return to_dense(inverse)
         # Subtracting has cancelled too many digits, so the residuals are taken from the rows.
         shifts = np.abs(self.design.schema.reader.centring.targets) * math.sqrt(self.design.moments.weight)
         units = np.array([each.total_norm or 1.0 for each in solved])
-        rounding = (np.array([each.noise for each in solved]) * 2.0**52 * MILD_GROWTH + shifts) / units
+        rounding = (np.array([each.noise for each in solved]) / EPS * MILD_GROWTH + shifts) / units
         rows = MappedRows(self.design, partial(_residuals_as_columns, coef.T, units))
         errors = factorise(rows, rows.reduce(lambda b: b.x.gram(b.weights)), lambda _: rounding, prior_weights, None)
         if errors.rank < len(units):

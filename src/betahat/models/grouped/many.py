@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,17 @@ import pandas as pd
 
 from betahat.arrays import Array
 from betahat.data.matrix import response_matrix
-from betahat.data.source import per_row_options
+from betahat.data.source import Source, per_row_options
 from betahat.data.table import Table
 from betahat.design.build import check_argument_order, formula_and_source, make_plan
 from betahat.errors import DataError
 from betahat.formula.evaluate import Evaluator
 from betahat.formula.learning import learn
 from betahat.formula.plan import Plan
-from betahat.models.grouped.batch import Batch, Options
+from betahat.models.grouped.fit_arrays import FitArrays, Options
 from betahat.models.grouped.fits import Fits, crossed_index
 from betahat.models.grouped.groups import Groups, group_codes
+from betahat.models.grouped.joint import JointResponses
 from betahat.models.grouped.responses import Responses
 from betahat.models.linear.fit import LinearFit
 
@@ -27,7 +29,7 @@ from betahat.models.linear.fit import LinearFit
 def fit_many(
     given: Any, data: Any, weights: Any, freq: Any, restrict: Any, by: Any, intercept: bool, several: bool
 ) -> Fits:
-    """The columns used are loaded into memory. `several` says whether there is more than one response."""
+    """`several` says whether there is more than one response. These stream; groups are loaded into memory."""
     if not isinstance(given, str):
         check_argument_order(data)
     ways = [] if by is None else per_row_options(by)
@@ -37,28 +39,67 @@ def fit_many(
     formula, source = formula_and_source(stand_in, data, intercept, (weights, freq, *ways))
     plan, sample = make_plan(formula, source, "numbers", [way for way in ways if isinstance(way, str)])
     named = [option for option in (weights, freq, *ways) if isinstance(option, str) and source.holds(option)]
-    table = source.load([*sample.columns, *named])
-    names: list[str] = []
+    title = f"Linear models: {'Y ~ ' + formula.right_text if labels else formula.text}"
+    options, columns = Options(weights, freq, restrict, plan.response_names), [*sample.columns, *named]
+    is_matrix, labels = bool(labels), labels or [node.label for node in plan.responses]
+    if len(set(labels)) < len(labels):
+        raise DataError("Two responses have the same name. Give each once.")
+    index = pd.Index(labels, name="response")
+    if several and not ways and not isinstance(source, Table):
+        streamed = _Streamed(plan, source, columns, options)
+        return Fits(index, streamed.fit, title, streamed.solve, streamed.joint if restrict is None else None)
+    table, names = source.load(columns), list[str]()
     for number, way in enumerate(ways, start=1):
         source, name = table.with_option("by" if len(ways) == 1 else f"by {number}", way)
         table, names = source.load(()), [*names, name]
-    options = Options(weights, freq, restrict, (*names, *plan.response_names))
-    title = f"Linear models: {'Y ~ ' + formula.right_text if labels else formula.text}"
+    options = replace(options, not_in_dot=(*names, *plan.response_names))
     if not several:
         groups, keys = group_codes(table, names)
         grouped = Groups(formula, table, groups, options)
         return Fits(keys, grouped.fit, title, grouped.solve())
-    if not labels:
-        values, labels = _evaluated_responses(plan, table), [node.label for node in plan.responses]
-    if len(set(labels)) < len(labels):
-        raise DataError("Two responses have the same name. Give each once.")
-    responses, index = Responses(formula.right_text, table, values, labels, options), pd.Index(labels, name="response")
+    values = values if is_matrix else _evaluated_responses(plan, table)
+    responses = Responses(formula.right_text, table, values, labels, options)
     if not ways:
-        return Fits(index, responses.fit, title, responses.solve())
+        joint = responses.joint if is_matrix else partial(JointResponses, formula, table, weights, freq)
+        return Fits(index, responses.fit, title, responses.solve(), joint if restrict is None else None)
     groups, keys = group_codes(table, names)
     parts = [Groups(*responses.problem(place), groups, options) for place in range(len(labels))]
-    batch = Batch.joined([part.solve() for part in parts])
-    return Fits(crossed_index(index, keys), partial(_group_of_response, parts), title, batch)
+    arrays = FitArrays.joined([part.solve() for part in parts])
+    return Fits(crossed_index(index, keys), partial(_group_of_response, parts), title, arrays)
+
+
+class _Streamed:
+    """One pass serves all responses, unless some have gaps or bad values. Then their own fits load the columns."""
+
+    def __init__(self, plan: Plan, source: Source, columns: list[str], options: Options) -> None:
+        self._plan, self._source, self._columns, self._options = plan, source, columns, options
+        self._joint: JointResponses | None = None
+        try:
+            self._share_rows = not self.joint().has_gaps
+        except DataError:
+            self._share_rows = False
+            self._loaded.solve()  # raises where the fault is not one response's alone
+
+    def joint(self) -> JointResponses:
+        if self._joint is None:
+            self._joint = JointResponses(self._plan.formula, self._source, self._options.weights, self._options.freq)
+        return self._joint
+
+    @cached_property
+    def _loaded(self) -> Responses:
+        plan, table = self._plan, self._source.load(self._columns)
+        labels = [node.label for node in plan.responses]
+        return Responses(plan.formula.right_text, table, _evaluated_responses(plan, table), labels, self._options)
+
+    def fit(self, place: int) -> LinearFit:
+        return self.joint().fit(place, self._options.restrict) if self._share_rows else self._loaded.fit(place)
+
+    def solve(self) -> FitArrays:
+        if not self._share_rows:
+            return self._loaded.solve()
+        joint = self.joint()
+        blank = FitArrays.blank(joint.design.schema, len(joint.labels))
+        return blank.completed(partial(joint.from_products, restrict=self._options.restrict))
 
 
 def _group_of_response(parts: list[Groups], place: int) -> LinearFit:

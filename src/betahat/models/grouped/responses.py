@@ -19,7 +19,8 @@ from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
 from betahat.linalg.batched import GRAM_GROWTH, row_products, symmetric
 from betahat.linalg.rows import Block
-from betahat.models.grouped.batch import Batch, Options, row_counts
+from betahat.models.grouped.fit_arrays import FitArrays, Options, row_counts
+from betahat.models.grouped.joint import JointResponses, too_many_responses
 from betahat.models.grouped.solver import (
     FEW_PROBLEMS,
     REFINED_GROWTH,
@@ -44,35 +45,48 @@ class Responses:
         plan, sample = make_plan(parse_formula(f"~ {right}"), table, "none", options.not_in_dot)
         self.design = survey_design(*make_reader(plan, table, sample, options.weights, options.freq))
 
-    def problem(self, place: int) -> tuple[Formula, Table]:
-        name = self.labels[place]
-        while name in self.design.columns_read():
-            name += "_"
-        table = self.table.joined(Table.of({name: self.values[:, place]}, self.table.size), [name])
-        return parse_formula(self.design.plan.formula_text(response=quote(name))), table
+    def problem(self, *places: int) -> tuple[Formula, Table]:
+        """The formula and the table for some of the responses."""
+        columns: dict[str, Any] = {}
+        for place in places:
+            name = self.labels[place]
+            while name in columns or name in self.design.columns_read():
+                name += "_"
+            columns[name] = self.values[:, place]
+        left = ", ".join(map(quote, columns))
+        formula = parse_formula(self.design.plan.formula_text(response=left if len(places) == 1 else f"cbind({left})"))
+        return formula, self.table.joined(Table.of(columns, self.table.size), list(columns))
+
+    def joint(self) -> JointResponses:
+        """All responses as one multivariate model."""
+        if len(self.labels) > self.design.counts.nobs:
+            raise too_many_responses(self.labels, self.design)
+        return JointResponses(*self.problem(*range(len(self.labels))), self.options.weights, self.options.freq)
 
     def fit(self, place: int) -> LinearFit:
+        """One response by the solver of a single fit."""
         (formula, table), schema, options = self.problem(place), self.design.schema, self.options
         plan, sample = make_plan(formula, table, "numbers")
         reader, source = make_reader(plan, table, sample, options.weights, options.freq, state=schema.reader.state)
         return fit_design(survey_design(reader, source, schema.levels), options.restrict)
 
-    def solve(self) -> Batch:
+    def solve(self) -> FitArrays:
+        """All responses: together where that is accurate, and else singly."""
         count, width = len(self.labels), len(self.design.schema.names)
-        batch = Batch.blank(self.design.schema, count)
+        arrays = FitArrays.blank(self.design.schema, count)
         if self.options.restrict is None and count > 2:
             shared = _SharedDesign(self.design, self.values)
             step = max(1, _PART_VALUES // self.design.count)
             spans = [slice(start, start + step) for start in range(0, count, step)]
             counts = row_counts(shared.block).sum(axis=1, keepdims=True)
             for span, solved in zip(spans, in_threads(shared.complete, spans), strict=True):
-                batch.put_many(span, solved, counts)
-            gappy = np.flatnonzero(np.isnan(batch.solved.residual_norm))
+                arrays.put_many(span, solved, counts)
+            gappy = np.flatnonzero(np.isnan(arrays.solved.residual_norm))
             if suits_batch(width, len(gappy)) and self.design.count * width**2 <= 16 * _GAP_VALUES:
                 step = max(2 * FEW_PROBLEMS, _GAP_VALUES // (self.design.count * (width + 1)))
                 for places in (gappy[start : start + step] for start in range(0, len(gappy), step)):
-                    batch.put_many(places, *shared.with_gaps(places))
-        return batch.completed(self.fit)
+                    arrays.put_many(places, *shared.with_gaps(places))
+        return arrays.completed(self.fit)
 
 
 class _SharedDesign:

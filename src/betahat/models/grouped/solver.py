@@ -12,26 +12,29 @@ import numpy as np
 
 from betahat.arrays import EPS, Array, all_between
 from betahat.design.schema import Schema
-from betahat.linalg.batched import GRAM_GROWTH, cholesky_batch, diagonals
-from betahat.linalg.cholesky import UNRESOLVED
+from betahat.linalg.batched import GRAM_GROWTH, BatchedCholesky, term_sizes
 from betahat.linalg.rank import rank_tolerance
 
 FEW_PROBLEMS = 100
 """So many problems are cheap to fit singly, with every safeguard."""
 REFINED_GROWTH = 2.0**14
 """The cancellation up to which about 12 digits are kept, once residuals have been taken from the rows."""
+_SOLVE_ERROR = 1e-11
+"""The relative error of a sound solution, with a margin."""
 
 
 def suits_batch(width: int, count: int) -> bool:
+    """Whether solving `count` problems of so many columns together is quicker, and fits in memory."""
     return 0 < width <= 60 and count > 2 and count * (width + 1) ** 2 <= 2**26
 
 
 @dataclass
 class Solved:
-    """Those that are not `sound` have to be fitted singly."""
+    """The solutions of many problems. Those that are not `sound` have to be fitted singly."""
 
     coef: Array
     spreads: Array
+    """The standard errors over σ."""
     estimable: Array
     rank: Array
     residual_norm: Array
@@ -52,6 +55,8 @@ class Solved:
 
 @dataclass
 class Problems:
+    """The cross-products of many regressions on the columns of one schema."""
+
     schema: Schema
     grams: Array
     """Of [Z y], where y is the response less its shift."""
@@ -85,68 +90,34 @@ class Problems:
         return np.concatenate([rank_tolerance(rounding, norms[:-1], self.rows), response[None]])
 
     def to_user(self, working: Array) -> Array:
+        """Coefficients of the centred columns as those of the user's."""
         if self.centres is not None:
             working = working.copy()
             working[0] -= np.einsum("ib,i...b->...b", self.centres[:-1], working)
         return self.schema.basis.to_user(working.reshape(len(working), -1)).reshape(working.shape)
 
 
-def _times(left: Array, right: Array) -> Array:
-    return np.asarray(np.einsum("ijb,jkb->ikb", left, right))
-
-
-def _term_sizes(norms: Array, combinations: Array) -> Array:
-    return np.asarray(np.sqrt(np.einsum("ib,ijb,ijb->jb", norms * norms, combinations, combinations)))
-
-
-@dataclass
-class _Factored:
-    """Of the columns [Z y] after the change of basis `mix`. All coefficients are for the original columns."""
-
-    root: Array
-    kept: Array
-    residuals: Array
-    """Column j: the combination that gives column j's residual on the earlier kept ones."""
-    lengths: Array
-    """Of these residuals."""
-    cancelled: Array
-    """The size of the terms that cancel in each, in the basis that the Gram matrix was taken in."""
-
-    @staticmethod
-    def of(grams: Array, mix: Array | None, floors: Array) -> _Factored:
-        norms = np.sqrt(squares := grams.diagonal().T)
-        triangle, root, kept = cholesky_batch(grams, np.maximum(floors, norms / UNRESOLVED))
-        diagonals(triangle)[:] = 0
-        residuals = -_times(root, triangle)
-        diagonals(residuals)[:] = 1
-        lengths = np.sqrt(np.maximum(squares - np.einsum("ijb,ijb->jb", triangle, triangle), 0))
-        cancelled = _term_sizes(norms, residuals)
-        if mix is not None:
-            root, residuals = _times(mix, root), _times(mix, residuals)
-        return _Factored(root, kept, residuals, lengths, cancelled)
-
-
 @np.errstate(all="ignore")
 def solve_many(problems: Problems, again: Callable[[Array, Array], Array]) -> Solved:
     """`again(chosen, mix)` gives the Gram matrices of [Z y] mix from the rows, for the chosen problems."""
     tolerances = problems.tolerances()
-    first = _Factored.of(problems.grams, None, tolerances)
+    first = BatchedCholesky.of(problems.grams, None, tolerances)
     solved = _judged(problems, first, tolerances, GRAM_GROWTH)
     if len(solved.sound) - np.count_nonzero(solved.sound) <= FEW_PROBLEMS:
         return solved
     chosen = np.flatnonzero(~solved.sound & (problems.rows > 0) & np.isfinite(first.cancelled).all(axis=0))
     if len(chosen) > FEW_PROBLEMS:
         mix, tolerances = first.residuals[..., chosen], tolerances[:, chosen]
-        second = _Factored.of(again(chosen, mix), mix, np.einsum("ib,ijb->jb", tolerances, np.abs(mix)))
+        second = BatchedCholesky.of(again(chosen, mix), mix, np.einsum("ib,ijb->jb", tolerances, np.abs(mix)))
         solved.put(chosen, _judged(problems.take(chosen), second, tolerances, REFINED_GROWTH))
     return solved
 
 
-def _judged(problems: Problems, found: _Factored, tolerances: Array, limit: float) -> Solved:
+def _judged(problems: Problems, found: BatchedCholesky, tolerances: Array, limit: float) -> Solved:
     """The solutions, which are sound where every column is clearly kept or clearly dependent."""
     norms, totals, constant = problems.norms, problems.totals, problems.schema.layout.constant
     width, kept, lengths = len(norms) - 1, found.kept, found.lengths
-    allowed, terms = np.einsum("ib,ijb->jb", tolerances, np.abs(found.residuals)), _term_sizes(norms, found.residuals)
+    allowed, terms = np.einsum("ib,ijb->jb", tolerances, np.abs(found.residuals)), term_sizes(norms, found.residuals)
     accurate = (found.cancelled <= GRAM_GROWTH * lengths) & (terms <= limit * lengths) & (lengths > allowed)
     if not (all_kept := np.count_nonzero(kept) == kept.size):
         accurate = np.where(kept, accurate, lengths + 4 * EPS**0.5 * found.cancelled <= allowed)
@@ -163,7 +134,7 @@ def _judged(problems: Problems, found: _Factored, tolerances: Array, limit: floa
         as_expected = np.where(aliased, (spreads == 0) & (coef == 0), as_expected)
         coef[aliased] = np.nan
         null = problems.to_user(found.residuals[:width, :width] * aliased)
-        estimable = (np.abs(null) <= spreads[:, None] * (allowed + 1e-11 * terms)[:width]).all(axis=1)
+        estimable = (np.abs(null) <= spreads[:, None] * (allowed + _SOLVE_ERROR * terms)[:width]).all(axis=1)
     accurate[:width] &= as_expected
     sound &= np.logical_and.reduce(accurate)
 

@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from betahat.arrays import Array, series
+from betahat.arrays import Array, row_norms, series
+from betahat.data.convert import is_instance
 from betahat.data.source import Source
 from betahat.errors import BetahatError, listing
 from betahat.inference.anova import sums_of_squares
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.distributions import Test
 from betahat.inference.hypothesis import require_estimable
-from betahat.inference.linear import LeastSquares
+from betahat.inference.linear import LeastSquares, normal_loglik
 from betahat.inference.prediction import NewError, weighted_error
 from betahat.inference.sandwich.scores import Scores
+from betahat.inference.statements import by_name, finite_numbers
 from betahat.linalg.bordered import to_dense
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.rows import Block
@@ -110,6 +112,48 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
     def active(self) -> list[str]:
         """The inequality restrictions that bind."""
         return list(self.solved.restriction.active) if self.solved.restriction else []
+
+    def rss_at(self, coef: Any) -> Any:
+        """The residual sum of squares at other coefficients, with the fit's weights. It needs no rows.
+
+        Parameters
+        ----------
+        coef
+            A value for each coefficient, or a dict by name with 0 for the rest. A matrix gives a result for each row.
+        """
+        solved, estimates = self.solved, self.estimates
+        if is_instance(coef, "pandas", "Series"):
+            coef = coef.fillna(dict.fromkeys(self.aliased, 0))
+        changes = by_name(coef, estimates.names, "coef") - estimates.user.coef
+        # ‖y - Xb‖² is the least RSS plus the squared distance between the fitted values.
+        gaps = (solved.factor.triangle @ self.design.schema.basis.to_working(np.atleast_2d(changes).T)).T
+        gaps = gaps if solved.restriction is None else gaps + solved.restriction.step
+        rss = np.hypot(row_norms(gaps), solved.unrestricted_norm) ** 2
+        return rss if changes.ndim == 2 else float(rss[0])
+
+    def loglik_at(self, coef: Any, sigma: Any = None) -> Any:
+        """The normal log-likelihood at other parameter values. After `gls`, the covariance parameters stay as fitted.
+
+        Parameters
+        ----------
+        coef
+            As for `rss_at`.
+        sigma
+            The errors' standard deviation, or an array of them. By default the most likely one given `coef`.
+        """
+        rss, n = self.rss_at(coef), self.nobs
+        if sigma is None:
+            found = normal_loglik(np.sqrt(rss), n, self._log_weights)
+        elif (sigma := finite_numbers(sigma, "sigma")).min(initial=1) <= 0:
+            raise BetahatError("sigma must be positive: it is the errors' standard deviation.")
+        else:
+            found = (self._log_weights - n * math.log(2 * math.pi) - rss / sigma / sigma) / 2 - n * np.log(sigma)
+        return found if np.ndim(found) else float(found)
+
+    @property
+    def _log_weights(self) -> float:
+        """log det W, where the errors have the covariance σ² W⁻¹."""
+        return self.design.counts.log_weights
 
     def sigma2_interval(self, level: float = 0.95) -> tuple[float, float]:
         """The confidence interval of σ², from RSS / σ² ~ χ²(n - r)."""

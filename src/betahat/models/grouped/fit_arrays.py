@@ -23,6 +23,8 @@ from betahat.runtime.progress import progress
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `lm` that every fit of a collection shares."""
+
     weights: Any
     freq: Any
     restrict: Any
@@ -37,7 +39,9 @@ def row_counts(block: Block) -> Array:
 
 
 @dataclass
-class Batch:
+class FitArrays:
+    """Each array has a fit on its last axis. `reasons` says, by place, why a fit could not be made."""
+
     names: tuple[str, ...]
     solved: Solved
     nobs: Array
@@ -47,17 +51,18 @@ class Batch:
     reasons: dict[int, str] = field(default_factory=dict)
 
     @staticmethod
-    def of(schema: Schema, solved: Solved, counts: Array) -> Batch:
+    def of(schema: Schema, solved: Solved, counts: Array) -> FitArrays:
         """`counts` are each problem's sums of `row_counts`."""
         nobs, nothing = np.rint(counts[1]).astype(np.int64), np.zeros(counts.shape[1], bool)
-        return Batch(schema.names, solved, nobs, counts[2], nothing | (schema.layout.constant is not None), nothing)
+        return FitArrays(schema.names, solved, nobs, counts[2], nothing | (schema.layout.constant is not None), nothing)
 
     @staticmethod
-    def blank(schema: Schema, count: int) -> Batch:
-        return Batch.of(schema, Solved.blank(len(schema.names), count), np.zeros((3, count)))
+    def blank(schema: Schema, count: int) -> FitArrays:
+        return FitArrays.of(schema, Solved.blank(len(schema.names), count), np.zeros((3, count)))
 
     @staticmethod
-    def joined(parts: list[Batch]) -> Batch:
+    def joined(parts: list[FitArrays]) -> FitArrays:
+        """Equally long parts, end to end."""
         if any(part.names != parts[0].names for part in parts):
             raise BetahatError("The responses' missing values leave them different factor levels. Fit each on its own.")
 
@@ -67,13 +72,13 @@ class Batch:
 
         size, solved = len(parts[0].nobs), Solved(**arrays([part.solved for part in parts]))
         reasons = {i * size + place: reason for i, part in enumerate(parts) for place, reason in part.reasons.items()}
-        return Batch(parts[0].names, solved, reasons=reasons, **arrays(parts))
+        return FitArrays(parts[0].names, solved, reasons=reasons, **arrays(parts))
 
     def put_many(self, places: Array | slice, solved: Solved, counts: Array) -> None:
         self.solved.put(places, solved)
         self.nobs[places], self.log_weights[places] = counts[1].round(), counts[2]
 
-    def completed(self, fit: Callable[[int], LinearFit]) -> Batch:
+    def completed(self, fit: Callable[[int], LinearFit]) -> FitArrays:
         """Fit singly whatever the batched solver could not vouch for."""
         if not (places := (~self.solved.sound).nonzero()[0].tolist()):
             return self
@@ -99,7 +104,7 @@ class Batch:
         self.centred[place], self.at_boundary[place] = single.centred, bool(fit.active)
 
     def agrees(self, place: int, fit: LinearFit) -> bool:
-        """A single fit is made from the rows when it is asked for, so it shows whether they have changed."""
+        """Whether a fit made later from the rows equals the one here. If not, the rows have changed."""
         solved, coef = self.solved, self.solved.coef[:, place]
         slack = 1e-7 * (solved.residual_norm[place] + abs(solved.explained_norm[place])) + 100 * solved.noise[place]
         moved = np.abs(fit.coef_array() - coef) > slack * solved.spreads[:, place] + 1e-9 * np.abs(coef)
