@@ -76,7 +76,7 @@ def batched_roots(grams: Array, limit: float) -> tuple[Array, Array]:
     """
     norms = np.sqrt(diagonals(grams))
     _, root, kept = cholesky_batch(grams, norms / limit)
-    return root, (kept & (term_sizes(norms, root) <= limit)).all(axis=0)
+    return root, np.asarray((kept & (term_sizes(norms, root) <= limit)).all(axis=0))
 
 
 def diagonals(matrices: Array) -> Array:
