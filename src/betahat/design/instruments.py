@@ -16,7 +16,7 @@ from betahat.design.layout import Layout
 from betahat.design.schema import Schema
 from betahat.design.structure import structure_of
 from betahat.formula.plan import Role, plan_of
-from betahat.formula.syntax import quote
+from betahat.formula.syntax import Node, quote
 from betahat.linalg.absorb.within import Within
 from betahat.linalg.bordered import to_dense
 from betahat.linalg.least_squares import Moments
@@ -85,7 +85,7 @@ def _column_text(layout: Layout, column: int) -> str | None:
         if variable.factor is None:
             if variable.suffixes != ("",):
                 return None
-            factors.append(variable.node.text if len(term.variables) == 1 else f"({variable.node.text})")
+            factors.append(_operand(variable.node))
             continue
         coding, is_full = layout.codings[variable.factor], term.full[term.factors.index(variable.factor)]
         if coding.kind != "treatment" and not is_full:
@@ -93,6 +93,11 @@ def _column_text(layout: Layout, column: int) -> str | None:
         levels = np.arange(coding.size) if is_full else coding.others
         position, own = divmod(position, len(levels))
         label = coding.labels[levels[own]].replace("\\", "\\\\").replace('"', '\\"')
-        factors.append(f'(({layout.plan.factors[variable.factor].values.text}) == "{label}")')
-    is_plain = len(term.variables) == 1 and not term.factors
-    return factors[0] if is_plain else f"I({' * '.join(factors)})"
+        factors.append(f'({_operand(layout.plan.factors[variable.factor].values)} == "{label}")')
+    if len(factors) > 1:
+        return f"I({' * '.join(factors)})"
+    return "I" * bool(term.factors) + factors[0]
+
+
+def _operand(node: Node) -> str:
+    return node.text if node.kind in ("name", "call") else f"({node.text})"

@@ -12,7 +12,7 @@ import numpy as np
 
 from betahat.arrays import Array, label_index
 from betahat.design.absorbed import AbsorbedDesign
-from betahat.design.instruments import first_stage_design
+from betahat.design.instruments import columns_of, first_stage_design
 from betahat.errors import BetahatError, check_probability, listing, warn
 from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import Test
@@ -265,7 +265,11 @@ class IvFit(FormulaFit):
                 "p-values and limits may mislead. anderson_rubin() gives a test that holds its level."
             )
         elif self.sigma > 0 and any(math.isnan(test.statistic) for test in own.weak):
-            notes.append("The instruments are too many to test under this covariance, so their strength is not known.")
+            plain = min(test.statistic for test in replace(own, is_robust=False, saved=None).weak)
+            notes.append(
+                "The instruments are too many to test under this covariance, so their strength is not known."
+                + ("" if math.isnan(plain) else f" The classical first-stage F is {number(plain)}.")
+            )
         return [*notes, *super().table_notes(level)]
 
     @property
@@ -278,7 +282,8 @@ class IvFit(FormulaFit):
 
     def describe(self) -> Description:
         described, own = super().describe(), self.instrument_tests
-        described.facts.append(f"Endogenous: {listing(own.names)}. Instruments: {listing(self.instruments)}")
+        endogenous = [self.estimates.names[j] for j in columns_of(self.design.schema.layout, "endogenous")]
+        described.facts.append(f"Endogenous: {listing(endogenous)}. Instruments: {listing(self.instruments)}")
         words = [f"sigma = {number(self.sigma)} on {self.df_resid:,} df"]
         shares = {"R2": self.r2, "within R2": self.statistics().get("within_r2", math.nan)}
         words += [f"{name} = {proportion(value)}" for name, value in shares.items() if not math.isnan(value)]

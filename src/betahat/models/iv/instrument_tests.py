@@ -152,6 +152,8 @@ class InstrumentTests:
             covariance = replace(classical, meat=heteroskedastic(scores, "HC0").meat)
         else:
             sums = cluster_sums(scores, Clustering.of(scores.rows, request.cluster))
+            if min(part.shape[0] for part in sums) <= count:  # J would be the number of clusters, whatever the data
+                return Test.chi_square(math.nan, count)
             covariance, share = replace(classical, meat=meat_of(scores, list(zip(sums, (1, 1, -1), strict=False)))), 1
         statistic, df = covariance.wald(np.eye(count), basis.T @ self.residual)
         return Test.wald(statistic * (share if df == math.inf else 1), count, df)
