@@ -111,6 +111,7 @@ def test_a_gap_in_the_branch_not_taken_leaves_the_row_in():
     frame.loc[frame.index[frame.a == "q"][:2], "x"] = np.nan
     fit = bh.lm("y ~ ifelse(a == 'p', 0, x)", frame)
     assert fit.nobs == 88
+    assert_allclose(fit.means(at={"a": "q"}).table().estimate, fit.predict({"a": "q", "x": frame.x.mean()}))
     assert_allclose(fit.coef, bh.lm("y ~ x", frame.assign(x=frame.x.where(frame.a != "p", 0))).coef)
     assert bh.lm("y ~ ifelse(is.na(x), mean(x), x) + is.na(x)", frame).nobs == 90
 

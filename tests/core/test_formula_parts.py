@@ -80,6 +80,12 @@ def test_a_dot_leaves_out_the_groups():
     assert build_design("y ~ . - f + (1 | a:b)", FRAME, parts=["random"]).schema.names == ("Intercept", "x", "t")
 
 
+def test_a_curve_has_no_parts():
+    with pytest.raises(bh.FormulaError, match="no bar"):
+        bh.nls("y ~ k * t | a", USED, start={"k": 1})
+    assert bh.nls("y ~ k * (t < 1.2 | t > 1.8)", USED, start={"k": 1}).nobs == 58
+
+
 def test_a_bar_inside_a_call_is_the_logical_or():
     fit = bh.lm("y ~ I(t > 1.8 | b == 'p')", USED)
     assert_allclose(fit.design_matrix().iloc[:, 1], (USED.t > 1.8) | (USED.b == "p"))

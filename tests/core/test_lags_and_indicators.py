@@ -83,6 +83,7 @@ def test_indicators(term, periods, times):
     pd.testing.assert_frame_equal(fit.design_matrix().iloc[:, 1:], pd.DataFrame(made))
     assert fit.terms == [term]
     assert fit.anova(3).df.iloc[0] == len(periods)
+    assert_allclose(fit.test(f"{term} = 0").statistic, fit.f_test.statistic)
 
 
 def test_indicators_with_a_reference_do_not_span_the_constant():

@@ -16,7 +16,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.errors import FormulaError, interaction_key, suggestion
 from betahat.formula.evaluate import CONSTANTS, Evaluator
-from betahat.formula.functions import FUNCTIONS, Dual
+from betahat.formula.functions import FUNCTIONS, SYNONYMS, Dual
 from betahat.formula.syntax import NAME_CHARACTER, Node, Parser, Token, pointed_error, read_token
 from betahat.inference.monotone import Monotone, as_monotone
 
@@ -122,10 +122,18 @@ class _CoefficientParser(Parser):
             text = self._loose_text[first : first + length]
             if first + length <= len(self._ends) and text in spellings.loose:
                 yield self._ends[first + length - 1], spellings.loose[text]
+        if self.source.startswith("i(", position):
+            # The term i(period, treat, ref=5) has the coefficients of period:treat.
+            end = _end_of_name(self.source, position)
+            parts = Parser(self.source[position:end]).expression().args[:2]
+            if (
+                name := ":".join(part.label for part in parts if part.kind not in ("number", "text"))
+            ) in spellings.exact:
+                yield end, spellings.exact[name]
         if spellings.reordered:
             end = _end_of_name(self.source, position)
-            if name := spellings.reordered.get(interaction_key(_loosely(self.source[position:end]))):
-                yield end, name
+            if reordered := spellings.reordered.get(interaction_key(_loosely(self.source[position:end]))):
+                yield end, reordered
 
     def _read(self, position: int) -> Token:
         source = self.source
@@ -137,7 +145,7 @@ class _CoefficientParser(Parser):
                 return Token("quoted", name, position, end)
         token = read_token(source, position)
         word = re.sub(r"^(np|numpy)\.", "", token.text)
-        if token.kind == "name" and word not in FUNCTIONS and token.text not in CONSTANTS:
+        if token.kind == "name" and SYNONYMS.get(word, word) not in FUNCTIONS and token.text not in CONSTANTS:
             whole = _NAME_LIKE.match(source, position)
             assert whole is not None
             message = f"There is no coefficient {whole[0]!r}. {suggestion(whole[0], self._names)}"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, as_numbers
+from betahat.data.columns import Categories, as_numbers, is_labelled
 from betahat.design.contrasts import Entries
 from betahat.design.design import Design
 from betahat.design.layout import Layout
@@ -75,24 +75,32 @@ def _find_margins(design: Design) -> Margins:
     return Margins(_pooled(moments, names), {cross: cells[cross] for cross in cells if cross in needed}, parents)
 
 
-def _block_moments(block: Block, names: Sequence[str]) -> tuple[float, Array, Array]:
-    """The block's count, and each column's mean and mean absolute deviation: NaN for text."""
-    means, spreads = np.full((2, len(names)), np.nan)
+def _block_moments(block: Block, names: Sequence[str]) -> Array:
+    """Each column's count, mean and mean absolute deviation, as 3 x k. Text has the count 0.
+
+    A column that only one branch of `ifelse` reads may have gaps, which are not counted.
+    """
+    moments = np.zeros((3, len(names)))
     for i, name in enumerate(names):
         column = block.extra[name]
-        if not isinstance(column, Categories) or column.is_boolean:
-            values = as_numbers(column, name)
-            means[i] = np.average(values, weights=block.freq)
-            spreads[i] = np.abs(values - means[i]).mean()
-    return block.size if block.freq is None else block.freq.sum(), means, spreads
+        if isinstance(column, Categories) and not column.is_boolean and not is_labelled(column):
+            continue
+        values = as_numbers(column, name)
+        if (present := ~np.isnan(values)).any():
+            values, counts = values[present], None if block.freq is None else block.freq[present]
+            mean = np.average(values, weights=counts)
+            moments[:, i] = len(values) if counts is None else counts.sum(), mean, np.abs(values - mean).mean()
+    return moments
 
 
-def _pooled(moments: list[tuple[float, Array, Array]], names: Sequence[str]) -> dict[str, tuple[float, float]]:
-    counts, means, spreads = map(np.array, zip(*moments, strict=True))
-    shares = counts / counts.sum()
-    mean = means[0] + shares @ (means - means[0])
-    spread = shares @ (spreads + np.abs(means - mean))
-    return {name: (float(mean[i]), float(spread[i])) for i, name in enumerate(names) if not np.isnan(mean[i])}
+def _pooled(moments: list[Array], names: Sequence[str]) -> dict[str, tuple[float, float]]:
+    pooled = {}
+    for name, (counts, means, spreads) in zip(names, np.transpose(moments), strict=True):
+        if counts.any():
+            shares, first = counts / counts.sum(), means[counts.argmax()]
+            mean = first + shares @ (means - first)
+            pooled[name] = float(mean), float(shares @ (spreads + np.abs(means - mean)))
+    return pooled
 
 
 def _nested_by_formula(plan: Plan) -> dict[int, tuple[int, ...]]:

@@ -321,6 +321,11 @@ def nls(formula: str, data: Any, *, start: Mapping[str, float], weights: Any = N
     """
     if not isinstance(formula, str) or not hasattr(start, "keys") or (parsed := parse_formula(formula)).left is None:
         raise BetahatError('nls() takes a formula such as "y ~ a * exp(b * x)", and start={"a": 1, "b": 0.1}.')
+    if parsed.further_text:
+        raise FormulaError(
+            "nls() takes no absorbed effects or instruments, so its formula has no bar. Write a parameter for each "
+            "effect into the curve. For the logical 'or', use parentheses, as in a * (x < 0 | x > 1)."
+        )
     names, point = named_start(start)
     source = open_source(data, [name for name in parsed.names if name not in names and name not in CONSTANTS])
     variables = _variables(parsed, names, source.names)
