@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from betahat.models.compare import compare
     from betahat.models.equations.estimate import m_estimate, z_estimate
     from betahat.models.glm.glm import glm
+    from betahat.models.glmer.glmer import glmer
     from betahat.models.gls.gls import gls, ols_is_blue
     from betahat.models.gls.structures import AR1, Exchangeable, GroupVariances, PowerVariance
     from betahat.models.grouped.fits import Fits
@@ -68,6 +69,7 @@ _HOMES = {
     "z_estimate": "models.equations.estimate",
     "Fit": "models.base.fit",
     "glm": "models.glm.glm",
+    "glmer": "models.glmer.glmer",
     "gls": "models.gls.gls",
     "ols_is_blue": "models.gls.gls",
     "iv": "models.iv.iv",
@@ -110,6 +112,7 @@ __all__ = [
     "compare",
     "estimability",
     "glm",
+    "glmer",
     "gls",
     "iv",
     "lm",
