@@ -168,6 +168,14 @@ GOALS = [
         1e-3,
     ),
     Workload(
+        "mixed-logit",
+        2,
+        of(100_000, 5, errors="binomial", a=5000),
+        Python(lambda d: with_se(bh.glmer(formula(5, "(1 | a)"), d, family="binomial", nodes=1))),
+        {"gpboost": peers.gpboost_logit(5, "a")},
+        1e-2,
+    ),
+    Workload(
         "quantile",
         6,
         of(500_000, 10, errors="t"),

@@ -47,6 +47,18 @@ def sklearn_logit(p):
     return Python(call)
 
 
+def gpboost_logit(p, group):
+    """Laplace's approximation, with the coefficients' standard errors."""
+
+    def call(given):
+        codes, x, y = given
+        model = importlib.import_module("gpboost").GPModel(group_data=codes, likelihood="bernoulli_logit")
+        model.fit(y=y, X=x)
+        return model.get_coef(std_err=True).to_numpy()
+
+    return Python(call, prepare=lambda d: (d[group].cat.codes.to_numpy(), np.c_[np.ones(len(d)), d[names(p)]], d.y.to_numpy()))
+
+
 def delicatessen(p):
     def call(frame):
         from delicatessen import MEstimator
