@@ -20,6 +20,7 @@ nav:
   - Other estimators:
       - instruments.md
       - glm.md
+      - glmer.md
       - m-and-z-estimation.md
   - Simulation: simulation.md
   - Results:

@@ -56,7 +56,9 @@ def gpboost_logit(p, group):
         model.fit(y=y, X=x)
         return model.get_coef(std_err=True).to_numpy()
 
-    return Python(call, prepare=lambda d: (d[group].cat.codes.to_numpy(), np.c_[np.ones(len(d)), d[names(p)]], d.y.to_numpy()))
+    return Python(
+        call, prepare=lambda d: (d[group].cat.codes.to_numpy(), np.c_[np.ones(len(d)), d[names(p)]], d.y.to_numpy())
+    )
 
 
 def delicatessen(p):

@@ -9,6 +9,7 @@ from betahat.models.absorbed.linear import AbsorbedLinearFit
 from betahat.models.glm.families import Family
 from betahat.models.glm.fit import GlmFit
 from betahat.models.glm.likelihood import Outcome, Separation
+from betahat.models.glmer.fit import GlmerFit
 from betahat.models.gls.gls import GlsFit
 from betahat.models.gls.structures import AR1, Exchangeable, GroupVariances, PowerVariance
 from betahat.models.iv.anderson_rubin import AndersonRubin
@@ -34,7 +35,7 @@ _CLASSES = (
     *(AbsorbedLinearFit, AbsorbedGlmFit),
     *(LinearFit, QuantileFit, RobustFit, NonlinearFit),
     *(GlsFit, AR1, Exchangeable, GroupVariances, PowerVariance),
-    *(GlmFit, Outcome, Family, Separation),
+    *(GlmFit, GlmerFit, Outcome, Family, Separation),
     *(IvFit, AbsorbedIvFit, InstrumentTests, SavedTests, AndersonRubin),
     *(MixedFit, RandomEffects, GroupingEffects, RandomGrouping, CrossProducts, Link, EstimatedDf, SamplingErrors),
     *(RidgeFit, Shrinkage),

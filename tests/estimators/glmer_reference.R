@@ -22,3 +22,5 @@ tmb <- function(name, formula, family) {
 tmb("probit", cbind(s, f) ~ x + t + (1 | a) + (1 | b), binomial("probit"))
 tmb("cloglog", cbind(s, f) ~ x + t + (1 | a) + (1 | b), binomial("cloglog"))
 tmb("log", k ~ x + t + (1 | a) + (1 | b), glmmTMB::nbinom2)
+limits <- confint(lme4::glmer(k ~ x + t + (x | a) + (1 | b), d, poisson, control = control), "theta_", quiet = TRUE)
+show("PROFILE", t(rbind(limits[1:2, ]^2, limits[3, ], limits[4, ]^2)))

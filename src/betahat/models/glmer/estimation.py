@@ -40,6 +40,7 @@ class Solution:
     estimates: Estimates
     outcome: Outcome
     """With the estimated θ, and the rows that are separated."""
+    likelihood: MarginalLikelihood
     maximum: Maximum
     random: RandomEffects
     variances: list[Array]
@@ -151,6 +152,7 @@ class MixedData:
         return Solution(
             replace(estimates, working=working, user=user),
             replace(outcome, family=likelihood.family_at(maximum.point)),
+            likelihood,
             maximum,
             RandomEffects(effects),
             variances,

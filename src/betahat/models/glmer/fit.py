@@ -12,7 +12,7 @@ from scipy.linalg import block_diag
 
 from betahat.arrays import Array
 from betahat.data.source import Source
-from betahat.errors import BetahatError, DataError
+from betahat.errors import BetahatError, DataError, check_probability
 from betahat.inference.prediction import Predictor, new_rows
 from betahat.linalg.rows import Block
 from betahat.models.base.protocols import Description, statistic_lines
@@ -24,10 +24,14 @@ from betahat.models.mixed.effects import ConditionalVariance, HasRandomEffects, 
 from betahat.models.mixed.prediction import EffectsPredictor, random_columns
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
 
     from betahat.resampling.bootstrap import Bootstrap
     from betahat.resampling.draws import Resampler
+
+_LATENT_VARIANCES = {"logit": math.pi**2 / 3, "probit": 1.0, "cloglog": math.pi**2 / 6}
+"""Those of the logistic, normal and extreme-value errors whose distribution functions are the inverse links."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -54,6 +58,14 @@ class GlmerFit(HasRandomEffects, FamilyFit):
     def parameter_count(self) -> int:
         """The coefficients, the random terms' variances and covariances, and an estimated θ."""
         return self.rank + self.random.parameter_count + self._theta_estimated
+
+    @property
+    def icc(self) -> float:
+        """For a binomial model: the random terms' share of the variance of the latent response behind the link.
+
+        It is NaN for counts, whose own variance depends on their mean.
+        """
+        return self.random.mean_variance / (self.random.mean_variance + _LATENT_VARIANCES.get(self.link, math.nan))
 
     def conditional_variance(self) -> ConditionalVariance:
         return lambda place, row: np.einsum("i,ijl,j->l", row, self._variances[place], row)
@@ -115,6 +127,21 @@ class GlmerFit(HasRandomEffects, FamilyFit):
             return self.loglik
         return self._refit(self._rows(), nodes, self._outcome.level_values).maximum.loglik
 
+    def variance_intervals(self, level: float = 0.95) -> pd.DataFrame:
+        """Profile-likelihood intervals for each variance and correlation.
+
+        The limits of a standard deviation are the square roots of those of its variance.
+
+        Parameters
+        ----------
+        level
+            The confidence level.
+        """
+        from betahat.models.glmer.profile import variance_intervals
+
+        check_probability("level", level)
+        return variance_intervals(self._refit(self._rows(), self.nodes, self._outcome.level_values), level)
+
     def resampler(self) -> Resampler:
         from betahat.resampling.draws import ParametricResampler, usable_coefficients
 
@@ -173,7 +200,9 @@ class GlmerFit(HasRandomEffects, FamilyFit):
         return f"Generalised linear mixed model ({self.family}, {self.link} link)"
 
     def statistics(self) -> dict[str, float]:
-        return {name: getattr(self, name) for name in [*(["theta"] if self.theta else []), "loglik", "aic", "bic"]}
+        return {
+            name: getattr(self, name) for name in [*(["theta"] if self.theta else []), "icc", "loglik", "aic", "bic"]
+        }
 
     def describe(self) -> Description:
         method = "Laplace's approximation" if self.nodes == 1 else f"adaptive quadrature with {self.nodes} nodes"

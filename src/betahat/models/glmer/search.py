@@ -7,6 +7,7 @@ accepted only if the Hessian shows a maximum from which Newton's step gains noth
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -33,7 +34,7 @@ _HESSIAN_STEP = 1e-3
 """The step of the gradient's central differences, in standard errors."""
 _FLAT = 1e-5
 """A curvature below this, where 1 is expected, is that of a parameter which the boundary makes redundant."""
-_LARGEST_SPREAD = 100.0
+LARGEST_SPREAD = 100.0
 """A standard deviation beyond this on the link's scale is on its way to infinity."""
 _MANY_LEVELS = 1000
 """With so many levels the log-likelihood is nearly quadratic, and short forward differences keep 6 digits."""
@@ -52,6 +53,8 @@ class Maximum:
     """The inverse of the coefficients' covariance, which allows for the estimated variances and θ."""
     nodes: int
     iterations: int
+    axes: Array
+    """Directions along which a step of 1 is about a standard error."""
 
 
 def maximise(likelihood: MarginalLikelihood, nodes: int | None, theta: float) -> Maximum:
@@ -74,7 +77,7 @@ def maximise(likelihood: MarginalLikelihood, nodes: int | None, theta: float) ->
             information = _fixed_information(hessian, axes, likelihood.rank)
             # What is on the boundary stays exactly there.
             step = np.where((point == 0) & (np.arange(len(point)) >= likelihood.rank), 0, axes @ turn[:, real] @ newton)
-            return Maximum(point + step, -value - newton @ slopes[real] / 2, information, used, iterations)
+            return Maximum(point + step, -value - newton @ slopes[real] / 2, information, used, iterations, axes)
         if curvatures[0] < -_FLAT:  # a saddle, as a variance of 0 is where the likelihood rises away from it
             point = point - math.copysign(0.3, slopes[0]) * axes @ turn[:, 0]
         axes = axes @ np.linalg.inv(np.linalg.cholesky((turn * np.maximum(np.abs(curvatures), 1e-2)) @ turn.T)).T
@@ -105,22 +108,30 @@ def _start(likelihood: MarginalLikelihood, theta: float) -> tuple[Array, Array]:
     return point, np.linalg.inv(np.linalg.cholesky(hessian)).T
 
 
-def _climb(likelihood: MarginalLikelihood, start: Array, axes: Array, nodes: int) -> tuple[Array, int]:
-    from scipy.optimize import minimize
-
-    first = likelihood.with_gradient(start, nodes)
+def relative_to(
+    likelihood: MarginalLikelihood, origin: Array, axes: Array, nodes: int
+) -> tuple[float, Callable[[Array], tuple[float, Array]]]:
+    """The value at `origin`, and a function that gives its rise and gradient after a step along the `axes`."""
+    first = likelihood.with_gradient(origin, nodes)
 
     def with_gradient(step: Array) -> tuple[float, Array]:
         try:
-            value, gradient = likelihood.with_gradient(start + axes @ step, nodes) if step.any() else first
-        except (ConvergenceError, np.linalg.LinAlgError):  # a trial step too far, which the search takes back
+            value, gradient = likelihood.with_gradient(origin + axes @ step, nodes) if step.any() else first
+        except (ConvergenceError, np.linalg.LinAlgError):  # a trial step too far, which a search takes back
             return 1e100, np.zeros(len(step))
         return value - first[0], gradient @ axes
 
-    options = {"ftol": _CLOSE + _ROUNDING * abs(first[0]), "maxiter": 100 + 5 * len(start)}
+    return first[0], with_gradient
+
+
+def _climb(likelihood: MarginalLikelihood, start: Array, axes: Array, nodes: int) -> tuple[Array, int]:
+    from scipy.optimize import minimize
+
+    value, with_gradient = relative_to(likelihood, start, axes, nodes)
+    options = {"ftol": _CLOSE + _ROUNDING * abs(value), "maxiter": 100 + 5 * len(start)}
     found = minimize(with_gradient, np.zeros(len(start)), jac=True, method="SLSQP", options=options)
     point = start + axes @ found.x
-    if not max(np.abs(root).max() for root in likelihood.roots(point)) < _LARGEST_SPREAD:
+    if not max(np.abs(root).max() for root in likelihood.roots(point)) < LARGEST_SPREAD:
         raise infinite_variance()
     return point, found.nit
 
