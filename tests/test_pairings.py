@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from oracles import mixed_frame
 
@@ -58,6 +59,11 @@ METHODS = {
     "confidence intervals for it": lambda fit: fit.predict(FRAME, "confidence"),
     "prediction intervals": lambda fit: fit.predict(FRAME, "prediction"),
     "`means`, `slopes`": lambda fit: [*fit.means("a").pairs().se, *fit.slopes("x").table().se],
+    "`marginal_effects`": lambda fit: fit.marginal_effects()[["estimate", "se"]],
+    "`report`, `plot_coefficients`": lambda fit: [
+        len(bh.report(fit).rows),
+        len(fit.plot_coefficients(ax=Figure().add_subplot()).axes),
+    ],
     "`anova`": lambda fit: fit.anova().p_value.iloc[:2],
     "HC0, HC1, CR1, HAC": lambda fit: [f.se for f in (fit.robust("HC1"), fit.robust(cluster="g"), fit.robust("HAC"))],
     "EWC, HAC by time, strata": lambda fit: [

@@ -98,7 +98,7 @@ def test_digits_stars_intervals_ratios_and_statistics(panel):
     assert cells(found)["Clusters"] == ["40"]
     found = bh.report(fit, ratio=True, show="interval", level=0.9)
     assert found.rows[2:4] == [["x", f"{ratio.estimate:.3f}"], ["", f"[{ratio.lower:.3f}, {ratio.upper:.3f}]"]]
-    assert found.note == "Geometric-mean ratios of y. 90% intervals in brackets."
+    assert found.note == "Geometric-mean ratios of y. 90% intervals in brackets. Covariance: CR1, clustered by firm."
     lines = bh.report(fit, stars=True, drop="age").to_markdown().splitlines()
     assert len({line.index(".") for line in lines[2:6]}) == 1
 

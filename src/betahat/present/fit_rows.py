@@ -33,6 +33,7 @@ _LABELS = {
     "df_resid": "Residual df",
 }
 _COMPARED = ("loglik", "aic", "bic", "deviance", "null_deviance")  # only their differences matter
+_LONGEST_CELL = 20
 _ALWAYS = ("n", "nobs", "clusters")
 _CLUSTERS = re.compile(r"(\d[\d,]*(?: and \d[\d,]*)?) clusters")
 
@@ -93,34 +94,59 @@ def random_rows(fits: Sequence[Any], digits: int, labels: Mapping[str, str]) -> 
 
 
 def fit_rows(
-    fits: Sequence[Any], stats: Sequence[str] | None, digits: int, labels: Mapping[str, str]
-) -> list[list[str]]:
-    """The model, its rows, the statistics in `stats`, and its kind of standard errors.
+    fits: Mapping[str, Any], stats: Sequence[str] | None, digits: int, labels: Mapping[str, str]
+) -> tuple[list[list[str]], list[str]]:
+    """The rows for the model, its size, the statistics in `stats` and its standard errors; and sentences for the note.
 
-    Where `stats` chooses, the model and the response have rows only if they differ between the columns.
+    `fits` are by heading. Words that would stretch a column go to the note. Where `stats` chooses, the model and the
+    response are named only if they differ between the columns.
     """
-    models = [fit for fit in fits if fit is not None]
-    if not models:
-        return []
+    models, sentences = list(fits.values()), []
     rows = {
-        "Model": _cells(fits, lambda fit: fit.model_name),
-        "Response": _cells(fits, lambda fit: relabelled(getattr(fit, "formula", "").partition("~")[0].strip(), labels)),
+        "Model": _cells(models, lambda fit: fit.model_name),
+        "Response": _cells(
+            models, lambda fit: relabelled(getattr(fit, "formula", "").partition("~")[0].strip(), labels)
+        ),
     }
     rows = {name: cells for name, cells in rows.items() if stats is None or len(set(cells) - {""}) > 1}
-    rows["n"] = _cells(fits, lambda fit: _count(fit.nobs))
-    rows["Clusters"] = _cells(fits, _clusters)
+    for name in [name for name, cells in rows.items() if max(map(len, cells)) > _LONGEST_CELL]:
+        sentences.append(_sentence(name, list(fits), rows.pop(name)))
+    rows["n"] = _cells(models, lambda fit: _count(fit.nobs))
+    rows["Clusters"] = _cells(models, _clusters)
+    rows |= _statistic_rows(models, stats, digits, labels)
+    kinds = _cells(models, lambda fit: _CLUSTERS.sub("clustered", fit.covariance_kind))
+    rows["Standard errors"] = [kind.partition(", ")[0] for kind in kinds]
+    if any(", " in kind for kind in kinds):
+        sentences.append(_sentence("Covariance", list(fits), kinds))
+    return [[labels.get(label, label), *cells] for label, cells in rows.items() if any(cells)], sentences
+
+
+def _sentence(name: str, headings: Sequence[str], cells: Sequence[str]) -> str:
+    """Such as "Model: A in (1), (2); B in (3)"."""
+    places: dict[str, list[str]] = {}
+    for heading, cell in zip(headings, cells, strict=True):
+        places.setdefault(cell, []).append(heading)
+    places.pop("", None)
+    return f"{name}: " + "; ".join(
+        f"{cell} in {', '.join(own)}" if len(places) > 1 else cell for cell, own in places.items()
+    )
+
+
+def _statistic_rows(
+    fits: Sequence[Any], stats: Sequence[str] | None, digits: int, labels: Mapping[str, str]
+) -> dict[str, list[str]]:
     figures: list[dict[str, float]] = [{} if fit is None else fit.statistics() for fit in fits]
-    known = dict.fromkeys(itertools.chain(*figures))
+    known = sorted(dict.fromkeys(itertools.chain(*figures)), key=lambda name: name in _COMPARED)
+    rows = {}
     for name in known if stats is None else [name for name in stats if name not in _ALWAYS]:
         values = [
             own.get(name, getattr(fit, name, None) if stats else None) for fit, own in zip(fits, figures, strict=True)
         ]
-        if not any(isinstance(value, numbers.Real) for value in values):
+        if stats and not any(isinstance(value, numbers.Real) for value in values):
             raise BetahatError(f"No model has the statistic {name!r}. {suggestion(name, known)}")
         label = labels.get(name, _LABELS.get(name, name.replace("_", " ").capitalize()))
         rows[label] = [_statistic(name, value, digits) for value in values]
-    rows["Standard errors"] = _cells(fits, lambda fit: _CLUSTERS.sub("clustered", fit.covariance_kind))
-    return [[labels.get(label, label), *cells] for label, cells in rows.items() if any(cells)]
+    return rows
 
 
 def _statistic(name: str, value: Any, digits: int) -> str:

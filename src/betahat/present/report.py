@@ -65,7 +65,7 @@ def report(
     stars
         True marks p-values below 0.05, 0.01 and 0.001. A list gives other thresholds.
     digits
-        The number of decimals. An estimate whose standard error these would hide gets more.
+        The number of decimals. A small estimate, or one whose standard error these would hide, gets more.
     stats
         The figures of the whole fit to show, such as ["r2", "aic"]. By default, all that the models have.
     show
@@ -105,14 +105,20 @@ def report(
             *(_cells(column.rows.get(name), digits, show, thresholds) for column in columns), strict=True
         )
         estimates += [[relabelled(name, labels), *above], ["", *below]]
+    headings = [", ".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in fits]
+    if len(set(headings)) < len(headings):
+        raise BetahatError("Two fits would have the same heading. Give each its own key.")
+    described, sentences = fit_rows(
+        dict(zip(headings, models, strict=True)), [stats] if isinstance(stats, str) else stats, digits, labels
+    )
     sections = [
         estimates,
         [[f"{relabelled(name, labels)} effects", *cells] for name, cells in effects.items()],
         random_rows(models, digits, labels),
-        fit_rows(models, [stats] if isinstance(stats, str) else stats, digits, labels),
+        described,
     ]
-    headings = [", ".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in fits]
     note = _note(dict(zip(headings, columns, strict=True)), estimates, show, thresholds)
+    note += "".join(f" {sentence}." for sentence in sentences)
     return Report(["", *headings], [section for section in sections if section], note, title)
 
 
@@ -158,6 +164,8 @@ def _cells(row: Mapping[str, Any] | None, digits: int, show: str, thresholds: Se
         return "not estimable", ""
     marks = "*" * sum(row.get("p_value", math.nan) < threshold for threshold in thresholds)
     decimals = decimals_for(se if 0 < se < math.inf else estimate, digits)
+    if digits and 0 < max(abs(estimate), se) < 10.0 ** (1 - digits):
+        decimals = max(decimals, digits + 1)  # or neither would show a second digit
     above = Number(fixed(estimate, decimals) + (marks if row.get("estimable", True) else NOT_ESTIMABLE), estimate)
     if show == "se":
         return above, "" if math.isnan(se) else Number(f"({fixed(se, decimals)})", se)
