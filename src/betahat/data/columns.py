@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -57,8 +58,8 @@ class Categories:
         seen = self.seen()
         if np.count_nonzero(seen) == len(seen):
             return self
-        recode = np.append(np.cumsum(seen) - 1, -1)
-        return Categories(recode[self.codes], [self.levels[i] for i in np.flatnonzero(seen).tolist()], self.declared)
+        recode = np.append(np.cumsum(seen) - 1, -1).astype(np.int32)
+        return Categories(recode[self.codes], list(compress(self.levels, seen.tolist())), self.declared)
 
 
 class Dates(np.ndarray[Any, Any]):

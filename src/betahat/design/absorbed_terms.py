@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -49,7 +50,7 @@ class AbsorbedTerms:
                 for term in parts.absorbed
             )
 
-        levels, sums = zip(*(each.total() for each in rows.reduce(tally, least=2 * _BLOCK_ROWS)), strict=True)
+        levels, sums = zip(*(each.total() for each in rows.reduce(tally, least=_BLOCK_ROWS)), strict=True)
         counts = [own[0] for own in sums]
         return AbsorbedTerms(parts, levels, [own[1:] / own[0] for own in sums], max(map(np.max, counts))), counts
 
@@ -59,8 +60,19 @@ class AbsorbedTerms:
         terms, counts = AbsorbedTerms._counted(rows, parts)
         if all(count.min() > 1 for count in counts):
             return terms
-        partners = rows.reduce(lambda block: partner_sums(terms.columns(block), block.freq), least=terms.block_rows())
-        left = without_singletons(counts, partners)
+
+        def alone(block: Block) -> list[Array]:
+            codes = [terms.codes(place, block) for place in range(len(counts))]
+            marks = (single.take(own) for single, own in zip(singles, codes, strict=True) if single.any())
+            places = np.flatnonzero(reduce(np.logical_or, marks))
+            return [np.array([own[places] for own in codes])]
+
+        singles = [count == 1 for count in counts]
+        gone = np.hstack(rows.reduce(alone))
+        left = [count - np.bincount(codes, minlength=len(count)) for count, codes in zip(counts, gone, strict=True)]
+        if any((count == 1).any() for count in left):  # any further rounds take one pass together
+            sums = rows.reduce(lambda block: partner_sums(terms.columns(block), block.freq), least=terms.block_rows())
+            left = without_singletons(counts, sums)
         return terms.only([count > 0 for count in left], {ALONE: round(counts[0].sum() - left[0].sum())})
 
     def only(self, kept: Sequence[Array], left_out: dict[str, int], mask: Array | None = None) -> AbsorbedTerms:

@@ -12,7 +12,7 @@ import numpy as np
 from betahat.arrays import Array, places_in
 from betahat.data.columns import Categories, level_label
 from betahat.data.combinations import Combinations
-from betahat.linalg.grouping import grouped_sums
+from betahat.linalg.crosstab import LevelColumns
 
 _BACKLOG = 2**19  # a speed threshold: levels that may wait before equal ones are merged
 
@@ -96,7 +96,8 @@ class LevelTally:
     @staticmethod
     def of(groups: Categories, rows: Sequence[Array] = (), weights: Array | None = None) -> LevelTally:
         """The total weight in each level, and then the weighted sum of each of `rows`."""
-        sums = grouped_sums(groups.codes, len(groups.levels), [np.ones(len(groups)), *rows], weights)
+        columns = LevelColumns(groups.codes, len(groups.levels))
+        sums = np.vstack([columns.sums(weights), columns.cross(rows, weights)])
         return LevelTally([groups.levels], [sums], groups.declared)
 
     def __add__(self, other: LevelTally) -> LevelTally:
@@ -137,6 +138,8 @@ def _sorted_order(levels: Sequence[Any]) -> Array:
     if isinstance(levels, Combinations):
         keys = [f.codes if f.declared else np.argsort(_sorted_order(f.levels))[f.codes] for f in levels.factors]
         return np.asarray(np.lexsort(keys[::-1]))
+    if isinstance(levels, list) and levels == sorted(levels):
+        return np.arange(len(levels))
     index = _as_index(levels)
     if index.nlevels > 1:
         pairs = zip(index.levels, index.codes, strict=True)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations, combinations_with_replacement
 from typing import Any
 
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.linalg.grouping import grouped_sums
 
 # Speed thresholds.
+_SPARSE_ROWS = 12_000
 _BACKLOG = 2**22  # entries that may wait before those of one cell are summed
 _SAMPLED_SHARE = 64  # one in so many of a table's rows shows whether its cells repeat
 
@@ -45,16 +46,29 @@ class LevelColumns:
         """Some rows, by slice or positions."""
         return LevelColumns(self.codes[rows], self.size, [v if v is None else v[rows] for v in self.values])
 
+    @cached_property
+    def members(self) -> Any:
+        """Sparse, size x n: each column has a 1 in the row of its level. Unlike `bincount`, it lets threads run."""
+        from scipy.sparse import csc_array
+
+        count = len(self.codes)
+        entries = (np.ones(count), self.codes.astype(np.int32, copy=False), np.arange(count + 1, dtype=np.int32))
+        return csc_array(entries, (self.size, count))
+
     def sums(self, values: Array | None) -> Array:
         """The sum of `values` within each level."""
-        return np.asarray(
-            grouped_sums(self.codes, self.size, [np.ones(len(self.codes)) if values is None else values])[0]
-        )
+        if len(self.codes) < _SPARSE_ROWS:
+            return np.bincount(self.codes, values, self.size).astype(np.float64, copy=False)
+        return np.asarray(self.members @ (self.members.data if values is None else values))
 
     def cross(self, rows: Sequence[Array] | Array, weights: Array | None = None) -> Array:
         """D'Wv for each of the k `rows`: k x width."""
-        parts = [grouped_sums(self.codes, self.size, list(rows), _product(weights, v)) for v in self.values]
-        return parts[0] if len(parts) == 1 else np.hstack(parts)
+        products = np.empty((len(rows), len(self.values), self.size))
+        for j, values in enumerate(self.values):
+            both = _product(weights, values)
+            for i, row in enumerate(rows):
+                products[i, j] = self.sums(_product(row, both))
+        return products.reshape(len(rows), self.width)
 
     def times(self, coef: Array) -> Array:
         """D coef: n values for a vector, and k x n for k x width."""
@@ -94,7 +108,7 @@ class _Table:
         from scipy.sparse import coo_array
 
         shape = (first.width, second.width)
-        rows, columns = (term.codes.astype(np.int32, copy=False) for term in (first, second))
+        rows, columns = first.members.indices, second.members.indices
         parts = [
             coo_array(
                 (
@@ -162,7 +176,7 @@ class CrossTabs:
     @staticmethod
     def of(terms: Sequence[LevelColumns], weights: Array | None = None) -> CrossTabs:
         """The tables of one block of rows. Those of several blocks, with the same codes, merge with `+`."""
-        weights = np.ones(len(terms[0].codes)) if weights is None else np.asarray(weights, np.float64)
+        weights = terms[0].members.data if weights is None else np.asarray(weights, np.float64)
         pairs = {(t, u): _Table.of(terms[t], terms[u], weights) for t, u in combinations(range(len(terms)), 2)}
         return CrossTabs([term.blocks(weights) for term in terms], pairs)
 

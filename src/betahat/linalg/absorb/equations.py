@@ -138,9 +138,24 @@ class LevelEquations:
                     product[span] += self.tables[t, u] @ reduced[other]
         return product
 
-    def diagonal_solve(self, reduced: Array) -> Array:
-        """Jacobi's preconditioner: each level's own block, inverted."""
-        return np.concatenate([self.terms[t].solve(reduced[span]) for t, span in self.others.items()])
+    def precondition(self, reduced: Array) -> Array:
+        """One symmetric Gauss-Seidel sweep over the other terms, as if the largest were not there.
+
+        Dense tables are left out: their terms have few levels, which a few more steps settle at less cost.
+        """
+        order, parts = list(self.others), dict[int, Array]()
+        linked = {pair for pair, table in self.tables.items() if not isinstance(table, np.ndarray)}
+        for place, t in enumerate(order):
+            earlier = (self.tables[t, u] @ parts[u] for u in order[:place] if (t, u) in linked)
+            parts[t] = self.terms[t].solve(reduced[self.others[t]] - sum(earlier))
+        for place, t in reversed(list(enumerate(order))):
+            if later := [self.tables[t, u] @ parts[u] for u in order[place + 1 :] if (t, u) in linked]:
+                parts[t] -= self.terms[t].solve(sum(later[1:], later[0]))
+        return np.concatenate([parts[t] for t in order])
+
+    def residual_square(self, reduced: Array) -> float:
+        """The sum of squares that each term alone would explain of a column with these level sums, over the terms."""
+        return sum(float(np.dot(reduced[span], self.terms[t].solve(reduced[span]))) for t, span in self.others.items())
 
     def diagonal_square(self, reduced: Array) -> float:
         """The sum over the terms of ‖Dv‖², which is the size of v before the terms cancel."""

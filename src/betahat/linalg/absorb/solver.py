@@ -101,7 +101,7 @@ class LevelSolver:
             square = None if squares is None else float(squares[j])
             column = _Column(right, explained, square, np.zeros(len(right)), right.copy())
             if len(right):
-                size = explained + float(np.dot(right, equations.diagonal_solve(right)))
+                size = explained + equations.residual_square(right)
                 size += 0.0 if floors is None else floors[j] ** 2
                 column.noise = self.rounding**2 * size + (8 * EPS) ** 2 * (square or 0.0)
                 column.steps = self._conjugate_gradients(column, tolerances[j], 0 if enough is None else enough[j])
@@ -180,7 +180,7 @@ class LevelSolver:
         search directions' Rayleigh quotients approach it. S is singular, so steps beyond rounding would diverge.
         """
         equations, solution, residual = self.equations, column.solution, column.residual
-        direction = equations.diagonal_solve(residual)
+        direction = equations.precondition(residual)
         square = length = float(np.dot(residual, direction))
         explained, stiffness = column.explained, 1.0
         while True:
@@ -197,7 +197,7 @@ class LevelSolver:
             solution += step * direction
             residual -= step * product
             explained += step * square
-            descent = equations.diagonal_solve(residual)
+            descent = equations.precondition(residual)
             previous, square = square, float(np.dot(residual, descent))
             direction = descent + square / previous * direction
             length = square + (square / previous) ** 2 * length
@@ -211,7 +211,7 @@ class LevelSolver:
             column.solution += root @ self._factor.solve(root.T @ column.residual)
             column.residual = column.right - equations.schur_times(column.solution)
             square, noise = (
-                float(np.dot(column.residual, equations.diagonal_solve(column.residual))),
+                equations.residual_square(column.residual),
                 self._noise(column),
             )
             # Each step leaves the share ridge / λ, so go on well below the bound on rounding while that gains.

@@ -25,7 +25,8 @@ _MOST_PASSES = 8
 
 def level_sums(terms: Sequence[LevelColumns], values: Sequence[Array] | Array, weights: Array | None) -> Array:
     """D'Wv for k x n values, over all terms: k x width."""
-    return np.hstack([term.cross(values, weights) for term in terms])
+    weighted = values if weights is None else [row * weights for row in values]
+    return np.hstack([term.cross(weighted) for term in terms])
 
 
 def column_products(terms: Sequence[LevelColumns], values: Array, weights: Array | None) -> tuple[Array, Array]:

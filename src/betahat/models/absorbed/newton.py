@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from betahat.arrays import EPS, Array
+from betahat.arrays import EPS, Array, row_norms
 from betahat.errors import ConvergenceError
 from betahat.linalg.absorb.equations import LevelEquations
 from betahat.linalg.absorb.solver import LevelSolver
@@ -46,7 +46,11 @@ _IDLE_STEPS = 6
 
 # Speed thresholds.
 _RUN_ROWS = 2**16
-_SCALING_SWEEPS = 2
+_SCALING_SWEEPS = 1
+_FRESH = 2e-3  # columns so nearly orthogonal to the effects serve the next step as they are
+
+_Solved = tuple[Array, Array, float, float]
+"""A step's coefficients and effects, its length, and a bound on its error."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +158,11 @@ class Newton:
         self.column_effects = np.zeros((len(problem.x), len(self.effects)))
         self.deviance = math.nan
         self.scores, self.information = np.empty(len(problem.y)), np.empty(len(problem.y))
-        self._is_direct, self._growth, self._tolerance = False, 1.0, 0.03
+        self._is_direct, self._previous = False, 1.0
+        self._growth = 1.0
+        """The cancellation among the transformed columns."""
+        self._staleness = 1.0
+        """About how far they are from orthogonal to the effects, as a share of their lengths."""
 
     def try_start(self, coef: Array, effects: Array) -> None:
         """Start from these values instead, if their deviance is lower."""
@@ -167,7 +175,7 @@ class Newton:
 
     def use(self, family: Family) -> None:
         """Go on from here with another shape of the family."""
-        self.problem = replace(self.problem, family=family)
+        self.problem, self._staleness = replace(self.problem, family=family), 1.0
 
     def evaluate(self, linear: Array, observed: bool) -> float:
         """The deviance at `linear`. It leaves each row's score and information in their arrays."""
@@ -239,46 +247,57 @@ class Newton:
         return problem.solver(weights, self._is_direct), weights
 
     def _step(self) -> Step:
-        problem, width = self.problem, len(self.coef)
+        problem = self.problem
         gradient = np.concatenate(problem.side_by_side(lambda term: term.cross([self.scores])[0], problem.terms))
         solver, weights = self._damped_solver(gradient)
         unit = math.sqrt(self._scale(weights)) or 1.0
         # The effects' part of the step is at least this long, and is needed to its square.
         least = solver.equations.explained_by_one(gradient) / unit
-        enough = unit * max(min(0.1 * least, 0.03) * least, ACCURACY / 10)
-        found = None
-        if self._growth <= _MOST_GROWTH:
-            gram = np.pad(problem.gram(self.columns, weights), (0, 1))
-            gram[:-1, -1], gram[-1, -1] = np.dot(self.columns, self.scores), abs(self.deviance)
-            tolerances = np.append(np.full(width, self._tolerance / self._growth), 0.0)
-            sums = np.vstack([problem.sums(self.columns, weights), gradient])
-            found = solver.solve(sums, tolerances, gram.diagonal(), enough=np.append(np.zeros(width), enough))
-            lengths = np.sqrt(gram.diagonal()[:-1] + solver.equations.squares(self.column_effects))
-            gram -= found.explained
-            _, kept, root = factor_and_inverse(gram[:-1, :-1], lengths / _MOST_GROWTH)
-            own = np.sqrt(np.abs(gram.diagonal()[:-1]))
-            self._growth = (
-                float(np.linalg.norm(root.T @ np.diag(own), axis=1).max(initial=1)) if kept.all() else math.inf
-            )
-        if found is not None and self._growth <= _MOST_GROWTH:
-            self._take_out(found.effects[:-1])
-            coordinates = root.T @ gram[:-1, -1]
-            coef = root @ coordinates
-            error = found.errors[-1] + found.errors[:-1] @ np.abs(coef)
-        else:
-            factor = self.transform(weights, solver)[1]
-            coordinates = factor.root.T @ np.dot(self.columns, self.scores)
-            found = solver.solve(gradient[None], 0.0, np.array([abs(self.deviance)]), enough=np.array([enough]))
-            coef, error = factor.root @ coordinates, found.errors[-1]
-        effects, linear = found.effects[-1], np.empty(len(weights))
+        enough = unit * max(min(0.3 * least, 0.03) * least, ACCURACY / 4)
+        found = self._inexact_step(solver, weights, gradient, enough) if self._growth <= _MOST_GROWTH else None
+        coef, effects, length, error = found or self._step_with_exact_columns(solver, weights, gradient, enough)
+        linear = np.empty(len(weights))
 
         def change(run: slice) -> None:
             np.add(level_values(problem.terms_of(run), effects), np.dot(coef, self.columns[:, run]), out=linear[run])
 
         problem.over_runs(change)
-        size = math.sqrt(max(found.explained[-1, -1], 0) + coordinates @ coordinates) / unit
-        self._is_direct, self._tolerance = solver.is_direct, min(max(size * size, 1e-5), 0.03)
-        return Step(coef, effects, linear, size, float(error) / unit)
+        self._is_direct, self._previous = solver.is_direct, length / unit
+        self._staleness += length / unit
+        return Step(coef, effects, linear, length / unit, error / unit)
+
+    def _inexact_step(self, solver: LevelSolver, weights: Array, gradient: Array, enough: float) -> _Solved | None:
+        """None where the columns are too nearly aliased for it."""
+        problem, width = self.problem, len(self.coef)
+        gram = np.pad(problem.gram(self.columns, weights), (0, 1))
+        gram[:-1, -1], gram[-1, -1] = np.dot(self.columns, self.scores), abs(self.deviance)
+        sizes = np.sqrt(gram.diagonal()[:-1] + solver.equations.squares(self.column_effects))
+        is_fresh = self._staleness * self._growth <= _FRESH
+        tolerance = min(max(self._previous**2, _FRESH / 10), 0.03) / self._growth
+        chosen = np.arange(width if is_fresh else 0, width + 1)
+        sums = np.vstack([problem.sums(self.columns[:0] if is_fresh else self.columns, weights), gradient])
+        is_step = chosen == width
+        found = solver.solve(sums, tolerance * ~is_step, gram.diagonal()[chosen], enough=enough * is_step)
+        gram[np.ix_(chosen, chosen)] -= found.explained
+        _, kept, root = factor_and_inverse(gram[:-1, :-1], sizes / _MOST_GROWTH)
+        lengths = np.sqrt(np.abs(gram.diagonal()[:-1]))
+        self._growth = float(row_norms(root.T @ np.diag(lengths)).max(initial=1)) if kept.all() else math.inf
+        if self._growth > _MOST_GROWTH:
+            return None
+        if not is_fresh:
+            self._take_out(found.effects[:-1])
+            self._staleness = float((found.errors[:-1] / lengths).max(initial=0))
+        coordinates = root.T @ gram[:-1, -1]
+        length = math.sqrt(max(found.explained[-1, -1], 0) + coordinates @ coordinates)
+        error = found.errors[-1] + self._staleness * self._growth * length
+        return root @ coordinates, found.effects[-1], length, float(error)
+
+    def _step_with_exact_columns(self, solver: LevelSolver, weights: Array, gradient: Array, enough: float) -> _Solved:
+        root = self.transform(weights, solver)[1].root
+        coordinates = root.T @ np.dot(self.columns, self.scores)
+        found = solver.solve(gradient[None], 0.0, np.array([abs(self.deviance)]), enough=np.array([enough]))
+        length = math.sqrt(max(found.explained[0, 0], 0) + coordinates @ coordinates)
+        return root @ coordinates, found.effects[0], length, float(found.errors[0])
 
     def _take_out(self, effects: Array) -> None:
         def subtract(run: slice) -> None:
