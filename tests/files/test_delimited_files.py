@@ -3,7 +3,11 @@
 import bz2
 import gzip
 import lzma
+import sys
 import unicodedata
+import zipfile
+from importlib import import_module
+from io import BytesIO
 
 import numpy as np
 import pandas as pd
@@ -62,6 +66,15 @@ def with_line(content, place, line):
     return "\n".join([*lines[:place], line, *lines[place:]])
 
 
+def zipped(**members):
+    with zipfile.ZipFile(buffer := BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name.replace("_", "."), content)
+    return buffer.getvalue()
+
+
+zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+SURVEY_HEADER = "Where?,When?,How much?,How many?,All right?,,Your score\n" + ",".join(['"{""ImportId"":""Q""}"'] * 7)
 SAME = {
     "clean": text,
     "semicolons and decimal commas": lambda t: text(t, sep=";", decimal=","),
@@ -83,6 +96,23 @@ SAME = {
     "gzip": lambda t: gzip.compress(text(t).encode()),
     "bzip2": lambda t: bz2.compress(text(t).encode()),
     "xz": lambda t: lzma.compress(text(t).encode()),
+    "zstd": lambda t: zstd.compress(text(t).encode()),
+    "zip": lambda t: zipped(readme_txt="About", data_csv=text(t, sep=";")),
+    "doubled returns": lambda t: text(t, lineterminator="\r\r\n", quoting=1),
+    "aligned columns": lambda t: (
+        "  " + text(t, sep="\t", na_rep="NA", quoting=1).replace("\t", "   ").replace("\n", " \n ")
+    ),
+    "commented header": lambda t: "# " + text(t),
+    "commented header among spaces": lambda t: "# " + text(t, sep=" ", na_rep="NA"),
+    "row of units": lambda t: with_line(text(t), 1, ",date,€/kg,pieces,,,%"),
+    "survey export": lambda t: with_line(text(t), 1, SURVEY_HEADER),
+    "code fence": lambda t: "```csv\n" + text(t) + "```\n",
+    "note with commas": lambda t: text(t) + "Source: Smith, Jones and Lee\n",
+    "long cell": lambda t: text(t).replace(",a,", "," + "w" * 300_000 + ",", 1),
+    "separators after rows alone": lambda t: text(t).replace("\n", ",,\n").replace(",,\n", "\n", 1),
+    "spreadsheet errors": lambda t: text(t, na_rep="#VALUE!"),
+    "percentages": lambda t: text(t.assign(y=t.y.map("{:.1%}".format))),
+    "trailing minus": lambda t: text(t.assign(y=t.y.astype(str).str.replace(r"^-(.*)", r"\1-", regex=True))),
     "title lines": lambda t: "Prices by city; y and more\nExported,2024-01-01\n\n" + text(t),
     "separator line": lambda t: "sep=;\n" + text(t, sep=";"),
     "header in capitals": lambda t: text(t.rename(columns=str.upper)),
@@ -103,7 +133,17 @@ SAME = {
     "typographic minus": lambda t: text(t.assign(y=t.y.astype(str).str.replace("-", "−"))),
     **{
         form: lambda t, form=form: text(t, date_format=form)
-        for form in ["%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%d %b %Y", "%Y-%m-%dT%H:%M:%SZ", "%Y-%m-%d %H:%M+00:00"]
+        for form in [
+            "%d/%m/%Y",
+            "%m/%d/%Y %I:%M %p",
+            "%d.%m.%Y",
+            "%d %b %Y",
+            "%B %d, %Y",
+            "%d%b%Y:%H:%M:%S",
+            "%Y-%m-%dT%H:%M:%SZ",
+            "%Y-%m-%d %H:%M+00:00",
+            "%Y-%m-%d %H:%M:%S UTC",
+        ]
     },
 }
 
@@ -152,6 +192,12 @@ def test_a_line_is_counted_across_blocks(write, monkeypatch):
     ("change", "message"),
     [
         (lambda t: text(t) + "Total,,1,2,,,3\n", "summary.*skip_footer=1"),
+        (lambda t: text(t) + "\nMean,,1,2,,,3\nSD,,1,2,,,3\nN,,9,9,,,9\n", "'Mean', 'SD', 'N'.*skip_footer=3"),
+        (lambda t: t.to_csv() + "SD,,,1,2,,,3\nFrom a survey\n", "'SD'.*skip_footer=2"),
+        (lambda t: with_line(text(t), 30, "Oslo,2023-01-01,5,True,a,3"), "6 fields on line 31.*fill=True"),
+        (lambda t: text(t, sep=" ", na_rep="NA").replace("unused", "not used"), "7 fields on line 2 .*8 in the header"),
+        (lambda t: text(t.assign(y=t.y.map("{:.1%}".format))).replace("%\n", "\n", 9), "percentages, and also"),
+        (lambda t: zipped(a_csv=text(t), b_csv=text(t)), "one table.*a.csv, b.csv"),
         (lambda t: with_line(text(t), 30, "Oslo,2023-01-01,1,5,2,True,a,3"), "8 fields on line 31"),
         (lambda t: text(t).replace(",a,", ',"a,', 1), "quote on line 2 "),
         (lambda t: text(t.assign(price=t.price.abs().fillna(1).astype(str) + " kg")), "line 2 .*Remove the 'kg'"),
@@ -226,3 +272,64 @@ def test_a_wrong_path_or_option_is_explained(write, tmp_path):
         bh.lm("y ~ x", tmp_path)
     with pytest.raises(bh.BetahatError, match="encoding='klingon'"):
         bh.read(path, encoding="klingon")
+
+
+@pytest.mark.parametrize("formula", ["y ~ x + z", "y ~ x"])
+def test_a_short_and_a_long_row_do_not_cancel(formula, write, monkeypatch):
+    monkeypatch.setattr("betahat.data.files.delimited._BLOCK_BYTES", 2000)
+    rows = [f"{k},{k % 7}.5,{k % 5}.25" for k in range(2000)]
+    rows[700:702] = ["1,2.5", "3.25,4,5.5,6.25"]
+    with pytest.raises(bh.DataError, match="2 fields on line 702 "):
+        bh.lm(formula, write("\n".join(["x,y,z", *rows])))
+
+
+def test_options_skip_header_rows_and_fill_short_ones(write):
+    path = write("x,y,note\n1,10,\n1,2,a\n2,4\n3,7\n")
+    assert bh.lm("y ~ x", bh.read(path, header_rows=2, fill=True)).coef["x"] == pytest.approx(2.5)
+
+
+def test_rows_of_data_are_not_taken_for_units_or_summaries(write):
+    with pytest.raises(bh.DataError, match="line 2 .*'absent'"):
+        bh.lm("y ~ 1", write("name,y\nAda,absent\nBo,3\nCy,4\n"))
+    assert bh.lm("y ~ 1", write("state,y\nRI,1\nSC,3\nSD,4\n")).nobs == 3
+    rows = ["Average,1", "Average,2", *["Good,3"] * 40, "Average,4"]
+    assert bh.lm("y ~ g", write("\n".join(["g,y", *rows]))).nobs == 43
+
+
+@pytest.mark.parametrize("word", ["±1", "µg", "°C", "naïve", "–", "§ 5", "Ω", "½", "Ärzte", "東京"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_few_letters_beyond_ascii_keep_their_spelling(word, encoding, write):
+    path = write(f"g,y\n0a,1\n0a,2\n{word},4\n".encode(encoding))
+    assert list(bh.lm("y ~ 0 + g", path).coef.index) == ["g[0a]", f"g[{word}]"]
+
+
+def test_a_later_row_settles_the_decimal_mark(write):
+    path = write("x;y\n" + "1.200;1\n2.400;2\n" * 400 + "3,5;3\n")
+    assert bh.lm("y ~ x", path).design_matrix().x.iloc[[0, -1]].tolist() == [1200, 3.5]
+
+
+@pytest.mark.parametrize("digits", [17, 25])
+@pytest.mark.parametrize("gap", ["", "NA"])
+def test_identifiers_that_turn_long_late_stay_apart(digits, gap, write):
+    ids = [*[1, 2] * 300, gap, *[10**digits + k for k in range(5)] * 2]
+    path = write("id,y\n" + "".join(f"{key},{k % 7}\n" for k, key in enumerate(ids)))
+    assert list(bh.lm("y ~ 0 + C(id)", path).coef.index)[-2:] == [f"C(id)[{10**digits + k}]" for k in (3, 4)]
+
+
+def test_codes_that_are_equal_as_numbers_stay_apart(write):
+    path = write("a,b,y\n" + "007,250.1,1\n7,250.10,2\n8,250.2,4\n" * 2)
+    assert bh.lm("y ~ C(a)", path).rank == bh.lm("y ~ C(b)", path).rank == 3
+
+
+def test_na_is_a_level_where_the_user_or_the_fit_says_so(write):
+    path = write("country,y\nNA,1\nZA,2\nNA,3\nZA,6\n,9\n")
+    fit = bh.lm("y ~ country", bh.read(path, text="country"))
+    assert fit.nobs == 4
+    np.testing.assert_allclose(fit.predict(path), [2, 4, 2, 4, np.nan])
+
+
+def test_missing_codes_can_belong_to_one_column(write):
+    path = write("x,y\n9,1\n1,9\n2,4\n3,7\n")
+    assert bh.lm("y ~ x", bh.read(path, missing={"x": 9})).residuals.index.tolist() == [1, 2, 3]
+    with pytest.raises(bh.DataError, match="missing='z' is not a column"):
+        bh.lm("y ~ x", bh.read(path, missing={"z": 9}))

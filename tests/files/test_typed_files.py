@@ -1,12 +1,16 @@
-"""Parquet, spreadsheets, and the files of Stata, SPSS and SAS."""
+"""Parquet, Feather, spreadsheets, and the files of Stata, SPSS and SAS."""
 
+import datetime as dt
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyreadstat
 import pytest
 import xlsxwriter
+from pyarrow import feather
 
 import betahat as bh
 
@@ -33,7 +37,7 @@ def assert_same(fit, expected):
 
 
 def workbook(path, **sheets):
-    with xlsxwriter.Workbook(path) as book:
+    with xlsxwriter.Workbook(path, {"default_date_format": "yyyy-mm-dd"}) as book:
         for name, rows in sheets.items():
             sheet = book.add_worksheet(name)
             for place, row in enumerate(rows):
@@ -43,6 +47,7 @@ def workbook(path, **sheets):
 
 WRITERS = {
     "parquet": lambda table, path: table.to_parquet(path),
+    "feather": lambda table, path: table.to_feather(path, chunksize=25),
     "xlsx": lambda table, path: table.to_excel(path, engine="xlsxwriter", startrow=3, startcol=1),
     "dta": lambda table, path: table.to_stata(path, write_index=False),
     "sav": lambda table, path: pyreadstat.write_sav(table, path),
@@ -59,7 +64,7 @@ def test_a_format_gives_the_frames_result(suffix, table, tmp_path):
     assert_same(pickle.loads(pickle.dumps(fit)).robust(cluster="day"), fit.robust(cluster="day"))
 
 
-@pytest.mark.parametrize("suffix", ["parquet", "xlsx", "dta", "sav"])
+@pytest.mark.parametrize("suffix", ["parquet", "feather", "xlsx", "dta", "sav"])
 def test_a_damaged_file_is_an_error(suffix, table, tmp_path):
     WRITERS[suffix](table, path := tmp_path / f"data.{suffix}")
     path.write_bytes(path.read_bytes()[:-300])
@@ -76,10 +81,12 @@ def test_batches_give_the_same(suffix, table, tmp_path, monkeypatch):
     assert_same(bh.lm(FORMULA, path).robust(), bh.lm(FORMULA, table).robust())
 
 
+@pytest.mark.parametrize("suffix", ["parquet", "feather"])
 @pytest.mark.parametrize("ordered", [False, True])
-def test_parquet_keeps_the_order_of_categories(ordered, table, tmp_path):
+def test_categories_and_periods_of_pandas_survive(suffix, ordered, table, tmp_path):
+    table["x"], table["day"] = pd.Categorical(np.arange(60) % 3), table.day.dt.to_period("M")
     table["g"] = pd.Categorical(table.g, ["mid", "low", "high"], ordered)
-    table.to_parquet(path := tmp_path / "data.parquet")
+    WRITERS[suffix](table, path := tmp_path / f"data.{suffix}")
     assert_same(bh.lm(FORMULA, path), bh.lm(FORMULA, table))
 
 
@@ -127,3 +134,69 @@ def test_missing_and_text_hold_for_every_format(suffix, table, tmp_path):
     np.testing.assert_allclose(fit.coef, expected.coef, rtol=1e-9)
     with pytest.raises(bh.DataError, match="text='kk' is not a column"):
         bh.lm("y ~ k", bh.read(path, text="kk"))
+
+
+def test_typed_cells_keep_their_values_beside_text_cells(tmp_path):
+    rows = [
+        ["x", "day", "y"],
+        [1.125, dt.date(2024, 3, 4), 1],
+        ["2,5", "13/04/2024", 2],
+        [1e-12 / 3, dt.date(1950, 1, 1), 3],
+    ]
+    columns = bh.lm("y ~ 0 + x + day", workbook(tmp_path / "data.xlsx", data=rows)).design_matrix()
+    assert columns.x.tolist() == pytest.approx([1.125, 2.5, 1e-12 / 3], rel=1e-15, abs=0)
+    assert columns.day.tolist() == [19786, 19826, -7305]
+
+
+@pytest.mark.parametrize("form", ["h:mm", "[h]:mm:ss"])
+def test_a_sheets_durations_are_days(form, tmp_path):
+    days = [0.25, 0.75, 1.25, 3.5]
+    with xlsxwriter.Workbook(path := tmp_path / "data.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_column(0, 0, ["x", *days], book.add_format({"num_format": form}))
+        sheet.write_column(0, 1, ["y", 1, 2, 4, 3])
+    assert bh.lm("y ~ x", path).design_matrix().x.tolist() == days
+
+
+def test_a_sheets_units_and_summaries_are_not_fitted(tmp_path):
+    rows = [["id", "x", "y"], ["", "mg", "s"], [1, 1, 2], [2, 2, 4], [3, 3, 7], [], ["Max", 3, 7], ["St. dev.", 1, 2.5]]
+    with pytest.raises(bh.DataError, match="skip_footer=2"):
+        bh.lm("y ~ x", path := workbook(tmp_path / "data.xlsx", data=rows))
+    assert bh.lm("y ~ x", bh.read(path, skip_footer=2)).coef["x"] == pytest.approx(2.5)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "feather", "dta", "csv"])
+def test_a_stored_index_is_left_out_of_the_dot(suffix, table, tmp_path):
+    table, path = table[["x", "y"]].rename_axis("index").iloc[[3, 1, 8, 2, 7, 0]], tmp_path / f"data.{suffix}"
+    name = "Unnamed: 0" if suffix == "csv" else "index"
+    if suffix == "feather":
+        feather.write_feather(table, path)
+    else:
+        {"parquet": table.to_parquet, "dta": table.to_stata, "csv": table.rename_axis(name).to_csv}[suffix](path)
+    assert bh.lm("y ~ .", path).terms == ["x"]
+    assert bh.lm(f"y ~ `{name}`", path).design_matrix().iloc[:, 1].tolist() == [3, 1, 8, 2, 7, 0]
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.parquet"])
+def test_a_partitioned_folder_has_its_keys_as_columns(pattern, table, tmp_path):
+    table = table.assign(g=table.g.replace("low", "a/b c"), year=2020 + np.arange(60) % 3)
+    pl.from_pandas(table).write_parquet(tmp_path / "seed=1", partition_by=["year", "g"])
+    (tmp_path / "seed=1" / "_SUCCESS").touch()
+    fit, expected = bh.lm("y ~ .", tmp_path / "seed=1" / pattern), bh.lm("y ~ .", table)
+    pd.testing.assert_series_equal(fit.coef, expected.coef[fit.coef.index], rtol=1e-8)
+    assert (fit.nobs, fit.rank) == (expected.nobs, expected.rank)
+
+
+def test_a_sas_file_with_its_catalogue():
+    fit = bh.lm("y ~ 0 + arm + visit + seen + waited", Path(__file__).parent / "sas" / "trial.sas7bdat")
+    columns, rows = fit.design_matrix(), np.array([0, 1, 2, 4, 5, 6, 7])
+    assert list(columns)[:3] == ["arm[placebo]", "arm[low]", "arm[high]"]
+    np.testing.assert_allclose(columns.iloc[:, 3:].T, [19723 + 31 * rows, 19723.5 + rows, rows * 10 / 24])
+
+
+def test_a_float32_code_is_found_in_its_own_precision(tmp_path):
+    table = pd.DataFrame({"x": np.float32([1, 2, 9.99, 4, 5]), "y": [1.0, 3, 2, 5, 4]})
+    table.to_parquet(tmp_path / "data.parquet")
+    table.to_stata(tmp_path / "data.dta", write_index=False)
+    for name in ("data.parquet", "data.dta"):
+        assert bh.lm("y ~ x", bh.read(tmp_path / name, missing=9.99)).residuals.index.tolist() == [0, 1, 3, 4]

@@ -120,6 +120,12 @@ def present(cells: Iterable[str], missing: frozenset[str]) -> list[str]:
     return [cell for cell in map(str.strip, cells) if cell.lower() not in MISSING_VALUES and cell not in missing]
 
 
+def are_plain_fractions(cells: list[str]) -> bool:
+    """The usual case, which a few cells settle: plain numbers, with a point that groups no thousands."""
+    text = "\n".join([*cells, ""])
+    return bool(_PLAIN_NUMBERS.fullmatch(text) and re.search(r"\.(?!\d{3}\n)", text))
+
+
 def infer_kind(values: list[str], date_format: str | None, strict: bool) -> str:
     """The kind of a column, from some of the values present in it.
 

@@ -10,13 +10,15 @@ from functools import cached_property
 from itertools import chain
 
 from betahat.data.columns import Level
-from betahat.data.files.cells import Meaning, decimal_mark, infer_kind, present, shown_marks
+from betahat.data.files.cells import Meaning, are_plain_fractions, decimal_mark, infer_kind, present, shown_marks
 from betahat.data.files.dates import date_formats, narrowed
 from betahat.data.files.header import Header, extra_header_rows
 from betahat.data.files.options import FileOptions, option
 from betahat.data.files.spellings import MISSING_WORDS, NEARLY_A_NUMBER
 from betahat.data.streaming import SAMPLE_ROWS, Batch, Work
 from betahat.errors import DataError, warn
+
+_FEW_ROWS = 30
 
 
 @dataclass
@@ -72,16 +74,16 @@ class TextualFile(File):
         self._meanings: dict[str, Meaning] = {}
 
     @abstractmethod
-    def first_cells(self, place: int) -> list[str]:
-        """The first cells of the column at this place."""
+    def first_cells(self, place: int, count: int = SAMPLE_ROWS) -> list[str]:
+        """About `count` cells of the column at this place."""
 
     @abstractmethod
     def all_cells(self, place: int) -> Iterator[list[str]]:
         """Its distinct text cells, a block at a time."""
 
-    def first_text(self, place: int) -> list[str]:
+    def first_text(self, place: int, count: int = SAMPLE_ROWS) -> list[str]:
         """Those of its first cells that are stored as text."""
-        return self.first_cells(place)
+        return self.first_cells(place, count)
 
     def count_header_rows(self, below: Iterable[Sequence[str]]) -> int:
         """The number of rows that the header takes, given the rows `below` its first."""
@@ -105,6 +107,10 @@ class TextualFile(File):
 
     def _infer(self, blank: Meaning) -> Meaning:
         name, options, place = blank.name, self.options, self.header.place(blank.name)
+        is_open = not (options.date_format or options.decimal) and self.shared.kinds.get(name, "number") == "number"
+        if is_open and name in self.shared.strict and are_plain_fractions(self.first_text(place, _FEW_ROWS)):
+            self.shared.kinds[name] = "number"
+            return replace(blank, kind="number", form=".")
         first, later = self.first_cells(place), (present(cells, blank.missing) for cells in self.all_cells(place))
         values = written = present(first, blank.missing)
         if not values:

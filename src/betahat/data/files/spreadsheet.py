@@ -95,13 +95,12 @@ class Spreadsheet(TextualFile):
             cells = [c - _DAY_ZERO if type(c) is datetime and c.year <= 1900 else c for c in cells]
         return cells
 
-    def first_cells(self, place: int) -> list[str]:
-        return [_spelt(cell) for cell in self._cells(place, SAMPLE_ROWS) if cell != ""] or list(
-            map(_spelt, filter(None, self._cells(place)))
-        )
+    def first_cells(self, place: int, count: int = SAMPLE_ROWS) -> list[str]:
+        filled = [cell for cell in self._cells(place) if cell != ""]
+        return list(map(_spelt, filled[:: 1 + len(filled) // count]))
 
-    def first_text(self, place: int) -> list[str]:
-        return [cell for cell in self._cells(place, SAMPLE_ROWS) if isinstance(cell, str)]
+    def first_text(self, place: int, count: int = SAMPLE_ROWS) -> list[str]:
+        return [cell for cell in self._cells(place, count) if isinstance(cell, str)]
 
     def all_cells(self, place: int) -> Iterator[list[str]]:
         yield list(dict.fromkeys(cell for cell in self._cells(place) if isinstance(cell, str)))

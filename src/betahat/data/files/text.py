@@ -33,7 +33,7 @@ _LONE_RETURN = re.compile(rb"\r[^\n]")
 _MOST_LINES_IN_A_CELL = 1000
 
 
-class Block(NamedTuple):
+class Lines(NamedTuple):
     text: bytes
     share: float
     """How much of the file has been read."""
@@ -77,7 +77,7 @@ class TextFile:
             )
         return archive.open(tables[0])
 
-    def blocks(self, size: int, skip: int = 0) -> Iterator[Block]:
+    def blocks(self, size: int, skip: int = 0) -> Iterator[Lines]:
         """Blocks of about `size` bytes, after the first `skip` lines."""
         with open(self.path, "rb") as raw:
             stream = self._decompressed(raw)
@@ -88,9 +88,9 @@ class TextFile:
             text, last = _whole_lines(stream, size, self.size)
             text = text.removeprefix(codecs.BOM_UTF8)
             while not last:
-                yield Block(text, raw.tell() / self.size, False)
+                yield Lines(text, raw.tell() / self.size, False)
                 text, last = _whole_lines(stream, size, self.size)
-            yield Block(text, 1.0, True)
+            yield Lines(text, 1.0, True)
 
 
 def _encoded(part: str | bytes) -> bytes:
