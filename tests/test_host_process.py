@@ -104,13 +104,15 @@ def test_a_full_disk_is_explained_and_loses_nothing(tmp_path):
         """
 import os, resource, signal
 fit = bh.lm("y ~ poly(x, 5)", d)
-study = lambda **options: bh.study(lambda rng: rng.normal(size=5), {"m": lambda x: {"mu": x.mean()}}, reps=200, seed=1, **options)
+means = {"m": lambda x: {"mu": x.mean()}}
+study = lambda **options: bh.study(lambda rng: rng.normal(size=5), means, truth={"mu": 0}, reps=200, seed=1, **options)
 open("fit.json", "w").write("old")
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1]))
 report = bh.report([fit] * 9)
-for write in (lambda: fit.save("fit.json"), lambda: study(checkpoint="c.jsonl"), *(lambda s=s: report.save("t." + s) for s in ("html", "xlsx", "docx"))):
+reports = [lambda suffix=suffix: report.save(f"t.{suffix}") for suffix in ("html", "xlsx", "docx")]
+for write in (lambda: fit.save("fit.json"), lambda: study(checkpoint="c.jsonl"), *reports):
     try: write()
     except bh.BetahatError as error: print("space" in str(error))
 resource.setrlimit(resource.RLIMIT_FSIZE, limits)

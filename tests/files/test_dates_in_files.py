@@ -58,7 +58,7 @@ def test_zones_are_undone(write):
 @pytest.mark.parametrize("cells", [["31.01.31", "29.02.64"], ["1/31/31", "2/29/64"], ["31-Jan-31", "29-Feb-64"]])
 def test_a_two_digit_year_that_may_be_past_or_future_needs_its_century(cells, write):
     path = write(cells)
-    with pytest.raises(bh.DataError, match="may be 19.. or 20.*first_year"):
+    with pytest.raises(bh.DataError, match=r"may be 19.. or 20.*first_year"):
         column(path)
     assert column(bh.read(path, first_year=1930)) == days("1931-01-31", "1964-02-29")
     assert column(bh.read(path, first_year=2000)) == days("2031-01-31", "2064-02-29")

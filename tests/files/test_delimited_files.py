@@ -289,7 +289,7 @@ def test_options_skip_header_rows_and_fill_short_ones(write):
 
 
 def test_rows_of_data_are_not_taken_for_units_or_summaries(write):
-    with pytest.raises(bh.DataError, match="line 2 .*'absent'"):
+    with pytest.raises(bh.DataError, match=r"line 2 .*'absent'"):
         bh.lm("y ~ 1", write("name,y\nAda,absent\nBo,3\nCy,4\n"))
     assert bh.lm("y ~ 1", write("state,y\nRI,1\nSC,3\nSD,4\n")).nobs == 3
     rows = ["Average,1", "Average,2", *["Good,3"] * 40, "Average,4"]

@@ -32,6 +32,7 @@ def write(tmp_path):
         lambda d: bh.lm("s ~ y", d),
         lambda d: bh.lm("y ~ s + I(s^2)", d),
         lambda d: bh.lm("y ~ I(s)", d),
+        lambda d: bh.lm("y ~ as.numeric(s)", d),
         lambda d: bh.lm("y ~ poly(s, 2)", d),
         lambda d: bh.lm("y ~ I(s >= 4) + I(s %in% c(1, 5))", d),
         lambda d: bh.lm("y ~ 1", d, weights="s"),

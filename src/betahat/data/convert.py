@@ -10,6 +10,7 @@ import numpy as np
 from betahat.arrays import Array, places_in
 from betahat.data.columns import Categories, Column, Dates, Level, LongIntegers, booleans, concatenate, with_gaps
 from betahat.errors import DataError
+from betahat.runtime.forks import polars_may_hang
 from betahat.runtime.threads import in_threads
 
 _DAY = np.timedelta64(1, "D")
@@ -233,6 +234,11 @@ def from_polars(values: Any, name: str) -> Column:
     dtype = values.dtype
     if isinstance(dtype, pl.Float64):
         return np.asarray(values.to_numpy())
+    if polars_may_hang() and not (dtype.is_float() or dtype in (pl.Date, pl.Datetime, pl.Duration)):
+        import pandas as pd
+
+        cells = np.array(values.to_list(), object)  # which needs none of polars' threads
+        return to_column(pd.Categorical(cells, dtype.categories.to_list()) if dtype == pl.Enum else cells, name)
     if dtype == pl.Boolean:
         return booleans(values.fill_null(False).to_numpy(), values.is_null().to_numpy())
     if dtype in (pl.String, pl.Categorical, pl.Enum):

@@ -13,6 +13,7 @@ from betahat.data.convert import from_polars
 from betahat.data.source import STORED_INDEX
 from betahat.data.streaming import SAMPLE_ROWS, Batch, Streamed, Work, batch_rows
 from betahat.errors import DataError
+from betahat.runtime.forks import with_polars
 
 
 @contextmanager
@@ -27,11 +28,15 @@ def _batch(frame: pl.DataFrame, names: Sequence[str]) -> Batch:
     return {name: from_polars(frame[name], name) for name in names}, frame.height
 
 
+def _column_names(frame: pl.LazyFrame) -> Iterator[list[str]]:
+    with _explained():
+        yield frame.collect_schema().names()
+
+
 class LazySource(Streamed):
     def __init__(self, frame: pl.LazyFrame) -> None:
         self._frame = frame
-        with _explained():
-            self._stored = frame.collect_schema().names()
+        (self._stored,) = with_polars(_column_names, frame)
         super().__init__([name for name in self._stored if not STORED_INDEX.fullmatch(name)])
 
     def _selected(self, names: Sequence[str]) -> pl.LazyFrame:

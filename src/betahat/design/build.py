@@ -126,7 +126,9 @@ def make_plan(
     categorical = frozenset(name for name, column in sample.columns.items() if isinstance(column, Categories))
     plan = plan_of(formula, dot, categorical, response, frozenset(), formula.instruments is not None)
     # A labelled scale that enters a calculation is its numbers throughout, as in x + I(x^2).
-    calculated = categorical.intersection(name.value for base in plan.bases for name in named_columns(base.node))
+    wrapped = (node.args[0] for node in formula.right.walk() if node.calls("I") and node.args)
+    nodes = [*(base.node for base in plan.bases), *(node for node in wrapped if node.kind == "name")]
+    calculated = categorical.intersection(name.value for node in nodes for name in named_columns(node))
     if scales := {name for name in calculated if is_labelled(sample.columns[name])}:
         plan = plan_of(formula, dot, categorical - scales, response, frozenset(), formula.instruments is not None)
     return plan, sample

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,7 +10,6 @@ import numpy as np
 
 from betahat.arrays import Array, places_in
 from betahat.linalg.bordered import Arrowhead, BlockMatrix, Bordered, Operator, Symmetric
-from betahat.runtime.threads import blas_threads_for
 
 _SQUARED_ROUNDING = 1e-9
 """What a level's variance may inherit from rounding in the other columns, relative to the classical variance."""
@@ -41,11 +39,6 @@ def panel_of(matrix: Operator | Symmetric) -> Array:
 def panel_places(matrix: Operator | Symmetric) -> Array:
     """The positions of the columns that are dense."""
     return _blocks(matrix).rest
-
-
-def blas_threads_on(matrix: Operator | Symmetric) -> AbstractContextManager[None]:
-    """For algebra on this matrix, of which only the panel is dense."""
-    return blas_threads_for(panel_of(matrix).shape[1], len(matrix))
 
 
 def single_rows(matrix: Operator) -> Array:

@@ -220,10 +220,3 @@ def fold(
     for part in rest:
         total = merge(total, part)
     return total
-
-
-def blas_threads_for(size: int, rows: int = 0) -> AbstractContextManager[None]:
-    return computing()
-
-
-single_blas_thread = computing

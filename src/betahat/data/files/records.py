@@ -49,7 +49,7 @@ class Records:
         """The number of fields in each record."""
         before, opening, closing = _counter(self.text, self.separator), self._quotes[::2], self._quotes[1::2]
         quoted = np.concatenate([[0], np.cumsum(before(closing) - before(opening))])
-        return 1 + np.diff(before(self.starts) - quoted[np.searchsorted(opening, self.starts)])
+        return np.asarray(1 + np.diff(before(self.starts) - quoted[np.searchsorted(opening, self.starts)]))
 
     def _is_strict(self) -> bool:
         """Whether each quote opens a cell, closes one, or is doubled inside one."""

@@ -35,7 +35,6 @@ from betahat.inference.sandwich.newey_west import in_row_order
 from betahat.inference.sandwich.scores import Scores
 from betahat.inference.sandwich.single_cluster import single_cluster_directions
 from betahat.linalg.bordered import Operator
-from betahat.linalg.panels import blas_threads_on
 
 HC_KINDS = ("HC0", "HC1", "HC2", "HC3", "HC4")
 CLUSTER_KINDS = ("CR1", "CR2", "CR3")
@@ -104,22 +103,21 @@ def robust_covariance(
         raise BetahatError(
             f'{kind} corrects for leverage, which {model.no_leverage}. Use "HC0", "HC1", "CR1" or bootstrap().'
         )
-    with blas_threads_on(model.root):
-        if kind == "survey":
-            covariance = _design_based(model, request)
-        elif kind in ("HAC", "EWC"):
-            covariance = _over_time(model, request)
-        elif request.cluster is not None:
-            covariance = _clustered(model, kind, request.cluster)
-        elif kind is None and not model.no_leverage and not (model.absorption and model.absorption.no_leverage):
-            covariance = replace(heteroskedastic(model, "HC3"), label="HC3, Satterthwaite df", df_rule=HC3Df(complete))
-        else:
-            covariance = heteroskedastic(model, kind or ("HC1" if model.absorbed else "HC0"))
-        # Residuals that are all zero, or all forced to be, leave nothing to estimate a variance from.
-        if model.scale == 0 or model.nobs <= model.parameters:
-            return replace(model.classical, label=covariance.label, df=covariance.df)
-        if isinstance(rule := covariance.df_rule, StructuredDfRule):
-            covariance = replace(covariance, df_rule=CoefficientDf.by(rule, root))
+    if kind == "survey":
+        covariance = _design_based(model, request)
+    elif kind in ("HAC", "EWC"):
+        covariance = _over_time(model, request)
+    elif request.cluster is not None:
+        covariance = _clustered(model, kind, request.cluster)
+    elif kind is None and not model.no_leverage and not (model.absorption and model.absorption.no_leverage):
+        covariance = replace(heteroskedastic(model, "HC3"), label="HC3, Satterthwaite df", df_rule=HC3Df(complete))
+    else:
+        covariance = heteroskedastic(model, kind or ("HC1" if model.absorbed else "HC0"))
+    # Residuals that are all zero, or all forced to be, leave nothing to estimate a variance from.
+    if model.scale == 0 or model.nobs <= model.parameters:
+        return replace(model.classical, label=covariance.label, df=covariance.df)
+    if isinstance(rule := covariance.df_rule, StructuredDfRule):
+        covariance = replace(covariance, df_rule=CoefficientDf.by(rule, root))
     unknown = joined_unknowns([covariance.unknown, model.classical.unknown])
     return replace(covariance, unknown=unknown, is_sandwich=True)
 
