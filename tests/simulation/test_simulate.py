@@ -118,7 +118,7 @@ def test_draws_depend_on_the_seed_alone(monkeypatch):
 
     first = run(1)
     assert not first.table().equals(run(2).table())
-    monkeypatch.setattr("betahat.simulation.regression._KEPT_VALUES", 1)
+    monkeypatch.setattr("betahat.simulation.runner._KEPT_VALUES", 1)
     with threadpool_limits(1):
         again = run(1)
     assert again.table().equals(first.table())

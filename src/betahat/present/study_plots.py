@@ -14,8 +14,12 @@ from betahat.present.canvas import GUIDE, category_ticks, colour, legends, name_
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_DENSITIES = {"norm": "normal", "t": "t", "chi2": "scaled χ²", "ncx2": "noncentral χ²", "ncf": "noncentral F", "f": "F"}
-_STATISTICS = {"estimate": "estimate", "t": "(estimate − truth) / se", "F": "(estimate / se)²"}
+_STATISTICS = {
+    "estimate": "estimate",
+    "t": "(estimate − truth) / se",
+    "F": "(estimate / se)²",
+    "joint test": "statistic",
+}
 _NOMINAL = {"coverage": 0.95, "rejection": 0.05}
 
 
@@ -27,15 +31,16 @@ class Sample:
     values: Array
     truth: float | None
     theory: Any
-    """A frozen SciPy distribution, or None."""
+    """A law with a `pdf` and a `name`, or None."""
+    kind: str
 
 
-def distributions(samples: Mapping[str, Sequence[Sample]], kind: str, ax: Any) -> Figure:
+def distributions(samples: Mapping[str, Sequence[Sample]], ax: Any) -> Figure:
     """A panel for each parameter, with each estimator's draws and, where there is one, the theory's density."""
     figure, axes = panels(len(samples), ax)
     legends(axes, [_histograms(each, _distinct(own)) for each, own in zip(axes, samples.values(), strict=True)])
     for each, name in zip(axes, samples, strict=True):
-        name_axes(each, _STATISTICS[kind], "density", name)
+        name_axes(each, _STATISTICS[samples[name][0].kind], "density", name)
     return figure
 
 
@@ -62,7 +67,7 @@ def _histograms(ax: Any, samples: Sequence[Sample]) -> list[tuple[Any, str]]:
         entries.append((steps, sample.label))
         if sample.theory is not None:
             (line,) = ax.plot(grid, sample.theory.pdf(grid), color="black", linewidth=1, linestyle="--")
-            theories[f"theory: {_DENSITIES[sample.theory.dist.name]}"] = line
+            theories[f"theory: {sample.theory.name}"] = line
     for truth in {sample.truth for sample in samples} - {None}:
         ax.axvline(truth, **GUIDE)
     ax.set_ylim(0, 1.15 * top)

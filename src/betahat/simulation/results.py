@@ -41,6 +41,8 @@ class Arm:
     """The distribution, if any, that theory gives a parameter's kind of statistic."""
     squared_errors: Callable[[tuple[float, float]], Array] | None = None
     """For estimated functions: each replication's integrated squared error over a range."""
+    needs_range: bool = True
+    """False where a function can be judged, but the estimator has numeric parameters first."""
 
     @property
     def label(self) -> str:
@@ -50,7 +52,7 @@ class Arm:
         count, total, square = self.tally.distance * bool(self.parameters)
         row: dict[str, float] = {}
         row["distance"], row["distance_mcse"] = mean_with_error(count, total, square)
-        if self.squared_errors is None:
+        if self.squared_errors is None or (over is None and not self.needs_range):
             return row
         if over is None:
             raise BetahatError("This study estimates functions. Give their range, as in losses(over=(0, 1)).")
@@ -59,25 +61,30 @@ class Arm:
         row["ise"], row["ise_mcse"] = mean_with_error(len(errors), errors.sum(), float(errors @ errors))
         return row | {"ise_failures": self.tally.reps - len(errors)}
 
-    def samples(self, kind: str) -> dict[str, Sample]:
-        """For each parameter that has it, a kind of statistic."""
+    def samples(self, kind: str, names: Sequence[str]) -> dict[str, Sample]:
+        """For each of the parameters `names` that has it, a kind of statistic."""
         from betahat.present.study_plots import Sample
 
-        statistics = self.values("estimate", False)
+        statistics, is_test = self.values("estimate", False), np.isnan(self.truth)
         if kind != "estimate":
             with np.errstate(all="ignore"):
                 se = self.values("se", False)
-                statistics = (statistics - self.truth[:, None]) / se if kind == "t" else np.square(statistics / se)
+                scaled = (statistics - self.truth[:, None]) / se if kind == "t" else np.square(statistics / se)
+            statistics = np.where(is_test[:, None] & (kind == "F"), statistics, scaled)
         found = {}
-        for name, values, truth in zip(self.parameters, statistics, self.truth, strict=True):
-            if (finite := np.isfinite(values)).any():
+        for name, values, truth, own in zip(self.parameters, statistics, self.truth, is_test, strict=True):
+            if (finite := np.isfinite(values)).any() and name in names:
                 theory = None if self.theory is None else self.theory(name, kind)
-                found[name] = Sample(self.label, values[finite], truth if kind == "estimate" else None, theory)
+                marked, axis = truth if kind == "estimate" and not own else None, "joint test" if own else kind
+                found[name] = Sample(self.label, values[finite], marked, theory, axis)
         return found
 
 
 class Study(Summarised):
-    def __init__(self, title: str, arms: list[Arm], reps: int, seed: int) -> None:
+    """The result of `simulate` or `study`."""
+
+    def __init__(self, title: str, arms: list[Arm], reps: int, seed: int, facts: Sequence[str] = ()) -> None:
+        self._facts = [*facts, f"{reps:,} replications, seed {seed}"]
         self._title, self._arms, self.reps, self.seed = title, arms, reps, seed
         # A grid's entry may be named like a column of results, such as "sd".
         self._grid = {f"grid_{name}" if name in _OWN_NAMES else name: name for name in arms[0].cell}
@@ -101,7 +108,7 @@ class Study(Summarised):
         return self._table(pd.DataFrame(columns, copy=False), self._title, notes)
 
     def _table(self, frame: pd.DataFrame, title: str, notes: Sequence[str] = ()) -> pd.DataFrame:
-        return result_table(frame, None, title, facts=[f"{self.reps:,} replications, seed {self.seed}"], notes=notes)
+        return result_table(frame, None, title, facts=self._facts, notes=notes)
 
     def _by_replication(self, field: str) -> pd.DataFrame:
         import pandas as pd
@@ -137,6 +144,8 @@ class Study(Summarised):
 
         if over is not None and not (np.shape(over) == (2,) and -np.inf < over[0] < over[1] < np.inf):
             raise BetahatError(f"over={over!r} must be a finite range (a, b) with a < b.")
+        if over is not None and not any(arm.squared_errors for arm in self._arms):
+            raise BetahatError("over= is the range of an estimated function, and truth names none. Leave it out.")
         frame = pd.DataFrame(self._labels(self._arms)).join(pd.DataFrame([arm.losses(over) for arm in self._arms]))
         return self._table(frame, "Mean losses")
 
@@ -144,6 +153,7 @@ class Study(Summarised):
         """Sampling distributions of the "estimate", "t" or "F" statistic over their theoretical densities.
 
         Or "coverage", "rejection" (the power), "bias" or "rmse" over the grid, which is the default where there is one.
+        `parameter` picks one row of the table; with a joint hypothesis, "F" shows that test's statistic by default.
         """
         from betahat.present.canvas import MOST_PANELS
         from betahat.present.study_plots import distributions, over_grid
@@ -155,14 +165,16 @@ class Study(Summarised):
         kind, names = "rejection" if kind == "power" else kind, list(dict.fromkeys(table["parameter"]))
         if parameter is not None and parameter not in names:
             raise BetahatError(f"The study has no numeric parameter {parameter!r}. {suggestion(parameter, names)}")
+        if parameter is None and kind == "F" and table["truth"].isna().any():
+            parameter = "F"
         names = names[:MOST_PANELS] if parameter is None else [parameter]
         if kind in _OVER_GRID:
             if len(rows := table[table["parameter"].isin(names) & table[kind].notna()]):
                 return over_grid(rows, list(self._grid), kind, ax)
         else:
-            arms = [arm.samples(kind) for arm in self._arms]
+            arms = [arm.samples(kind, names) for arm in self._arms]
             if panels := {name: found for name in names if (found := [arm[name] for arm in arms if name in arm])}:
-                return distributions(panels, kind, ax)
+                return distributions(panels, ax)
         needs = "numeric estimates" if kind in ("estimate", "bias", "rmse") else "standard errors"
         raise BetahatError(f'A plot of "{kind}" needs {needs}, and no estimator gave any. Return fits or such pairs.')
 
@@ -174,13 +186,16 @@ class Study(Summarised):
         ][:10]
 
     def summary(self) -> Summary:
+        """What printing shows: the main columns of `table`."""
         table = self.table()
         labels = [f"{arm.label}: {name}" for arm in self._arms for name in arm.parameters]
         shown = [name for name in _SHOWN if table[name].notna().any()]
+        if table["truth"].isna().any():
+            shown.insert(1, "mean")
         if table["failures"].any():
             shown.append("failures")
         grid = number_grid("", labels, {name: table[name].tolist() for name in shown}, digits=3) if labels else None
         notes = self._failure_notes()
-        if any(arm.squared_errors for arm in self._arms):
+        if any(arm.squared_errors and arm.needs_range for arm in self._arms):
             notes.insert(0, "Estimated functions are judged by losses(over=(a, b)).")
-        return Summary(self._title, [f"{self.reps:,} replications, seed {self.seed}"], grid, notes=notes)
+        return Summary(self._title, self._facts, grid, notes=notes)

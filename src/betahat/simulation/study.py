@@ -9,7 +9,7 @@ import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -20,13 +20,13 @@ from betahat.errors import BetahatError, check_count, listing, quietly
 from betahat.runtime.random_streams import root_seed, stream
 from betahat.simulation.answers import Answer, answer, as_draws, by_parameter
 from betahat.simulation.checkpoint import Checkpoint
+from betahat.simulation.curves import quadrature, values_at
 from betahat.simulation.parallel import in_parallel
 from betahat.simulation.results import Arm, Study
 from betahat.simulation.tally import Draws, Tally
 
 Place = tuple[int, int]
 """A cell of the grid and a replication."""
-_PANELS, _NODES = 64, 8
 
 
 @dataclass(frozen=True)
@@ -58,31 +58,16 @@ class Experiment:
 
     def _squared_error(self, name: str, over: tuple[float, float], place: Place) -> float:
         """Added over the functions that the estimator gives."""
-        nodes, weights = _quadrature()
-        points, data = over[0] + (over[1] - over[0]) * nodes, copy.deepcopy(self.data(place))
+        (points, weights), data = quadrature(over), copy.deepcopy(self.data(place))
         truth = self.truths[place[0]]
-        true_values = {key: _values_at(true, points) for key, true in truth.items() if callable(true)}
+        true_values = {key: values_at(true, points) for key, true in truth.items() if callable(true)}
         try:
             with quietly():
                 found = by_parameter(self.estimators[name](data), truth)
-            gaps = [_values_at(found[key], points) - true for key, true in true_values.items() if key in found]
-            return float(np.sum(np.square(gaps) @ weights)) * (over[1] - over[0])
+            gaps = [values_at(found[key], points) - true for key, true in true_values.items() if key in found]
+            return float(np.sum(np.square(gaps) @ weights))
         except Exception:  # counted as a failure
             return math.nan
-
-
-@cache
-def _quadrature() -> tuple[Array, Array]:
-    """The nodes and weights of a composite Gauss-Legendre rule on (0, 1)."""
-    nodes, weights = np.polynomial.legendre.leggauss(_NODES)
-    return (np.arange(_PANELS)[:, None] + (nodes + 1) / 2).ravel() / _PANELS, np.tile(weights, _PANELS) / (2 * _PANELS)
-
-
-def _values_at(function: Callable[[Any], Any], points: Array) -> Array:
-    try:
-        return np.broadcast_to(np.asarray(function(points.copy()), np.float64).squeeze(), points.shape)
-    except (TypeError, ValueError):  # a function of one number at a time
-        return np.array([function(point) for point in points.tolist()], np.float64)
 
 
 def study(
@@ -98,9 +83,28 @@ def study(
 ) -> Study:
     """Run each estimator on `reps` data sets from `generate(rng, **cell)`, for each cell of `grid`.
 
-    An estimator returns a fit, a function, or a dict of numbers, `(estimate, se)` pairs or functions. `truth` maps the
-    parameters' names to their values, or is a function of the cell that does. `jobs` is as in joblib. With
-    `checkpoint`, a path, a run that was killed resumes where it stopped.
+    Parameters
+    ----------
+    generate
+        Draws one data set. It has to take all its randomness from `rng`.
+    estimators
+        Functions of the data by name. Each returns a fit, a function, or a dict of numbers, `(estimate, se)` pairs or
+        functions.
+    truth
+        Maps the parameters' names to their values, or is a function of the cell that does.
+    grid
+        Values for each further argument of `generate`. Every combination is a cell.
+    reps, seed
+        The number of replications in each cell, and the seed that decides them all.
+    jobs
+        The number of workers, as in joblib.
+    checkpoint
+        A path. A run that was killed then resumes where it stopped.
+
+    Examples
+    --------
+    >>> estimators = {"mean": lambda x: {"mu": x.mean()}}
+    >>> bh.study(lambda rng, n: rng.normal(size=n), estimators, truth={"mu": 0}, grid={"n": [10, 40]}, reps=500, seed=1)
     """
     check_count("reps", reps, 1)
     named = dict(estimators) if isinstance(estimators, Mapping) else {}
@@ -228,4 +232,6 @@ def _stored(draws: Draws, field: str, every: bool) -> Array:
 def _asymptotic(parameter: str, kind: str) -> Any:
     from scipy import stats
 
-    return stats.norm() if kind == "t" else None
+    from betahat.simulation.laws import Law
+
+    return Law("normal", stats.norm().pdf) if kind == "t" else None
