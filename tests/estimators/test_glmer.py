@@ -1,5 +1,7 @@
 """glmer against lme4 and glmmTMB, integrals on a grid, and dense formulas."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import betahat as bh
+from betahat.cli import main
 
 DATA = clinics()
 # From glmer_reference.R.
@@ -192,6 +195,15 @@ def test_predictions_means_and_saving(tmp_path):
     assert str(loaded) == str(fit) and "nested in c" in str(fit)
     assert_allclose(loaded.random_effects_se["a"], fit.random_effects_se["a"])
     assert len(fit.plot().axes) >= 4 and len(fit.plot_random_effects().axes) == 3
+
+
+def test_the_command_and_other_sources(tmp_path, capsys):
+    DATA.to_csv(path := tmp_path / "data.csv", index=False)
+    fit = bh.glmer("k ~ x + (1 | a)", DATA, family="negative_binomial", nodes=3, theta=4)
+    main(["fit", fit.formula, str(path), "--family", "negative_binomial", "--nodes", "3", "--theta", "4", "--json"])
+    assert json.loads(capsys.readouterr().out)["loglik"] == pytest.approx(fit.loglik, rel=1e-10)
+    parts = pytest.importorskip("dask.dataframe").from_pandas(DATA, npartitions=3)
+    assert_allclose(bh.glmer(fit.formula, parts, family=fit.family, nodes=3, theta=4).fitted, fit.fitted, rtol=1e-7)
 
 
 def test_variance_intervals_equal_lme4():

@@ -109,15 +109,22 @@ def _add_fit(commands: Any) -> Any:
     add = parser.add_argument
     add(
         "--model",
-        choices=["lm", "glm", "rq", "rlm", "iv"],
-        help="by default lm; glm with --family; rq with --tau; iv with instruments",
+        choices=["lm", "glm", "rq", "rlm", "iv", "lmer", "glmer"],
+        help="by default lm; glm with --family; rq with --tau; iv with instruments; lmer or glmer with (1 | g)",
     )
-    add("--family", help="for glm: binomial, poisson, gamma, negative_binomial, ...")
-    add("--link", help="for glm")
+    add("--family", help="for glm and glmer: binomial, poisson, gamma, negative_binomial, ...")
+    add("--link", help="for glm and glmer")
     add("--firth", action="store_true", default=None, help="for glm: Firth's correction")
+    add("--theta", type=float, help="for the negative binomial: a fixed shape")
+    add("--nodes", type=int, help="for glmer: quadrature nodes; 1 is Laplace's approximation")
+    add("--df", choices=["satterthwaite", "kenward-roger"], help="for lmer")
     add("--tau", type=float, help="for rq: the quantile (0.5)")
     add("--loss", choices=["huber", "bisquare"], help="for rlm")
-    add("--method", choices=["m", "mm", "2sls", "liml"], help="for rlm: m or mm; for iv: 2sls or liml")
+    add(
+        "--method",
+        choices=["m", "mm", "2sls", "liml", "reml", "ml"],
+        help="for rlm: m or mm; for iv: 2sls or liml; for lmer: reml or ml",
+    )
     add("--weights", metavar="COLUMN", help="inverse variances")
     add("--sampling-weights", metavar="COLUMN", help="a survey's weights, with design-based errors")
     add("--freq", metavar="COLUMN", help="counts of repeated rows")

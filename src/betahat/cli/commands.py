@@ -17,12 +17,15 @@ from betahat.cli.results import Results, asked_for, summaries, words
 from betahat.data.files.reading import Files
 from betahat.data.writing import atomic_write, check_output, temporary_path
 from betahat.errors import BetahatError
+from betahat.formula.parts import random_nodes
 from betahat.formula.terms import parse_formula
 from betahat.present.summary import Summary
 
 _MODEL_OPTIONS = {
     "lm": ("weights", "sampling_weights", "freq", "restrict"),
-    "glm": ("weights", "sampling_weights", "freq", "family", "link", "firth"),
+    "glm": ("weights", "sampling_weights", "freq", "family", "link", "firth", "theta"),
+    "lmer": ("weights", "method", "df"),
+    "glmer": ("weights", "family", "link", "nodes", "theta"),
     "rq": ("weights", "sampling_weights", "tau"),
     "rlm": ("weights", "loss", "method"),
     "iv": ("weights", "sampling_weights", "method"),
@@ -71,12 +74,14 @@ def _model_and_options(options: Namespace) -> tuple[str, dict[str, Any]]:
     given = {name: value for name, value in every.items() if value is not None}
     formula = parse_formula(options.formula)
     model = options.model or ("iv" if formula.instruments is not None else None)
+    if model is None and random_nodes(formula.right):
+        model = "glmer" if "family" in given else "lmer"
     model = model or next((_IMPLIED_MODELS[name] for name in given if name in _IMPLIED_MODELS), "lm")
     if stray := next((name for name in given if name not in _MODEL_OPTIONS[model]), None):
         owners = " or ".join(owner for owner, names in _MODEL_OPTIONS.items() if stray in names)
         raise BetahatError(f"--{stray.replace('_', '-')} goes with --model {owners}, and the model is {model}.")
-    if model == "glm" and "family" not in given:
-        raise BetahatError("--model glm needs --family, such as binomial or poisson.")
+    if model in ("glm", "glmer") and "family" not in given:
+        raise BetahatError(f"--model {model} needs --family, such as binomial or poisson.")
     response = formula.left
     if model == "lm" and response is not None and response.calls("cbind"):
         raise BetahatError("The command fits one response at a time. Run it for each, or use --family binomial.")
