@@ -9,8 +9,8 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.errors import DataError, import_extra
+from betahat.formula.parts import parse_formula
 from betahat.formula.syntax import quote
-from betahat.formula.terms import parse_formula
 from betahat.inference.estimates import Space
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.lm import lm

@@ -17,8 +17,7 @@ from betahat.cli.results import Results, asked_for, summaries, words
 from betahat.data.files.reading import Files
 from betahat.data.writing import atomic_write, check_output, temporary_path
 from betahat.errors import BetahatError
-from betahat.formula.parts import random_nodes
-from betahat.formula.terms import parse_formula
+from betahat.formula.parts import parse_formula, random_nodes
 from betahat.present.summary import Summary
 
 _MODEL_OPTIONS = {

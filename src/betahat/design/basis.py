@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, reduce
 from operator import mul
 from typing import Any
 
@@ -14,12 +14,7 @@ from betahat.arrays import Array
 from betahat.design.layout import Layout
 from betahat.linalg.double_double import DoubleDouble
 
-_DENSE_WIDTH = 150
-
-
-@lru_cache(maxsize=_DENSE_WIDTH)
-def _identity(width: int) -> Array:
-    return np.eye(width)
+_DENSE_WIDTH = 150  # speed: up to so many columns, M is an array and not a sparse matrix
 
 
 class Basis:
@@ -34,19 +29,15 @@ class Basis:
         self._shifts = [shift * scale for shift, scale in zip(shifts, scales, strict=True)]
         self._values = self._entries(-1)
         self.scales: Array | None = None
-        if scales.count(1) < len(scales):
+        if any(scale != 1 for scale in scales):
             of_rows = [math.prod(scales[b] ** k for b, k in monomial) for monomial in layout.structure.monomials]
             self.scales = np.array(of_rows)[layout.column_rows]
         self._map = self._matrix(self._values) if len(terms.rows) else None
 
     def _entries(self, sign: int) -> Array:
-        shifts = self._shifts
-        products = [
-            sign * shifts[taken[0][0]]
-            if len(taken) == 1 == taken[0][1]
-            else math.prod(np.float64(sign * shifts[base]) ** power for base, power in taken)
-            for taken in self._terms.powers
-        ]
+        """The entries of M, for `sign` -1, or of its inverse, beside the diagonal and before any scaling."""
+        shifts = sign * np.array(self._shifts, np.float64)
+        products = [math.prod(shifts[base] ** power for base, power in taken) for taken in self._terms.powers]
         entries: Array = self._terms.weights * np.array(products)[self._terms.which]
         return entries
 
@@ -54,7 +45,7 @@ class Basis:
         """The identity plus these entries."""
         width, terms = self._layout.width, self._terms
         if width <= _DENSE_WIDTH:
-            return np.bincount(terms.flat, values, width * width).reshape(width, width) + _identity(width)
+            return np.bincount(terms.flat, values, width * width).reshape(width, width) + np.eye(width)
         from scipy.sparse import csr_array, eye_array
 
         return csr_array((values, (terms.rows, terms.columns)), (width, width)) + eye_array(width, format="csr")
@@ -63,7 +54,7 @@ class Basis:
         return coef if self.scales is None else (coef.T * self.scales).T
 
     def to_user(self, coef: Array) -> Array:
-        """M coef."""
+        """M coef: working coefficients, or the columns of a root, in terms of the user's columns."""
         return self._scaled(coef if self._map is None else self._map.dot(coef))
 
     def magnitudes(self, coef: Array) -> Array:
@@ -96,6 +87,7 @@ class Basis:
         return self._matrix(self._entries(1))
 
     def uncentred_columns(self, working: Array) -> Array:
+        """As `raw_columns`, for the columns that are scaled but not centred."""
         return working if self._map is None else working @ self._inverse
 
     def raw_columns(self, working: Array) -> Array:

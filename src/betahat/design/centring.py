@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
 from betahat.arrays import Array
 from betahat.data.columns import Chunk
-from betahat.design.structure import Structure
+from betahat.design.structure import ColumnStructure
 from betahat.design.variables import evaluate_numbers, evaluate_offset
 from betahat.formula.evaluate import Evaluator, State
 
@@ -25,13 +24,19 @@ class Centring:
     targets: Sequence[float]
 
 
-@lru_cache(maxsize=64)
-def _quartile_places(size: int) -> Array:
-    return np.array([0, size // 4, size // 2, 3 * size // 4, size - 1])
+_SAFE_BITS = 200
+"""Products within 2 to this power of 1 can be squared and summed without overflow or underflow."""
+
+
+def _quartiles(ordered: Array) -> list[float]:
+    """The least value, the three quartiles and the greatest value of the finite ones among some sorted values."""
+    finite = ordered[np.isfinite(ordered)]
+    size = len(finite)
+    return finite[[0, size // 4, size // 2, 3 * size // 4, -1]].tolist() if size else [0.0] * 5
 
 
 @np.errstate(all="ignore")
-def choose_centring(structure: Structure, state: State, sample: Chunk, whole: Chunk | None = None) -> Centring:
+def choose_centring(structure: ColumnStructure, state: State, sample: Chunk, whole: Chunk | None = None) -> Centring:
     """Centre near medians, which no outlier moves, and scale only where squares need it.
 
     The `whole` table, if at hand, shows the size of a column that the sample sees as constant.
@@ -44,13 +49,9 @@ def choose_centring(structure: Structure, state: State, sample: Chunk, whole: Ch
         if (offset := evaluate_offset(plan, evaluator, size)) is not None:
             ordered[len(nodes) - len(plan.responses) :] -= offset
         ordered.sort(axis=1)
-        safe = 2.0 ** (200 // max(structure.degree, 1))
-        quartiles = ordered.take(_quartile_places(size), axis=1).tolist()
+        safe = 2.0 ** (_SAFE_BITS // max(structure.degree, 1))
         for row, place in enumerate(places):
-            low, lower, middle, upper, high = quartiles[row]
-            if not math.isfinite(high - low):
-                finite = ordered[row][np.isfinite(ordered[row])].tolist() or [0.0]
-                low, lower, middle, upper, high = (finite[i] for i in _quartile_places(len(finite)))
+            low, lower, middle, upper, high = _quartiles(ordered[row])
             if low == high and whole is not None and whole.size > size and nodes[row].kind == "name":
                 column = evaluate_numbers(nodes[row], Evaluator(whole.columns), whole.size)
                 low, high = float(np.fmin.reduce(column)), float(np.fmax.reduce(column))
@@ -62,7 +63,10 @@ def choose_centring(structure: Structure, state: State, sample: Chunk, whole: Ch
 
 
 def _round_centre(lower: float, middle: float, upper: float) -> float:
-    """A round number subtracts exactly more often, and keeps a row's own value out of a saved fit."""
+    """The median, rounded to about a sixteenth of the interquartile range; 0 where that is as good.
+
+    A round number subtracts exactly more often, and keeps a row's own value out of a saved fit.
+    """
     if lower == upper:
         return middle
     if 2 * abs(middle) <= upper - lower:

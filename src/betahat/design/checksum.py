@@ -9,11 +9,13 @@ import numpy as np
 
 from betahat.arrays import Array
 
-_PROBE_PERIOD = 65_521
+_PROBE_PERIOD = 65_521  # a prime, so that no usual cycle in the data lines up with it
+_SAME_SUM = 1e-11  # the same terms, added in other blocks, differ by less than this share of their sizes
 
 
 @cache
 def _probe_cycle() -> Array:
+    """Two periods of weights between 1 and 2, spread by the golden ratio."""
     steps = np.arange(_PROBE_PERIOD) ** 2 * 0.6180339887498949
     return np.tile(1 + (steps - np.floor(steps)), 2)
 
@@ -37,6 +39,8 @@ def fingerprint(values: Array, weights: Array | None, offset: Array | None, prob
 
 @dataclass(slots=True)
 class Checksum:
+    """The fingerprints of all blocks added up, and beside them the sizes against which their rounding is judged."""
+
     sums: Array
     magnitudes: Array
 
@@ -45,6 +49,7 @@ class Checksum:
 
     @staticmethod
     def of(sums: Array) -> Checksum:
+        """That of one block, from its `fingerprint`."""
         return Checksum(sums, np.abs(sums))
 
     def take(self, rows: list[int], rest: int) -> Checksum:
@@ -53,4 +58,5 @@ class Checksum:
         return Checksum(self.sums[places], self.magnitudes[places])
 
     def matches(self, other: Checksum) -> bool:
-        return bool((np.abs(self.sums - other.sums) <= 1e-11 * (self.magnitudes + other.magnitudes)).all())
+        """Whether the two are of the same rows, up to rounding."""
+        return bool((np.abs(self.sums - other.sums) <= _SAME_SUM * (self.magnitudes + other.magnitudes)).all())

@@ -28,11 +28,30 @@ from betahat.linalg.rows import Block, HeldRows, Result, Rows, as_array
 from betahat.runtime.memory import require_memory
 from betahat.runtime.threads import add
 
+_FEW_ROWS = 100_000  # speed: so few rows are kept as blocks for an iteration, whatever their columns cost
+
 
 class Design(Rows):
+    """The model matrix of a formula on some data. It keeps its cross-products, and reads its rows anew in each pass.
+
+    Parameters
+    ----------
+    schema
+        How raw rows become columns.
+    source
+        The data; None for a saved fit.
+    counts, moments
+        The numbers of rows, and the cross-products, that the first pass found.
+    checksum
+        The fingerprint that later passes must find again; None where it is not checked.
+    parts
+        What reads the formula's absorbed and random terms.
+    """
+
     absorbed: Absorption | None = None
     """The effects that have been taken out of the columns, if any."""
     _trusted = False
+    """Whether the rows are known to be complete and unchanged."""
 
     def __init__(
         self,
@@ -58,6 +77,7 @@ class Design(Rows):
 
     @property
     def has_rows(self) -> bool:
+        """False for a saved fit."""
         return self._source is not None
 
     @property
@@ -67,6 +87,7 @@ class Design(Rows):
 
     @property
     def source(self) -> Source:
+        """The data, or an error for a saved fit."""
         if self._source is None:
             raise DataError(
                 "This needs the rows of the data, and a saved fit holds none. Fit the model again on the data."
@@ -82,6 +103,7 @@ class Design(Rows):
         return self._source if isinstance(self._source, Table) else None
 
     def columns_read(self) -> list[str]:
+        """The source's columns that a pass reads."""
         return list(dict.fromkeys([*self.schema.reader.columns_read(self.source), *self.part_columns()]))
 
     def part_columns(self) -> list[str]:
@@ -122,6 +144,7 @@ class Design(Rows):
         return result
 
     def describe_rows(self) -> str:
+        """The summary's line on the rows used, their weights, and those left out."""
         counts, reader = self.counts, self.schema.reader
         line = f"{counts.used:,} row{'s' * (counts.used != 1)}"
         if reader.freq is not None:
@@ -158,7 +181,7 @@ class Design(Rows):
 
         Rows in memory that were `just_read` need no further checks. Do not keep them beyond the fit under way.
         """
-        costly = self.plan.calculated_names or self.count < self.counts.given or self.count <= 100_000
+        costly = self.plan.calculated_names or self.count < self.counts.given or self.count <= _FEW_ROWS
         table = self.in_table()
         if table is not None and costly:
             return HeldRows(self.reduce(lambda block: [block]), table)
@@ -221,7 +244,7 @@ class Design(Rows):
     def factorise(
         self, gram: Symmetric | None = None, weigh: Weigh = prior_weights, rows: Rows | None = None
     ) -> Cholesky:
-        """The factor of the design, by default under its own weights."""
+        """The Cholesky factor of the design: under its own weights, or from the `gram` of `rows` under `weigh`."""
         gram = self.moments.gram if gram is None else gram
         counted = weigh is prior_weights and rows in (None, self) and self.schema.reader.weights is None
         whole = self.schema.layout.whole if counted else None

@@ -12,7 +12,7 @@ from betahat.arrays import Array
 from betahat.data.columns import Chunk, Level, level_label
 from betahat.data.levels import Levels
 from betahat.design.checksum import Checksum
-from betahat.design.reader import Frame, Reader
+from betahat.design.reader import Reader, UsableRows
 from betahat.errors import DataError, listing
 from betahat.formula.factors import FactorSpec
 from betahat.formula.plan import Plan
@@ -21,13 +21,17 @@ from betahat.linalg.grouping import CellTables
 
 @dataclass(slots=True)
 class RowCounts:
+    """How many rows there are, how many are used, and why the others are not. Counts of chunks add up."""
+
     given: int
     used: int
     nobs: int
     """The rows used, each counted as often as its frequency says."""
     log_weights: float = 0.0
+    """The sum of the logarithms of the weights, which the likelihood needs."""
     zero_weights: int = 0
     missing: dict[str, int] = field(default_factory=dict)
+    """For each column, the rows that lack it."""
 
     def __add__(self, other: RowCounts) -> RowCounts:
         return RowCounts(
@@ -51,21 +55,27 @@ class RowCounts:
 
 
 @dataclass(slots=True)
-class Survey:
+class Tally:
+    """What the first pass has found in some rows. Two tallies add up, whatever levels each has met."""
+
     plan: Plan
     counts: RowCounts
     checksum: Checksum
     levels: list[Levels]
     seen: list[Array]
+    """For each factor, which of its `levels` occur in a row that is used."""
     tables: CellTables | None
+    """The cross-products within the cells of the factors, if they were asked for."""
 
     @staticmethod
-    def of_chunk(reader: Reader, chunk: Chunk, with_tables: bool) -> Survey:
+    def of_chunk(reader: Reader, chunk: Chunk, with_tables: bool) -> Tally:
+        """The tally of a chunk of raw rows."""
         with np.errstate(all="ignore"):
-            return Survey.of(reader, reader.read(chunk), chunk.size, with_tables)
+            return Tally.of(reader, reader.read(chunk), chunk.size, with_tables)
 
     @staticmethod
-    def of(reader: Reader, frame: Frame, given: int, with_tables: bool) -> Survey:
+    def of(reader: Reader, frame: UsableRows, given: int, with_tables: bool) -> Tally:
+        """The tally of the usable rows of a chunk that had `given` rows."""
         structure, weights, freq = reader.structure, frame.weights, frame.freq
         used, logs = len(frame.positions), 0.0
         if reader.weights is not None and weights is not None:
@@ -83,9 +93,9 @@ class Survey:
         levels = [Levels(factor.levels, factor.declared) for factor in frame.factors]
         tabled = [tables.seen(place, structure.unit) if tables else None for place in range(len(levels))]
         seen = [factor.seen() if known is None else known for factor, known in zip(frame.factors, tabled, strict=True)]
-        return Survey(structure.plan, counts, Checksum.of(frame.checksum), levels, seen, tables)
+        return Tally(structure.plan, counts, Checksum.of(frame.checksum), levels, seen, tables)
 
-    def __add__(self, other: Survey) -> Survey:
+    def __add__(self, other: Tally) -> Tally:
         unions = [mine.union(theirs) for mine, theirs in zip(self.levels, other.levels, strict=True)]
         levels = [union for union, _, _ in unions]
         mine, theirs = [origin for _, origin, _ in unions], [origin for _, _, origin in unions]
@@ -94,12 +104,12 @@ class Survey:
         seen = [_moved(a, i) | _moved(b, j) for a, i, b, j in zip(self.seen, mine, other.seen, theirs, strict=True)]
         with np.errstate(all="ignore"):
             tables = self.tables and other.tables and self.tables.relevelled(mine) + other.tables.relevelled(theirs)
-        return Survey(self.plan, self.counts + other.counts, self.checksum + other.checksum, levels, seen, tables)
+        return Tally(self.plan, self.counts + other.counts, self.checksum + other.checksum, levels, seen, tables)
 
     def final_levels(
         self, specs: list[FactorSpec], frozen: Sequence[tuple[Level, ...]] | None
     ) -> tuple[list[tuple[Level, ...]], list[Array | None]]:
-        """The levels that occur, in the model's order, and each one's code in this survey."""
+        """The levels that occur, in the model's order, and each one's code in this tally."""
         if not self.counts.used:
             reason = f"All {self.counts.given:,} are left out: {self.counts.left_out()}." if self.counts.given else ""
             raise DataError(

@@ -13,9 +13,10 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.design.contrasts import Coding, Entries
-from betahat.design.structure import Structure
+from betahat.design.structure import ColumnStructure
 from betahat.errors import DataError
-from betahat.formula.plan import Monomial, Role
+from betahat.formula.plan import Role
+from betahat.formula.variables import Monomial
 from betahat.linalg.grouping import group_starts
 from betahat.linalg.matrices import Indicators
 from betahat.linalg.rows import as_array
@@ -23,7 +24,10 @@ from betahat.linalg.rows import as_array
 
 @dataclass(frozen=True)
 class ShiftTerms:
-    """Shifting the bases by s adds `weights * product(s^powers[which])` times column `rows` to column `columns`."""
+    """The entries of the change of basis that centring makes, as functions of the shifts s.
+
+    Entry i adds `weights[i]` times the monomial `powers[which[i]]` of s, times column `rows[i]`, to `columns[i]`.
+    """
 
     rows: Array
     columns: Array
@@ -37,7 +41,15 @@ class ShiftTerms:
 
 
 class Layout:
-    def __init__(self, structure: Structure, labels: tuple[tuple[str, ...], ...]) -> None:
+    """A plan's columns for given levels. The *augmented* design has, after them, the constant and the targets.
+
+    Parameters
+    ----------
+    labels
+        For each factor, its levels as they are written.
+    """
+
+    def __init__(self, structure: ColumnStructure, labels: tuple[tuple[str, ...], ...]) -> None:
         self.structure = structure
         self.plan = plan = structure.plan
         self.labels = labels
@@ -68,6 +80,7 @@ class Layout:
             raise DataError(f"Two columns of the design would both be named {twice!r}. Rename one in the data.")
         self.piece_columns: list[Array] = []
         self.column_rows = np.empty(self.width, np.intp)
+        """For each column, the numeric row that it is made of."""
         for piece in plan.pieces:
             variables = plan.terms[piece.term].variables
             where = tuple(j if v.factor is None else slice(None) for v, j in zip(variables, piece.choice, strict=True))
@@ -123,6 +136,7 @@ class Layout:
 
     @cached_property
     def indicators(self) -> Indicators:
+        """What a `CodedMatrix` needs to act as this design without its dummy columns."""
         coding = self.augmented_coding[:, : self.width]
         return Indicators(self.structure.groups, self.sizes, coding, self.column_rows, self.eliminated)
 
@@ -171,6 +185,7 @@ class Layout:
 
     @cached_property
     def shift_terms(self) -> ShiftTerms:
+        """How centring changes each column: the binomial expansion of its product of shifted bases."""
         powers: dict[Monomial, int] = {}
         parts = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0), np.empty(0, np.intp))]
         known: dict[tuple[object, ...], tuple[Array, Array, Array]] = {}
@@ -193,5 +208,6 @@ def _as_slice(columns: Array) -> slice | Array:
 
 
 @lru_cache(maxsize=64)
-def layout_of(structure: Structure, labels: tuple[tuple[str, ...], ...]) -> Layout:
+def layout_of(structure: ColumnStructure, labels: tuple[tuple[str, ...], ...]) -> Layout:
+    """The layout, made once for the same structure and levels."""
     return Layout(structure, labels)

@@ -14,30 +14,33 @@ from betahat.data.columns import Categories, Chunk, Column, as_numbers, is_missi
 from betahat.data.source import Source
 from betahat.design.centring import Centring
 from betahat.design.checksum import fingerprint, probe_weights
-from betahat.design.structure import Structure
+from betahat.design.structure import ColumnStructure
 from betahat.design.variables import evaluate_bases, evaluate_factor, evaluate_numbers, evaluate_offset, factor_column
 from betahat.errors import DataError
-from betahat.formula.evaluate import CONSTANTS, Evaluator, State, not_finite
+from betahat.formula.evaluate import Evaluator, State, not_finite
 from betahat.formula.factors import FactorSpec
-from betahat.formula.names import column_nodes
+from betahat.formula.names import CONSTANTS, column_nodes
 from betahat.formula.variables import Monomial
 from betahat.linalg.double_double import DoubleDouble, exact_sum
 
 
 @dataclass(slots=True)
-class Frame:
+class UsableRows:
     """The usable rows of a chunk. Its factors still have the chunk's own levels."""
 
     values: Array
+    """The monomials of the centred bases and then the targets, as `height` x n."""
     factors: list[Categories]
     responses: list[Array]
     offset: Array | None
     weights: Array | None
+    """The weights times the frequencies."""
     freq: Array | None
     extra: dict[str, Column]
     positions: range | Array
     checksum: Array
     low: Array | None = None
+    """In an exact pass, what rounding took from `values`."""
     missing: dict[str, int] = field(default_factory=dict)
     zero_weights: int = 0
 
@@ -50,7 +53,7 @@ class _Products:
         self._known: dict[Monomial, Any] = {}
 
     def of(self, monomial: Monomial, out: Array | None = None) -> Any:
-        """A plain base is written straight to `out`."""
+        """The values of a monomial. Those of a plain base are written straight to `out`."""
         if monomial not in self._known:
             base, power = monomial[-1]
             shift, scale = self._centring.shifts[base], self._centring.scales[base]
@@ -69,7 +72,9 @@ class _Products:
 
 @dataclass(slots=True)
 class Reader:
-    structure: Structure
+    """Evaluates a plan on chunks of raw rows. It knows the centres and learnt constants, but not yet the levels."""
+
+    structure: ColumnStructure
     state: State
     centring: Centring
     weights: str | None = None
@@ -81,6 +86,7 @@ class Reader:
 
     @property
     def factor_specs(self) -> list[FactorSpec]:
+        """The plan's factors, and last the response if that is one."""
         plan = self.structure.plan
         return [*plan.factors, plan.response_factor] if plan.response_factor and self.responds else plan.factors
 
@@ -92,11 +98,22 @@ class Reader:
         return [name for name in distinct if name is not None and (name not in CONSTANTS or name in available)]
 
     def columns_read(self, source: Source) -> list[str]:
+        """The columns used, and the factors that the source holds ready."""
         ready = [name for spec in self.factor_specs if source.holds(name := factor_column(spec))]
         return self.columns_used(source.names) + ready
 
-    def read(self, chunk: Chunk, extra: Sequence[str] = (), exact: bool = False, trusted: bool = False) -> Frame:
-        """Call with floating-point warnings off. `trusted` rows are known to be usable, and get no checksum."""
+    def read(self, chunk: Chunk, extra: Sequence[str] = (), exact: bool = False, trusted: bool = False) -> UsableRows:
+        """The usable rows of a chunk. Call it with floating-point warnings off.
+
+        Parameters
+        ----------
+        extra
+            Raw columns to carry along.
+        exact
+            Whether to keep what rounding takes from the values.
+        trusted
+            Whether all rows are known to be usable and unchanged, so that they need no checksum.
+        """
         plan, size, columns = self.structure.plan, chunk.size, chunk.columns
         evaluator = Evaluator(columns, self.state)
         for name in plan.calculated_names:
@@ -120,19 +137,17 @@ class Reader:
         extras = {name: columns[name] for name in extra}
         positions = range(chunk.start, chunk.start + size)
         checksum = np.zeros(0) if trusted else fingerprint(values, weights, offset, probe)
-        frame = Frame(values, factors, responses, offset, weights, freq, extras, positions, checksum, low)
-        if (
-            size
-            and not trusted
-            and (
-                not math.isfinite(sum(checksum.tolist()))
-                or (weights is not None and weights.min() == 0)
-                or (factors and any(factor.codes[factor.codes.argmin()] < 0 for factor in factors))
-                or (self.required and any(is_missing(columns[name]).any() for name in self.required))
-            )
-        ):
-            return self._usable(frame, chunk, bases, probe)
-        return frame
+        frame = UsableRows(values, factors, responses, offset, weights, freq, extras, positions, checksum, low)
+        if trusted or not size:
+            return frame
+        # The checksum is finite exactly when every number is, so complete rows cost no search for gaps.
+        is_complete = (
+            np.isfinite(checksum).all()
+            and (weights is None or weights.min() > 0)
+            and all(factor.codes.min() >= 0 for factor in factors)
+            and not any(is_missing(columns[name]).any() for name in self.required)
+        )
+        return frame if is_complete else self._usable(frame, chunk, bases, probe)
 
     def numbers(self, chunk: Chunk) -> tuple[Array, Array | None]:
         """Just the numeric rows and the offset, unchecked."""
@@ -192,6 +207,7 @@ class Reader:
     def _fill(
         self, bases: list[Array], responses: list[Array], offset: Array | None, size: int, exact: bool
     ) -> tuple[Array, Array | None]:
+        """The `values` of some rows, and if `exact` their `low` parts."""
         monomials, centring = self.structure.monomials, self.centring
         values = np.empty((self.structure.height, size))
         low = np.zeros_like(values) if exact else None
@@ -214,7 +230,7 @@ class Reader:
                 np.subtract(response if offset is None else response - offset, shift, out=values[row], dtype=np.float64)
         return values, low
 
-    def _usable(self, frame: Frame, chunk: Chunk, bases: list[Array], probe: Array) -> Frame:
+    def _usable(self, frame: UsableRows, chunk: Chunk, bases: list[Array], probe: Array) -> UsableRows:
         """The frame without its incomplete rows and those of weight zero. Any other gap in it is an error."""
         usable = np.ones(chunk.size, bool)
         missing = {}
@@ -232,7 +248,7 @@ class Reader:
         checksum = fingerprint(values, weights, offset, probe[rows])
         if not math.isfinite(checksum.sum()) or any(factor.codes.min(initial=0) < 0 for factor in factors):
             raise self._culprit(frame, chunk, bases, usable)
-        return Frame(
+        return UsableRows(
             values,
             factors,
             [response[rows] for response in frame.responses],
@@ -247,7 +263,8 @@ class Reader:
             complete - len(rows),
         )
 
-    def _culprit(self, frame: Frame, chunk: Chunk, bases: list[Array], usable: Array) -> DataError:
+    def _culprit(self, frame: UsableRows, chunk: Chunk, bases: list[Array], usable: Array) -> DataError:
+        """The error that names the first expression that is not finite in a usable row."""
         plan = self.structure.plan
         suspects = [(base.node.label, values) for base, values in zip(plan.bases, bases, strict=True)]
         suspects += [(node.label, values) for node, values in zip(plan.responses, frame.responses, strict=False)]
@@ -263,6 +280,7 @@ class Reader:
 
 
 def overflow_error() -> DataError:
+    """The error for finite values whose products are not."""
     return DataError(
         "Some values are so far from the rest that their products overflow. "
         "Look for a placeholder such as 1e300, and set it to missing."

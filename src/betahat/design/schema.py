@@ -13,13 +13,16 @@ from betahat.arrays import Array
 from betahat.data.columns import Categories, Chunk, Level, level_label
 from betahat.design.basis import Basis
 from betahat.design.layout import layout_of
-from betahat.design.reader import Frame, Reader
+from betahat.design.reader import Reader, UsableRows
 from betahat.errors import DataError, suggestion
 from betahat.linalg.matrices import CodedMatrix, DenseMatrix, Matrix
 from betahat.linalg.rows import Block
 
-_DENSE_VALUES = 2**19
-_BLOCK_VALUES = 720_000
+# Speed thresholds.
+_DENSE_VALUES = 2**19  # the size of a design whose dummy columns are simply written out
+_BLOCK_VALUES = 720_000  # the size of a block that stays in cache
+_BLOCK_ROWS = 4096, 64_000  # fewer rows show Python's overhead, and more gain nothing
+_MOST_BLOCK_VALUES = 2**23
 
 
 def fits_densely(rows: int, columns: int) -> bool:
@@ -28,11 +31,15 @@ def fits_densely(rows: int, columns: int) -> bool:
 
 
 def block_rows(height: int, table_cells: int = 0) -> int:
-    """Enough rows to hide Python's overhead and the merging of tables, and few enough to stay in cache."""
-    return max(min(64_000, max(_BLOCK_VALUES // height, min(4096, 2**23 // height))), min(table_cells, 2**22 // height))
+    """How many rows of `height` values make a block. Merging tables of `table_cells` pays only on as many rows."""
+    fewest, most = _BLOCK_ROWS
+    for_cache = min(max(_BLOCK_VALUES // height, min(fewest, _MOST_BLOCK_VALUES // height)), most)
+    return max(for_cache, min(table_cells, _MOST_BLOCK_VALUES // (2 * height)))
 
 
 class Schema:
+    """A reader with its levels frozen, which makes the same columns of any rows, fitted or new."""
+
     def __init__(self, reader: Reader, levels: Sequence[tuple[Level, ...]]) -> None:
         self.reader = reader
         self.plan = reader.structure.plan
@@ -45,6 +52,7 @@ class Schema:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the design's columns."""
         return self.layout.names
 
     @cached_property
@@ -66,7 +74,9 @@ class Schema:
         return np.asarray(working - self.basis.functions_to_working(raw))
 
     def prefers_codes(self, rows: int) -> bool:
+        """Whether a pass over so many rows is quicker with factors as codes than with dummy columns."""
         width = self.layout.width
+        # Rough costs of a row: its grouped sums, against writing its columns and multiplying them.
         cheaper = 1.5 * self.reader.structure.sums_per_row < 20 + 2 * width + width**2 / 100
         return (
             bool(self.plan.factors)
@@ -75,11 +85,13 @@ class Schema:
         )
 
     def block_rows(self, coded: bool) -> int:
+        """The rows in a block, with factors as codes or as dummy columns."""
         if not coded:
             return block_rows(self.layout.width + 2)
         return block_rows(self.reader.structure.height, self.reader.structure.table_cells(self.layout.sizes))
 
-    def block(self, frame: Frame, coded: bool, chunk: Chunk) -> Block:
+    def block(self, frame: UsableRows, coded: bool, chunk: Chunk) -> Block:
+        """The usable rows of a chunk, ready for arithmetic."""
         structure, width = self.reader.structure, self.layout.width
         codes = self.codes(frame, chunk)
         first_target = len(structure.monomials)
@@ -101,10 +113,11 @@ class Schema:
             block.low = (low, frame.low[-1])
         return block
 
-    def codes(self, frame: Frame, chunk: Chunk) -> list[Array]:
+    def codes(self, frame: UsableRows, chunk: Chunk) -> list[Array]:
+        """Each factor's codes among the schema's levels. A level that it lacks is an error."""
         return [self._recode(place, factor, frame, chunk) for place, factor in enumerate(frame.factors)]
 
-    def _recode(self, place: int, factor: Categories, frame: Frame, chunk: Chunk) -> Array:
+    def _recode(self, place: int, factor: Categories, frame: UsableRows, chunk: Chunk) -> Array:
         """The chunk's own codes as the schema's. Levels match by label, so "6", 6 and 6.0 are one."""
         known, recoding = self._recodings.get(place, (None, None))
         if known is not factor.levels:

@@ -7,18 +7,22 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import product
 
-from betahat.formula.plan import Monomial, Piece, Plan, Role
+from betahat.formula.plan import Piece, Plan, Role
 from betahat.formula.syntax import Node
+from betahat.formula.variables import Monomial
 from betahat.linalg.grouping import Group, group_pairs
 
-_MOST_EXPANSIONS = 100_000
+_MOST_EXPANSIONS = 100_000  # a plan whose shifted products have more lower-order parts is not centred
 
 Route = tuple[int, dict[int, str]]
 """A piece, by position, and how it is asked to supply each factor: "full", "contrast" or "absent"."""
 
 
-class Structure:
-    """Rows 0..len(monomials) - 1 of a block's values hold the monomials; the targets follow."""
+class ColumnStructure:
+    """How a plan's columns are made: each is one numeric row times the indicators or contrasts of some factors.
+
+    A block's `values` have `height` rows: first the `monomials`, among them the constant at `unit`, then the targets.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -70,6 +74,7 @@ class Structure:
 
     @staticmethod
     def kinds(piece: Piece) -> dict[int, str]:
+        """For each of a piece's factors, whether it is coded "full" or by "contrast"."""
         return {factor: "full" if full else "contrast" for factor, full in zip(piece.factors, piece.full, strict=True)}
 
     def _centred(self) -> list[bool]:
@@ -123,6 +128,7 @@ class Structure:
 
     @cached_property
     def groups(self) -> list[Group]:
+        """Each cross of factors with the numeric rows that are summed within its cells. The first has no factors."""
         rows: dict[tuple[int, ...], dict[int, None]] = {(): dict.fromkeys(range(self.height))}
         for piece, home in zip(self.plan.pieces, self.homes, strict=True):
             rows.setdefault(home, {})[self.row_of[piece.monomial]] = None
@@ -140,5 +146,6 @@ class Structure:
 
 
 @lru_cache(maxsize=256)
-def structure_of(plan: Plan) -> Structure:
-    return Structure(plan)
+def structure_of(plan: Plan) -> ColumnStructure:
+    """The structure of a plan's columns, made once for each plan."""
+    return ColumnStructure(plan)

@@ -19,6 +19,7 @@ def factor_column(spec: FactorSpec) -> str:
 
 
 def evaluate_factor(spec: FactorSpec, evaluator: Evaluator) -> Categories:
+    """A factor on the evaluator's rows, with their own levels."""
     ready = evaluator.values.get(factor_column(spec))
     value = evaluator.value(spec.values) if ready is None else ready
     if not isinstance(value, Categories):
@@ -30,6 +31,7 @@ def evaluate_factor(spec: FactorSpec, evaluator: Evaluator) -> Categories:
 
 
 def evaluate_bases(plan: Plan, evaluator: Evaluator, size: int) -> list[Array]:
+    """Each of the plan's numeric bases. A call that gives several is evaluated once."""
     several: dict[str, Array] = {}
     found = []
     for base in plan.bases:
@@ -44,12 +46,13 @@ def evaluate_bases(plan: Plan, evaluator: Evaluator, size: int) -> list[Array]:
 
 
 def evaluate_numbers(node: Node, evaluator: Evaluator, size: int) -> Array:
-    """A plain column stays in its own dtype: centring converts it without a further copy."""
+    """A numeric expression. A plain column stays in its own dtype: centring converts it without a further copy."""
     column = evaluator.values.get(node.value) if node.kind == "name" else None
     return column if type(column) is np.ndarray else np.broadcast_to(evaluator.number(node), size)
 
 
 def evaluate_offset(plan: Plan, evaluator: Evaluator, size: int) -> Array | None:
+    """The sum of the plan's offsets, or None if it has none."""
     if not plan.offsets:
         return None
     total: Array = sum((evaluator.number(node) for node in plan.offsets), np.zeros(size))

@@ -9,7 +9,7 @@ import numpy as np
 
 from betahat.arrays import Array, row_norms
 from betahat.design.layout import Layout
-from betahat.formula.plan import Monomial, Variable, multiply
+from betahat.formula.variables import Monomial, Variable, multiply
 
 _Margin = tuple[dict[int, str], Monomial, Array, Array]
 """What is left of a piece without one variable (factor columns times a monomial), the piece's columns as those
@@ -55,7 +55,8 @@ def _margins(layout: Layout, variable: Variable, columns: Array) -> Iterator[_Ma
             rest = multiply(other.monomials[j] for other, j in chosen.items() if other is not variable)
             yield kinds, rest, own[:, None], np.array([_mean(layout, variable.monomials[chosen[variable]], columns)])
         elif kinds.pop(variable.factor) == "contrast":
-            sizes = [layout.sizes[factor] - (not full) for factor, full in zip(piece.factors, piece.full, strict=True)]
+            omitted = plan.terms[piece.term].omitted
+            sizes = [layout.sizes[factor] - count for factor, count in zip(piece.factors, omitted, strict=True)]
             axis, entries = piece.factors.index(variable.factor), layout.codings[variable.factor].entries(False)
             cells = np.moveaxis(own.reshape(sizes), axis, -1).reshape(math.prod(sizes) // sizes[axis], sizes[axis])
             yield kinds, piece.monomial, cells, np.bincount(entries.columns, entries.values) / entries.shape[0]

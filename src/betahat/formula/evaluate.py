@@ -40,7 +40,8 @@ from betahat.formula.names import (
 from betahat.formula.names import CONSTANTS as CONSTANTS
 from betahat.formula.names import column_nodes as column_nodes
 from betahat.formula.syntax import Node
-from betahat.formula.transforms import Constants, Intervals, Summary, transform_of
+from betahat.formula.transforms import Intervals, Summary, transform_of
+from betahat.formula.values import Constants
 
 State = Mapping[str, Constants]
 """What the transforms have learnt, by the key of their call."""

@@ -16,7 +16,8 @@ from betahat.formula.evaluate import Evaluator, State, not_finite
 from betahat.formula.lags import Series, lagged
 from betahat.formula.names import CONSTANTS, FACTOR_CALLS, LAGS, TRANSFORMS, column_nodes, lag_calls, named_columns
 from betahat.formula.syntax import Node
-from betahat.formula.transforms import Constants, Values, transform_of
+from betahat.formula.transforms import transform_of
+from betahat.formula.values import Constants, Values
 
 
 def learn(calls: Iterable[Node], source: Source) -> dict[str, Constants]:

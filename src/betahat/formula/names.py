@@ -119,9 +119,9 @@ def column_nodes(node: Node) -> Iterator[Node]:
             yield from column_nodes(child)
 
 
-def lag_calls(nodes: Iterable[Node | None]) -> tuple[Node, ...]:
+def lag_calls(nodes: Iterable[Node]) -> tuple[Node, ...]:
     """The calls of `lag` and `diff` in these expressions, inner ones first."""
-    found = (inner for node in nodes if node is not None for inner in node.walk() if inner.calls(*LAGS))
+    found = (inner for node in nodes for inner in node.walk() if inner.calls(*LAGS))
     return tuple({call.label: call for call in found}.values())
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from betahat.errors import FormulaError
-from betahat.formula.names import FACTOR_CALLS, column_nodes, named_columns
+from betahat.formula.names import FACTOR_CALLS, column_nodes, lag_calls, named_columns
 from betahat.formula.syntax import BARS, Node, Parser
 
 IV_FORM = "'y ~ w | x ~ z', or 'y ~ w | firm | x ~ z' with absorbed effects"
@@ -105,6 +105,34 @@ class Formula:
     def names(self) -> tuple[str, ...]:
         """The columns that the text names."""
         return tuple(dict.fromkeys(node.value for node in self.response_nodes + self.predictor_nodes))
+
+    @cached_property
+    def sides(self) -> tuple[Node, ...]:
+        """All the formula's expressions, the response's first."""
+        return (*([] if self.left is None else [self.left]), self.right, *self.further_nodes)
+
+    @cached_property
+    def lags(self) -> tuple[Node, ...]:
+        """The calls of `lag` and `diff`, inner ones first."""
+        return lag_calls(self.sides)
+
+    @cached_property
+    def predictor_lags(self) -> tuple[Node, ...]:
+        """Those outside the response."""
+        return lag_calls([self.right, *self.further_nodes])
+
+    @cached_property
+    def parts(self) -> tuple[str, ...]:
+        """Which of "instruments", "random" and "absorbed" the formula has."""
+        found = {"instruments": self.instruments, "random": random_nodes(self.right), "absorbed": self.absorbed}
+        return tuple(part for part, present in found.items() if present)
+
+    @cached_property
+    def group_names(self) -> frozenset[str]:
+        """The columns that name the groups of absorbed and random terms."""
+        groups = [node for term in self.absorbed for node in term.grouping.factors]
+        groups += [node.args[-1] for node in random_nodes(self.right)]
+        return frozenset(name.value for node in groups for name in named_columns(node))
 
     def without_intercept(self) -> Formula:
         """The formula with '- 1' at the end of its fixed part."""

@@ -23,13 +23,10 @@ from betahat.formula.names import (
     lag_calls,
     named_columns,
 )
-from betahat.formula.parts import Formula, parse_formula, random_nodes
+from betahat.formula.parts import Formula, parse_formula
 from betahat.formula.syntax import Node
 from betahat.formula.terms import MAX_LEVELS, Expansion, RandomTerm, expand, too_large
-from betahat.formula.variables import Monomial as Monomial
-from betahat.formula.variables import Variable as Variable
-from betahat.formula.variables import Variables
-from betahat.formula.variables import multiply as multiply
+from betahat.formula.variables import Monomial, Variable, Variables, multiply
 
 _MANY_LEVELS = 32  # speed: from this many columns on, a factor is worth eliminating first
 _IDENTIFIER_SHARE = 0.75  # a factor with more levels than this share of the rows names rows, not groups
@@ -338,16 +335,6 @@ def names_used(formula: Formula, dot: tuple[str, ...], response: str) -> tuple[s
     nodes = [*left, *(expansion.variables[i] for i in used), *expansion.offsets, *parts]
     summarised = [inner.args[0] for node in nodes for inner in node.walk() if inner.calls(*SUMMARIES) and inner.args]
     return _names([*nodes, *summarised])
-
-
-def parts_of(formula: Formula) -> list[str]:
-    """Which of "instruments", "random" and "absorbed" the formula has."""
-    found = {
-        "instruments": formula.instruments is not None,
-        "random": bool(random_nodes(formula.right)),
-        "absorbed": bool(formula.absorbed),
-    }
-    return [part for part, present in found.items() if present]
 
 
 def _part_nodes(formula: Formula, expansion: Expansion) -> list[Node]:

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from betahat.arrays import MAX_COLUMNS
+from betahat.formula.bases import Polynomial
 from betahat.formula.factors import FactorSpec, factor_spec, indicator_spec, is_factor
 from betahat.formula.names import FACTOR_CALLS, TRANSFORMS, column_nodes, data_arguments
 from betahat.formula.syntax import Node, Parser
 from betahat.formula.terms import too_large
-from betahat.formula.transforms import MAX_DEGREE, Polynomial, transform_of
+from betahat.formula.transforms import MAX_DEGREE, transform_of
 
 Monomial = tuple[tuple[int, int], ...]
 """A product of powers, as sorted pairs of a position in `Plan.bases` and an exponent. () is the constant 1."""

@@ -18,7 +18,7 @@ from betahat.data.source import Source
 from betahat.data.table import Table
 from betahat.design.schema import Schema
 from betahat.errors import DataError, listing, suggestion
-from betahat.formula.evaluate import CONSTANTS
+from betahat.formula.names import CONSTANTS
 from betahat.inference.covariance import StructuredDfRule
 from betahat.inference.distributions import t_critical
 from betahat.inference.estimates import Estimates

@@ -15,8 +15,9 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.errors import FormulaError, interaction_key, suggestion
-from betahat.formula.evaluate import CONSTANTS, Evaluator
+from betahat.formula.evaluate import Evaluator
 from betahat.formula.functions import FUNCTIONS, SYNONYMS, Dual
+from betahat.formula.names import CONSTANTS
 from betahat.formula.syntax import NAME_CHARACTER, Node, Parser, Token, pointed_error, read_token
 from betahat.inference.monotone import Monotone, as_monotone
 

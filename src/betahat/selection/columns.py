@@ -10,7 +10,8 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.design.layout import Layout
 from betahat.design.schema import Schema
-from betahat.formula.plan import Plan, multiply
+from betahat.formula.plan import Plan
+from betahat.formula.variables import multiply
 from betahat.inference.estimates import Estimates
 from betahat.inference.linear import LeastSquares
 from betahat.linalg.bordered import to_dense

@@ -13,8 +13,9 @@ import numpy as np
 
 from betahat.design.build import build_design, rebuild_design
 from betahat.errors import BetahatError, FormulaError, check_choice, check_probability, listing, suggestion
+from betahat.formula.parts import parse_formula
 from betahat.formula.plan import Plan, Term
-from betahat.formula.terms import expand, parse_formula
+from betahat.formula.terms import expand
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
 from betahat.present.summary import Summarised, Summary, number_grid

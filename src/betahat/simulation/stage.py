@@ -13,8 +13,10 @@ from betahat.arrays import Array
 from betahat.data.columns import join_columns
 from betahat.data.opening import open_source
 from betahat.data.table import Table
-from betahat.design.build import make_plan, make_reader, survey_design
+from betahat.design.build import make_reader
+from betahat.design.cross_products import make_design
 from betahat.design.design import Design
+from betahat.design.planning import make_plan
 from betahat.errors import DataError
 from betahat.formula.learning import with_lags
 from betahat.linalg.bordered import check_dense, to_dense
@@ -170,7 +172,7 @@ def _drawn_design(pilot: Design, table: Table) -> Design:
     source = with_lags(pilot.plan.lags, table) if pilot.plan.lags else table
     plan, sample = make_plan(pilot.plan.formula, source, "none", parts=["random"])
     try:
-        return survey_design(*make_reader(plan, source, sample), pilot.schema.levels)
+        return make_design(*make_reader(plan, source, sample), pilot.schema.levels)
     except DataError as error:
         raise DataError(
             "A drawn design has a factor level that the first ones lacked, or values that cannot be fitted. "

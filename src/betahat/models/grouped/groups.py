@@ -13,11 +13,13 @@ from betahat.arrays import Array, places_in
 from betahat.data.columns import Categories, as_categories
 from betahat.data.levels import in_model_order
 from betahat.data.table import Table
-from betahat.design.build import make_plan, make_reader, survey_design
+from betahat.design.build import make_reader
 from betahat.design.centring import choose_centring
+from betahat.design.cross_products import make_design
 from betahat.design.design import Design
+from betahat.design.planning import make_plan
 from betahat.errors import DataError
-from betahat.formula.terms import Formula
+from betahat.formula.parts import Formula
 from betahat.linalg.grouping import grouped_grams, grouped_sums, sort_by_code
 from betahat.linalg.rows import Block
 from betahat.models.grouped.fit_arrays import FitArrays, Options, row_counts
@@ -108,13 +110,13 @@ class Groups:
         self.reader, source = make_reader(plan, grouped, sample, options.weights, options.freq, required)
         self.table = source.load(())
         try:
-            self.design = survey_design(self.reader, self.table)
+            self.design = make_design(self.reader, self.table)
         except DataError:
             # Groups with a bad value are set aside here; fitted singly, each then gives its own reason.
             bad = groups.codes[self.reader.bad_rows(self.table.chunk(self.reader.columns_read(self.table)))]
             if not len(bad):
                 raise
-            self.design = survey_design(self.reader, self.table.take(np.flatnonzero(~np.isin(groups.codes, bad))))
+            self.design = make_design(self.reader, self.table.take(np.flatnonzero(~np.isin(groups.codes, bad))))
 
     @cached_property
     def _sorted(self) -> tuple[Array, Array]:
@@ -126,7 +128,7 @@ class Groups:
         (order, ends), reader = self._sorted, self.reader
         rows = self.table.take(order[ends[place] : ends[place + 1]])
         centring = choose_centring(reader.structure, reader.state, rows.sample(reader.columns_read(rows)))
-        design = survey_design(replace(reader, centring=centring, required=()), rows, self.design.schema.levels)
+        design = make_design(replace(reader, centring=centring, required=()), rows, self.design.schema.levels)
         return fit_design(design, self.options.restrict)
 
     def solve(self) -> FitArrays:

@@ -12,8 +12,10 @@ import numpy as np
 
 from betahat.arrays import EPS, Array, all_between, label_index, row_norms
 from betahat.data.source import Source
-from betahat.design.build import make_plan, make_reader, survey_design
+from betahat.design.build import make_reader
+from betahat.design.cross_products import make_design
 from betahat.design.design import Design
+from betahat.design.planning import make_plan
 from betahat.design.reader import Reader
 from betahat.design.schema import Schema
 from betahat.design.structure import structure_of
@@ -48,7 +50,7 @@ class JointResponses:
 
     def __init__(self, formula: Formula, source: Source, weights: Any, freq: Any) -> None:
         plan, sample = make_plan(formula, source, "numbers")
-        self.design = survey_design(*make_reader(plan, source, sample, weights, freq))
+        self.design = make_design(*make_reader(plan, source, sample, weights, freq))
         self.labels = [node.label for node in plan.responses]
         products = self.design.moments.several_targets
         assert products is not None
@@ -72,7 +74,7 @@ class JointResponses:
 
     def fit(self, place: int, restrict: Any = None) -> LinearFit:
         """One response's fit, by a pass of its own, so that it can tell later whether its rows have changed."""
-        return fit_design(survey_design(self._reader(place), self.design.source, self.design.schema.levels), restrict)
+        return fit_design(make_design(self._reader(place), self.design.source, self.design.schema.levels), restrict)
 
     def from_products(self, place: int, restrict: Any = None) -> LinearFit:
         """The same fit without that pass."""

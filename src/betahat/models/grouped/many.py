@@ -13,7 +13,7 @@ from betahat.arrays import Array
 from betahat.data.matrix import response_matrix
 from betahat.data.source import Source, per_row_options
 from betahat.data.table import Table
-from betahat.design.build import check_argument_order, formula_and_source, make_plan
+from betahat.design.planning import check_argument_order, formula_and_source, make_plan
 from betahat.errors import DataError
 from betahat.formula.evaluate import Evaluator
 from betahat.formula.learning import learn

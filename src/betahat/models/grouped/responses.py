@@ -11,10 +11,12 @@ import numpy as np
 
 from betahat.arrays import EPS, Array, row_norms
 from betahat.data.table import Table
-from betahat.design.build import make_plan, make_reader, survey_design
+from betahat.design.build import make_reader
+from betahat.design.cross_products import make_design
 from betahat.design.design import Design
+from betahat.design.planning import make_plan
+from betahat.formula.parts import Formula, parse_formula
 from betahat.formula.syntax import quote
-from betahat.formula.terms import Formula, parse_formula
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
 from betahat.linalg.batched import GRAM_GROWTH, row_products, symmetric
@@ -43,7 +45,7 @@ class Responses:
     def __init__(self, right: str, table: Table, values: Array, labels: Sequence[str], options: Options) -> None:
         self.table, self.values, self.labels, self.options = table, values, labels, options
         plan, sample = make_plan(parse_formula(f"~ {right}"), table, "none", options.not_in_dot)
-        self.design = survey_design(*make_reader(plan, table, sample, options.weights, options.freq))
+        self.design = make_design(*make_reader(plan, table, sample, options.weights, options.freq))
 
     def problem(self, *places: int) -> tuple[Formula, Table]:
         """The formula and the table for some of the responses."""
@@ -68,7 +70,7 @@ class Responses:
         (formula, table), schema, options = self.problem(place), self.design.schema, self.options
         plan, sample = make_plan(formula, table, "numbers")
         reader, source = make_reader(plan, table, sample, options.weights, options.freq, state=schema.reader.state)
-        return fit_design(survey_design(reader, source, schema.levels), options.restrict)
+        return fit_design(make_design(reader, source, schema.levels), options.restrict)
 
     def solve(self) -> FitArrays:
         """All responses: together where that is accurate, and else singly."""

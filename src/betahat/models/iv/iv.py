@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from betahat.design.absorbed import AbsorbedDesign, absorb
-from betahat.design.build import build_design, check_argument_order, without_redundant_references
+from betahat.design.build import build_design, without_redundant_references
 from betahat.design.design import Design
 from betahat.design.instruments import columns_of, structural_design
+from betahat.design.planning import check_argument_order
 from betahat.errors import FormulaError, check_choice
 from betahat.formula.parts import IV_FORM, parse_formula, without_instruments
 from betahat.inference.covariance import Covariance

@@ -7,7 +7,6 @@ coordinates, and is as accurate as a QR decomposition of the data.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,8 +39,7 @@ class ReducedForm:
         """On the design's own rows, or on other `rows` of its columns with their `moments`."""
         rows, moments, layout = rows or design, moments or design.moments, design.schema.layout
         factor = design.factorise(to_dense(moments.gram), rows=rows)
-        shift = abs(design.schema.reader.centring.targets[0]) * math.sqrt(moments.weight)
-        solution = solve(rows, factor, moments.cross, moments.target_square, shift + design.removed_norm)
+        solution = solve(rows, factor, moments.cross, moments.target_square, design.removed_norm)
         controls, instruments = (
             int(factor.kept[columns_of(layout, role)].sum()) for role in ("exogenous", "instrument")
         )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from betahat.design.build import build_design
-from betahat.formula.terms import parse_formula
+from betahat.formula.parts import parse_formula
 from betahat.models.absorbed.linear import fit_absorbed
 from betahat.models.base.survey import one_kind_of_weights, with_sampling_weights
 from betahat.models.linear.fit import LinearFit

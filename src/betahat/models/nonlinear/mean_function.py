@@ -12,7 +12,7 @@ from betahat.arrays import EPS, Array
 from betahat.data.columns import Column
 from betahat.formula.evaluate import Evaluator
 from betahat.formula.functions import Dual
-from betahat.formula.terms import Formula
+from betahat.formula.parts import Formula
 from betahat.linalg.least_squares import length
 from betahat.models.equations.differences import first_steps
 from betahat.models.nonlinear.solver import Residuals

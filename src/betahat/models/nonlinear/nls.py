@@ -25,8 +25,9 @@ from betahat.errors import (
     check_probability,
     suggestion,
 )
-from betahat.formula.evaluate import CONSTANTS, not_finite
-from betahat.formula.terms import Formula, parse_formula
+from betahat.formula.evaluate import not_finite
+from betahat.formula.names import CONSTANTS
+from betahat.formula.parts import Formula, parse_formula
 from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import Test, t_critical
 from betahat.inference.effects.table import effects_table
