@@ -13,7 +13,8 @@ test: .venv/dev.stamp
 PANDAS2 := PYTHONPATH=$(CURDIR)/.venv/pandas2
 PANDAS_TESTS := tests/test_pairings.py tests/test_package.py tests/core/test_input.py tests/core/test_column_types.py \
 	tests/core/test_summary.py tests/core/test_many.py tests/general/test_new_rows.py tests/general/test_marginal_means.py \
-	tests/files/test_typed_files.py tests/files/test_report.py tests/files/test_sklearn_estimator.py
+	tests/files/test_typed_files.py tests/results/test_report.py \
+	tests/results/test_result_table.py tests/files/test_sklearn_estimator.py
 
 test-pandas2: .venv/dev.stamp .venv/pandas2.stamp
 	$(PANDAS2) $(BIN)/python -c "import pandas; assert pandas.__version__.startswith('2.2.')"

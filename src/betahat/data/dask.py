@@ -83,7 +83,7 @@ def _reusing_memory() -> Iterator[None]:
 
 def _reduce_partition(packed: bytes, start: int, attached: dict[str, Column], frame: Any) -> Any:
     job: _Job = pickle.loads(packed)
-    columns = PandasTable(frame).chunk(job.names).columns | attached
+    columns = PandasTable(frame, is_private=True).chunk(job.names).columns | attached
     chunk = Chunk(columns, len(frame), start, _Labels(frame.index, start), origin=start)
     # Dask runs the partitions side by side already.
     with single_worker(), _reusing_memory():
@@ -183,7 +183,7 @@ class DaskSource(Attaching):
         for place in range(len(partitions)):
             if len(frame := partitions.run({place: _some_rows}, _joined)):
                 break
-        chunk = PandasTable(frame).chunk(own)
+        chunk = PandasTable(frame, is_private=True).chunk(own)
         for name in own:
             # Objects that are all missing here are most likely text further on.
             if pd.api.types.is_object_dtype(self._types[name]) and is_missing(chunk.columns[name]).all():
@@ -212,7 +212,7 @@ class DaskSource(Attaching):
         # Each partition is converted alone: Dask would join differing categories in the order in which it met them.
         partitions = self._partitions(own)
         frames = partitions.run(dict.fromkeys(range(len(partitions)), _listed), _joined)
-        tables = [PandasTable(frame) for frame in frames if len(frame)] or [PandasTable(frames[0])]
+        tables = [PandasTable(frame, is_private=True) for frame in frames if len(frame)] or [PandasTable(frames[0])]
         index = tables[0].index.append([table.index for table in tables[1:]])
         columns = {name: join_columns([table.column(name) for table in tables]) for name in own}
         chunk = Chunk(columns, len(index), 0, index)

@@ -12,6 +12,8 @@ from betahat.errors import DataError
 
 __all__ = ["ArrowTable", "MappingTable", "PandasTable", "PolarsTable", "Table", "reduce_chunk"]
 
+_CELLS_COPIED_AT_ONCE = 2**21
+
 
 class _ConvertedTable(Table):
     """A table of the user's, in which dates can also name the levels of a factor."""
@@ -32,15 +34,25 @@ class _ConvertedTable(Table):
 
 
 class PandasTable(_ConvertedTable):
-    def __init__(self, frame: Any) -> None:
-        # From pandas 3 on, copy-on-write keeps later edits of the user's frame away from this one. Before that they
-        # reach it, as they do an array, and the design's checksum notices.
-        self._frame = frame.copy(deep=False)
+    """A snapshot of a DataFrame: unless it `is_private`, later edits of the frame must not reach the fit.
+
+    From pandas 3 on, copy-on-write sees to that. Before, a small frame is copied, and a large one's columns as they
+    are first used.
+    """
+
+    def __init__(self, frame: Any, is_private: bool = False) -> None:
+        import pandas as pd
+
+        is_shared = (
+            not is_private and pd.__version__.startswith("2.") and pd.get_option("mode.copy_on_write") is not True
+        )
+        self._copies_columns = is_shared and frame.size > _CELLS_COPIED_AT_ONCE
+        self._frame = frame.copy(deep=is_shared and not self._copies_columns)
         names, self._places = _names_and_places(frame.columns)
         super().__init__(names, len(index := frame.index), index)
 
     def head(self, count: int) -> Table:
-        return PandasTable(self._frame.iloc[:count])
+        return PandasTable(self._frame.iloc[:count], is_private=True)
 
     def holds(self, name: str) -> bool:
         return name in self._places or name in self._columns
@@ -48,8 +60,9 @@ class PandasTable(_ConvertedTable):
     def _given(self, name: str) -> Any:
         if self._places[name] < 0:
             raise _repeated_name(name)
-        label = self._frame.columns[self._places[name]]
-        return self._frame[label] if self._frame.columns.is_unique else self._frame.iloc[:, self._places[name]]
+        labels, place = self._frame.columns, self._places[name]
+        values = self._frame[labels[place]] if labels.is_unique else self._frame.iloc[:, place]
+        return values.copy() if self._copies_columns else values
 
 
 def _names_and_places(columns: Any) -> tuple[tuple[str, ...], dict[str, int]]:
