@@ -136,7 +136,7 @@ def test_many_interacting_factors(rng):
 def test_block_size_and_row_order_change_nothing(rng, monkeypatch, rows):
     frame = mixed_frame(rng, 20_000, (40, 4, 2))
     whole = bh.lm("y ~ x * b + a", frame, weights="w")
-    for module in ("build", "schema"):
+    for module in ("cross_products", "schema"):
         monkeypatch.setattr(f"betahat.design.{module}.block_rows", lambda *_: rows)
     parts = bh.lm("y ~ x * b + a", frame.sample(frac=1, random_state=1), weights="w")
     assert_allclose(parts.table().astype(float), whole.table().astype(float), rtol=1e-8, atol=1e-12)
