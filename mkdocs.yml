@@ -24,6 +24,7 @@ nav:
       - m-and-z-estimation.md
   - Simulation: simulation.md
   - Results:
+      - scales-and-effects.md
       - saving-and-reports.md
       - command.md
   - Reference:

@@ -17,6 +17,7 @@ _OBJECTS_PER_COLLECTION = 200_000  # imports make many objects and no garbage
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, by default the process's own. Returns the exit status."""
     options = build_parser().parse_args(arguments)
     atexit.register(gc.freeze)  # collecting the libraries' objects would be a tenth of a short run
     if hasattr(sys.stdout, "reconfigure"):

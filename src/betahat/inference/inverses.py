@@ -127,6 +127,7 @@ class Fractional:
         return np.where(crosses, np.inf * (v - estimate) * (self.a * self.d - self.b * self.c), self.value(v))
 
     def inverse(self) -> Fractional:
+        """The inverse function, which has the same form."""
         return Fractional(self.d, -self.b, -self.c, self.a)
 
 

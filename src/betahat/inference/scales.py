@@ -45,6 +45,7 @@ class InverseLink:
 
     @property
     def is_logit(self) -> bool:
+        """Whether this is the logistic function, which has quicker formulas."""
         return self.family.link_name == "logit"
 
     def value(self, v: Array) -> Array:
@@ -157,6 +158,7 @@ class Ratio:
 
     @property
     def title(self) -> str:
+        """Such as "Odds ratios of y"."""
         return f"{self.name} of {self.of}"
 
     def side(self, alternative: str) -> str:

@@ -30,6 +30,7 @@ class EffectAxis:
 
     @property
     def no_effect(self) -> int:
+        """0 for a difference, and 1 for a ratio."""
         return int(self.is_ratio)
 
     def draw(self, ax: Any, side: str) -> str:

@@ -28,6 +28,8 @@ class Number(str):
 
 
 class Parts(NamedTuple):
+    """The pieces of a number's text."""
+
     start: str
     """Up to the decimal point."""
     decimals: str

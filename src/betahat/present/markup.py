@@ -64,6 +64,7 @@ def to_html(table: Document) -> str:
             style = (
                 f"text-align:{sides[place]};padding:.15em {1 + sum(map(_WIDTHS.__getitem__, filler)):.3g}ch .15em 1ch"
             )
+            style += "" if is_header else ";font-weight:normal"
             elements.append(f'<{tag} style="{style}">{escaped(cell)}</{tag}>')
         return f"<tr>{''.join(elements)}</tr>\n"
 

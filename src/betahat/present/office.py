@@ -112,5 +112,6 @@ def to_xlsx(table: Document) -> bytes:
         sheet.write_string(first + len(fillers), 0, printable(table.note))
     for place, width in enumerate(_widths(table)):
         sheet.set_column(place, place, min(width, 60) + 4)
+    sheet.fit_to_pages(1, 0)
     book.close()
     return buffer.getvalue()

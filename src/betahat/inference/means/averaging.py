@@ -20,10 +20,12 @@ from betahat.formula.plan import Plan
 from betahat.linalg.grouping import cell_codes
 from betahat.linalg.rows import Block
 
+_CANCELLED = 1e-14  # what rounding leaves of contrasts that average to 0, which must not make a mean depend on them
+
 
 @dataclass(frozen=True)
 class Margins:
-    """What the grid needs to know of the rows."""
+    """What marginal means need to know of the rows: the covariates' means, and the weights of the factors' cells."""
 
     covariates: dict[str, tuple[float, float]]
     """The mean and spread of each numeric column."""
@@ -39,11 +41,13 @@ class Margins:
 
 
 def covariate_names(plan: Plan) -> list[str]:
+    """The columns that the numeric terms and the offsets read."""
     nodes = [*(base.node for base in plan.bases), *plan.offsets]
     return list(dict.fromkeys(name.value for node in nodes for name in column_nodes(node)))
 
 
 def margins_of(design: Design) -> Margins:
+    """The design's margins. They take one pass over the rows, and the design remembers them."""
     if "margins" not in design.remembered:
         design.remembered["margins"] = _find_margins(design)
     margins: Margins = design.remembered["margins"]
@@ -127,7 +131,11 @@ class Averaging:
         allowed: Mapping[int, Array] | None = None,
         follow_focus: bool = True,
     ) -> None:
-        """`allowed` marks the levels to average over. With `follow_focus`, a nested focus factor picks its parents."""
+        """Levels count equally, or in proportion to their rows' weights if `proportional`.
+
+        `allowed` marks, for some factors, the levels to average over. With `follow_focus`, a focus factor that is
+        nested in others is averaged only over the levels of those in which it occurs.
+        """
         self.layout, self.margins, self.focus = layout, margins, list(focus)
         self.proportional, self.allowed, self.follow_focus = proportional, allowed or {}, follow_focus
         self.parents = margins.parents if margins else {}
@@ -195,5 +203,5 @@ class Averaging:
         averaged: Array = (
             averaging @ csr_array((coding.values, (coding.rows, coding.columns)), coding.shape)
         ).toarray()
-        averaged[np.abs(averaged) < 1e-14] = 0
+        averaged[np.abs(averaged) < _CANCELLED] = 0
         return averaged

@@ -25,6 +25,8 @@ Cell = tuple[Any, ...]
 
 
 class Contrasts(NamedTuple):
+    """Labelled combinations of the means in one family."""
+
     labels: list[str]
     weights: Any
     """A row for each contrast and a column for each mean; sparse for differences."""

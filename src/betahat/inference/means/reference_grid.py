@@ -10,21 +10,22 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, Chunk, as_numbers, level_label
+from betahat.data.columns import Categories, Chunk, level_label
 from betahat.data.convert import to_column
 from betahat.design.schema import Schema
 from betahat.design.variables import evaluate_factor, factor_column
 from betahat.errors import BetahatError, DataError, check_choice, listing, suggestion
 from betahat.formula.evaluate import CONSTANTS, Evaluator, column_nodes
+from betahat.inference.effects.changes import Differentiator, Monomials, slope_of
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import LinearFunctions
 from betahat.inference.means.averaging import Averaging, Margins, covariate_names
 
 MAX_GRID_VALUES = 2**27
-_STEP_BITS = 11  # a derivative's first step is this many halvings below the covariate's spread
 
 
 def as_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    """One name, several or none, as a tuple."""
     if given is None:
         return ()
     return tuple(given) if np.ndim(given) else (str(given),)
@@ -59,6 +60,7 @@ class ReferenceGrid:
     """A cell for each combination of the `shown` variables, the last varying fastest, averaged over the others.
 
     Each cell has a run of rows: one for each combination of the covariate values in `at` that are not shown.
+    This is the reference grid of Searle, Speed and Milliken (1980), with `at` and `weights` as in `fit.means`.
     """
 
     def __init__(
@@ -153,11 +155,9 @@ class ReferenceGrid:
                 found[place] = np.array([schema.levels[place].index(level) for level in truth.levels])[truth.codes]
         return found
 
-    def _numeric_rows(self, moved: str | None = None, step: float = 0.0) -> Array:
-        """The monomials, and last the offset, in each row."""
+    def _numeric_rows(self) -> Array:
+        """The value of each monomial, and last that of the offset, in each row of the grid."""
         columns, size = dict(self._columns), self._size
-        if moved is not None:
-            columns[moved] = as_numbers(columns[moved], moved) + step
         for spec, levels in zip(self.schema.plan.factors, self.schema.levels, strict=False):
             columns[factor_column(spec)] = Categories(np.zeros(size, np.intp), levels)
         with np.errstate(all="ignore"):
@@ -181,19 +181,23 @@ class ReferenceGrid:
         )
 
     def means(self, estimates: Estimates) -> LinearFunctions:
+        """The marginal mean of each cell, as a linear function of the coefficients."""
         return self._functions(estimates, self._numeric_rows())
 
     def slopes(self, estimates: Estimates, name: str) -> LinearFunctions:
-        """By a fourth-order central difference of the design, which is exact for polynomials to degree 4."""
+        """The exact derivative of each cell's marginal mean by the covariate `name`."""
         if name not in self.margins.covariates:
             raise BetahatError(
                 f"{name!r} is not a numeric variable of the model. {suggestion(name, self.margins.covariates)}"
             )
-        mean, spread = self.margins.covariates[name]
-        # A power of two, and long enough to move a value as large as the mean.
-        first = math.ldexp(1.0, math.frexp(max(spread, abs(mean) * 1e-11) or 1.0)[1] - _STEP_BITS)
-        for step in first / 16.0 ** np.arange(8):
-            near, far = (self._numeric_rows(name, k * step) - self._numeric_rows(name, -k * step) for k in (1, 2))
-            if (np.abs(far - 2 * near) <= 1e-4 * np.abs(near).max(axis=1, keepdims=True) + 1e-13).all():
-                break
-        return self._functions(estimates, (8 * near - far) / (12 * step))
+        schema = self.schema
+        # Multiplying by 0 keeps the NaN of a term that is undefined here, although its derivative may not be.
+        with np.errstate(all="ignore"):
+            rows, found = (
+                0 * self._numeric_rows(),
+                Monomials(schema, Differentiator(self._columns, schema.reader.state, name)),
+            )
+            for row, monomial in zip(rows, schema.layout.structure.monomials, strict=False):
+                row += found.slope(monomial)
+            rows[-1] += slope_of(found.offset())
+        return self._functions(estimates, rows)
