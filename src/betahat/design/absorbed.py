@@ -95,6 +95,12 @@ class AbsorbedDesign(Design):
 
         return super().reduce(of_block, merge, extra=extra, least=least, dense=dense or is_within)
 
+    def level_columns(self) -> list[LevelColumns]:
+        """Each absorbed term's columns, on all the rows used."""
+        terms = self.absorbed.terms
+        parts = self.untransformed().reduce(lambda block: [terms.columns(block)])
+        return [LevelColumns.joined(own) for own in zip(*parts, strict=True)]
+
     def for_iteration(self, just_read: bool = False) -> Rows:
         table = self.in_table()
         return self if table is None else HeldRows(self.reduce(lambda block: [block]), table)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from betahat.arrays import Array
 from betahat.design.absorbed_terms import AbsorbedTerms
 from betahat.errors import DataError
@@ -19,7 +21,11 @@ from betahat.linalg.absorb.rank import (
     redundant_levels,
 )
 from betahat.linalg.absorb.solver import LevelSolver
+from betahat.linalg.absorb.within import TOLERANCE, level_sums, level_values
+from betahat.linalg.crosstab import LevelColumns
 from betahat.linalg.rows import Block
+
+_FEW_LEVELS = 1000  # a speed threshold: up to this, a dense inverse serves many vectors at once
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,18 @@ class Absorption:
         """What gives the rows of a block their leverage on the effects, before it is multiplied by their weights."""
         basis, terms = self.basis(what), self.terms
         return lambda block: basis.quadratic(terms.columns(block))
+
+    def projection(self, columns: Sequence[LevelColumns], weights: Array | None) -> Callable[[Array], Array]:
+        """What fits k x n values on the effects. It takes the `columns` of all rows, and the fit's own `weights`."""
+        solver = self.solver
+        if solver.equations.size <= _FEW_LEVELS:
+            return self._basis.projection(columns, weights)
+
+        def fitted(values: Array) -> Array:
+            squares = np.vecdot(values, values if weights is None else values * weights)
+            return level_values(columns, solver.solve(level_sums(columns, values, weights), TOLERANCE, squares).effects)
+
+        return fitted
 
     @cached_property
     def _basis(self) -> LevelBasis:

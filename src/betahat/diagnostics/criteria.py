@@ -20,7 +20,7 @@ def criteria(
     solved: LeastSquares, loglik: float, aic: float, bic: float, count: int, deletion: Callable[[], Deletion]
 ) -> pd.Series[float]:
     """`count` includes the variance."""
-    n, rank, df = solved.nobs, solved.rank, solved.df
+    n, rank, df = solved.nobs, solved.rank + solved.absorbed, solved.df
     values = {
         "adj_r2": solved.adj_r2,
         "aic": aic,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from betahat.arrays import Array, row_norms
+from betahat.design.absorption import Absorption
 from betahat.design.design import Design
 from betahat.inference.covariance import unit_rows
 from betahat.inference.linear import LeastSquares
@@ -45,6 +46,13 @@ class Deletion:
     fixed_scale: bool = False
     leverage: Array | None = None
     """The diagonal of the hat matrix, where that is not what the deletion formulas use."""
+    absorbed: Absorption | None = None
+    """Effects that were taken out of the rows, and add to their leverages."""
+
+    @property
+    def rank(self) -> int:
+        """The number of parameters."""
+        return int(self.root.shape[1]) + (self.absorbed.rank if self.absorbed else 0)
 
     @staticmethod
     def of_least_squares(solved: LeastSquares) -> Deletion:
@@ -80,6 +88,8 @@ class Deletion:
     def _parts(self, block: Block, squares: Array) -> _RowParts:
         """`squares` are the leverages before weighting."""
         weights, residuals, pearson = self.of_block(block)
+        if self.absorbed is not None:
+            squares = squares + self.absorbed.leverage("Leaving out rows")(block)
         leverage = squares if weights is None else squares * weights
         rest = 1 - leverage
         if rest.min(initial=1) <= LEVERAGE_ONE:
@@ -91,7 +101,7 @@ class Deletion:
 
     def influence(self) -> Array:
         """`COLUMNS` as rows."""
-        form, rank = QuadraticForm(self.root), self.root.shape[1]
+        form, rank = QuadraticForm(self.root), self.rank
 
         def of_block(block: Block) -> Array:
             _, leverage, rest, residuals, pearson, without = self._parts(block, block.x.quadratic(form))

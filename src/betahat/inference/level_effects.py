@@ -17,10 +17,12 @@ from betahat.design.absorption import Absorption
 from betahat.design.parts import chunk_of
 from betahat.design.schema import Schema
 from betahat.inference.estimates import ESTIMABILITY_TOLERANCE, Estimates, Space
+from betahat.inference.covariance import DfRule, StructuredDfRule, dfs_by
+from betahat.inference.functions import LinearFunctions
 from betahat.inference.prediction import NewError, Predictor
 from betahat.linalg.absorb.rank import spanning_tree
 from betahat.linalg.absorb.within import level_values
-from betahat.linalg.bordered import to_dense
+from betahat.linalg.bordered import Operator, to_dense
 from betahat.linalg.crosstab import LevelColumns
 from betahat.linalg.matrices import Matrix
 from betahat.linalg.rows import Block
@@ -41,6 +43,9 @@ class LevelEffects:
     """m x width: those effects."""
     relation_sizes: Array
     """For each relation, the typical size of its terms in a row."""
+    means: Array
+    """The weighted means over the rows of each column of Z, and last of Da."""
+    weight: float
 
     @staticmethod
     def of(design: AbsorbedDesign, space: Space) -> LevelEffects:
@@ -49,7 +54,30 @@ class LevelEffects:
         coef = transform.effects[-1] - space.coef @ transform.effects[:-1]
         coef[: design.absorbed.terms.levels[0].size] += design.shift
         sizes = np.sqrt(np.abs(design.raw_moments.gram.diagonal()) / design.raw_moments.weight) @ np.abs(relations)
-        return LevelEffects(design.absorbed, coef, relations, relations.T @ transform.effects[:-1], sizes)
+        shares = design.absorbed.solver.equations.column_totals() / design.moments.weight
+        means, effects = np.append(transform.effects[:-1] @ shares, coef @ shares), relations.T @ transform.effects[:-1]
+        return LevelEffects(design.absorbed, coef, relations, effects, sizes, means, design.moments.weight)
+
+    def at_average(self, functions: LinearFunctions) -> LinearFunctions:
+        """Functions of θ with the average effect added, as a further coefficient.
+
+        That is the mean of the linear predictor, which is uncorrelated with θ, less the columns' means times θ.
+        """
+        space, covariance, means = functions.space, functions.covariance, self.means[:-1]
+        root, null, slack = (to_dense(matrix) for matrix in (space.root, space.null, space.slack))
+        root = np.block([[root, np.zeros((len(root), 1))], [-means @ root, np.array([self.weight**-0.5])]])
+        slack = np.vstack([slack, np.abs(means) @ slack + ESTIMABILITY_TOLERANCE * self.relation_sizes])
+        fixed = None if space.fixed_below is None else np.append(space.fixed_below, 0.0)
+        wider = Space(np.append(space.coef, self.means[-1]), root, np.vstack([null, -means @ null]), slack, fixed)
+        if not covariance.is_classical:
+            own = np.zeros((root.shape[1] - 1, 0)) if covariance.unknown is None else covariance.unknown
+            unknown = np.pad(own, ((0, 1), (0, 1)))
+            unknown[-1, -1] = 1
+            meat = None if covariance.meat is None else np.pad(to_dense(covariance.meat), (0, 1))
+            rule = covariance.df_rule and _WithoutLast(covariance.df_rule)
+            covariance = replace(covariance, meat=meat, unknown=unknown, df_rule=rule)
+        matrix = np.pad(functions.matrix, ((0, 0), (0, 1)), constant_values=1.0)
+        return LinearFunctions(matrix, wider, covariance, functions.constants)
 
     def determines(self, x: Matrix, columns: Sequence[LevelColumns]) -> Array:
         """Which rows have a prediction that is the same for every solution."""
@@ -93,6 +121,19 @@ class LevelEffects:
             for key, values in zip([label, *(f"{label}[{node.label}]" for node in term.slopes)], part, strict=True):
                 found[key] = pd.Series(values, index, name=key)
         return found
+
+
+@dataclass(frozen=True)
+class _WithoutLast(StructuredDfRule):
+    """A rule for loadings that have one more coordinate, of unknown variance."""
+
+    rule: DfRule
+
+    def of_loadings(self, loadings: Operator) -> Array:
+        return dfs_by(self.rule, to_dense(loadings)[:, :-1])
+
+    def joint(self, directions: Array) -> tuple[float, float]:
+        return self.rule.joint(directions[:, :-1])
 
 
 @dataclass

@@ -42,6 +42,13 @@ class LevelColumns:
         """The number of columns."""
         return len(self.values) * self.size
 
+    @staticmethod
+    def joined(parts: Sequence[LevelColumns]) -> LevelColumns:
+        """The rows of several blocks, one after another."""
+        values = zip(*(part.values for part in parts), strict=True)
+        joined = [None if own[0] is None else np.concatenate(own) for own in values]
+        return LevelColumns(np.concatenate([part.codes for part in parts], dtype=np.intp), parts[0].size, joined)
+
     def take(self, rows: Any) -> LevelColumns:
         """Some rows, by slice or positions."""
         return LevelColumns(self.codes[rows], self.size, [v if v is None else v[rows] for v in self.values])

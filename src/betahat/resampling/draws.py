@@ -26,6 +26,8 @@ class Resampler:
     """Whether rows are correlated, so that only whole clusters of them may be drawn."""
     mean_zero_errors = True
     """Whether the model's errors have mean 0. A robust fit's residuals are centred in its own sense already."""
+    absorbed = 0
+    """The number of parameters beside the coefficients."""
     copies: Array | None = None
     """Where rows have frequencies: the row behind each of the copies that are resampled."""
 

@@ -14,9 +14,9 @@ from betahat.inference.linear import LeastSquares
 from betahat.inference.restrictions import restrict
 from betahat.linalg.batched import GRAM_GROWTH, cholesky_batch, row_products, symmetric
 from betahat.linalg.bordered import Bordered
-from betahat.linalg.cholesky import factorise, prior_weights
+from betahat.linalg.cholesky import Cholesky, factorise, prior_weights
 from betahat.linalg.matrices import DenseMatrix, Matrix, resolved
-from betahat.linalg.rows import HeldRows
+from betahat.linalg.rows import Block, HeldRows
 from betahat.resampling.draws import Resampler, one_by_one, usable_coefficients
 
 _DOUBTFUL_PIVOT = 1 / GRAM_GROWTH
@@ -62,6 +62,14 @@ class LinearResampler(Resampler):
         """Q times r x k coordinates, as k x n standardised values."""
         return self._weighted(self._x.times(self._root @ coordinates))
 
+    def without_effects(self, values: Array) -> Array:
+        """k x n standardised values, less their fit on any absorbed effects."""
+        return values
+
+    def effects_cross(self, codes: Array | None) -> bool:
+        """Whether some absorbed level has rows in several of these clusters; None makes each row a cluster."""
+        return False
+
     def with_errors(self, errors: Array) -> Array:
         space = self._estimates.user
         return np.asarray(space.coef + (space.root @ self.coordinates(errors)).T)
@@ -82,13 +90,19 @@ class LinearResampler(Resampler):
         found[hard] = self._each(self._refitted, counts[hard])
         return found
 
+    def _weighted_problem(self, counts: Array) -> tuple[Block, Cholesky]:
+        """The rows, each weighted by how often it was drawn, and their factor."""
+        block, basis = replace(self._block, weights=self._block.weighted(counts)), self._estimates.basis
+        assert basis is not None
+        gram = resolved(block.x.gram(block.weights))
+        return block, factorise(HeldRows([block]), gram, basis.rounding, prior_weights, None)
+
     def _refitted(self, counts: Array) -> Array:
         """One resample by the solver of a single fit. Regressing the residuals gives the change in the coefficients."""
         estimates, basis = self._estimates, self._estimates.basis
         assert basis is not None
-        block = replace(self._block, weights=self._block.weighted(counts))
-        rows, weighted = HeldRows([block]), block.weighted(block.target)
-        factor = factorise(rows, resolved(block.x.gram(block.weights)), basis.rounding, prior_weights, None)
+        block, factor = self._weighted_problem(counts)
+        weighted = block.weighted(block.target)
         change = Estimates.of(estimates.names, basis, factor, factor.solve(block.x.cross(weighted)), Covariance(1, 1))
         if self._restriction is not None:
             equations = self._restriction.equations[:, :-1]

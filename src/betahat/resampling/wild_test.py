@@ -34,7 +34,9 @@ class WildTests:
         self._resampler, self._scheme, self._reps = resampler, scheme, reps
         self.is_exhaustive = scheme.count <= math.log2(reps)
         self.levels = resampler.levels
+        self._refits_effects = resampler.effects_cross(scheme.codes)
         self._sums_fit = scheme.codes is not None and scheme.count * resampler.rank <= _HELD_VALUES
+        self._sums_fit &= not self._refits_effects
 
     @property
     def work(self) -> int:
@@ -65,6 +67,8 @@ class WildTests:
             flipped = scheme.on_rows(signs) * errors
             shifts = resampler.coordinates(flipped)
             flipped -= resampler.fitted(shifts)
+            if self._refits_effects:
+                flipped = resampler.without_effects(flipped)
             if codes is None:
                 return shifts.T @ directions, flipped * along[:, None]
             return shifts.T @ directions, np.array([grouped_sums(codes, count, flipped, row) for row in along])

@@ -120,6 +120,8 @@ LEVEL_EFFECTS = Struct(
         "relations": Numbers("columns", "relations"),
         "relation_effects": Numbers("relations", "absorbed"),
         "relation_sizes": Numbers("relations"),
+        "means": Numbers(),
+        "weight": NUMBER,
     },
     unsaved=lambda design: {"absorbed": design.absorbed},
 )

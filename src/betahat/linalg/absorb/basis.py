@@ -6,7 +6,7 @@ are sparse, U = D₂ - Q₁ Q₁'WD₂, and have the Gram matrix S. The second p
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +67,18 @@ class LevelBasis:
         parts = [own.matrix() @ term.sparse_root for own, term in zip(columns, self.equations.terms, strict=True)]
         largest = parts.pop(self.equations.largest)
         return largest, hstack([csr_array((largest.shape[0], 0)), *parts], "csr")
+
+    def projection(self, columns: Sequence[LevelColumns], weights: Array | None) -> Callable[[Array], Array]:
+        """QQ'W, for k x n values on all the rows."""
+        largest, others = self.scaled(columns)
+
+        def fitted(values: Array) -> Array:
+            weighted = (values if weights is None else values * weights).T
+            first = largest.T @ weighted
+            second = self.inverse @ (others.T @ weighted - self.links.T @ first)
+            return np.asarray(largest @ (first - self.links @ second) + others @ second).T
+
+        return fitted
 
     def quadratic(self, columns: Sequence[LevelColumns]) -> Array:
         """d'(D'WD)⁻d for each row d. Times the row's weight, it is its leverage on the effects."""

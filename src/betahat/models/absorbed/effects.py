@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from betahat.inference.effects.absorbed import with_levels_eliminated
 from betahat.inference.effects.average import Effects, LinearPredictor, average_effects
 from betahat.inference.effects.variables import Variable
 from betahat.inference.level_effects import AbsorbedPredictor, LevelEffects
+from betahat.inference.means.means import Means
 from betahat.inference.prediction import Predictor, new_rows
 from betahat.inference.scales import Scale
 from betahat.linalg.absorb.within import level_values
@@ -23,6 +24,7 @@ from betahat.models.base.protocols import Description
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
     from betahat.models.base.formula_fit import FormulaFit as _Fit
 else:
@@ -49,6 +51,34 @@ class AbsorbedEffects(_Fit):
         description = super().describe()
         description.facts.insert(1, self.design.absorbed.describe())
         return description
+
+    def fit_on_effects(self, values: Array) -> Array:
+        """The least-squares fit of k x n values on the absorbed effects alone, under the fit's working weights."""
+        weights = self.precision_times(np.ones((1, self.design.count)))[0]  # type: ignore[attr-defined]
+        return self.design.absorbed.projection(self.design.level_columns(), weights)(values)
+
+    def means(
+        self,
+        factors: str | Sequence[str] | None = None,
+        by: str | Sequence[str] | None = None,
+        at: Mapping[str, Any] | None = None,
+        weights: str = "equal",
+        scale: str | None = "link",
+    ) -> Means:
+        """Estimated marginal means, as for any fit, at the average of the absorbed effects over the rows.
+
+        A robust covariance says nothing of that average, so only contrasts of the means then have standard errors.
+        """
+        found = super().means(factors, by, at, weights, scale)
+        return found.with_functions(self.level_effects.at_average, "The absorbed effects are averaged over the rows")
+
+    def plot(self, ax: Any = None) -> Figure:
+        """The model's usual plot; or residuals against fitted values, where leverages are out of reach."""
+        from betahat.present.residual_plots import residual_scatter
+
+        if self.design.absorbed.no_leverage:
+            return residual_scatter(self.fitted, self.residuals, ax)
+        return super().plot(ax)
 
     def block_linear(self, block: Block) -> Array:
         """The linear predictor of a block of rows, with their offset and their absorbed effects."""

@@ -16,6 +16,7 @@ from betahat.design.design import Design
 from betahat.errors import ConvergenceError, DataError
 from betahat.linalg.absorb.solver import rounding_of_sums
 from betahat.linalg.absorb.within import Within, less_effects
+from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.crosstab import LevelColumns
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.matrices import DenseMatrix
@@ -52,15 +53,7 @@ def rows_in_memory(design: Design, terms: AbsorbedTerms) -> tuple[Block, list[Le
     width = design.schema.layout.width
     require_memory((4 * width + 12) * design.count, "A generalised linear model with absorbed effects")
     blocks, parts = zip(*design.reduce(lambda block: [(block, terms.columns(block))], dense=True), strict=True)
-    columns = [
-        LevelColumns(
-            np.concatenate([part.codes for part in own], dtype=np.intp),
-            own[0].size,
-            [None, *(np.concatenate([part.values[j] for part in own]) for j in range(1, len(own[0].values)))],
-        )
-        for own in zip(*parts, strict=True)
-    ]
-    return join(blocks), columns
+    return join(blocks), [LevelColumns.joined(own) for own in zip(*parts, strict=True)]
 
 
 def problem_of(design: Design, outcome: Outcome, rows: Block, columns: list[LevelColumns], most_rows: float) -> Problem:
@@ -79,43 +72,50 @@ def estimate_absorbed(whole: Design, outcome: Outcome, find_theta: bool) -> Esti
     kept = np.ones(every.size, bool) if full.weights is None else full.weights > 0
     if not kept.any():
         raise DataError("There are no usable rows: none has any trials. Check the counts.")
-    tried, alone = int(kept.sum()), 0
-    while True:
-        kept, more = alone_or_pure(all_columns, full.sides, every.freq, kept)
-        places, alone = np.flatnonzero(kept), alone + more
-        terms, rows, problem = found, every, full
-        if len(places) < every.size:
-            left_out = {_NO_TRIALS: every.size - tried, ALONE: alone, SEPARATED: tried - alone - len(places)}
-            terms, rows, columns = _only(found, every, all_columns, places, left_out, whole.counts.given)
-            problem = problem_of(whole, outcome, rows, columns, found.largest_count)
-        newton = Newton(problem)
-        if (separated := maximise_or_separate(newton)) is None:
-            break
-        kept[places[separated]] = False
-    totals = totals if rows is every else Totals.of(outcome, rows, label)
+    places, alone, newton = _maximum(full, every.freq, kept)
+    terms, rows = found, every
+    if len(places) < every.size:
+        tried, mask = int(kept.sum()), np.zeros(whole.counts.given, bool)
+        left_out = {_NO_TRIALS: every.size - tried, ALONE: alone, SEPARATED: tried - alone - len(places)}
+        rows = every.take(places)
+        mask[as_array(rows.positions)] = True
+        terms = found.only([term.take(places).sums(None) > 0 for term in all_columns], left_out, mask)
+        totals = Totals.of(outcome, rows, label)
+    assert newton is not None  # `only` has refused a fit without rows
     if find_theta:
         assert totals.tally is not None
         _estimate_shape(newton, totals.tally)
     design = _transformed_design(whole, terms, rows, newton, totals)
     diverging: list[int] = []
     if SEPARATED in terms.left_out and not design.factorise().kept.all():
-        informative = np.ones(every.size) if full.weights is None else 1.0 * (full.weights > 0)
-        diverging = np.flatnonzero(_independent(full, informative) & ~design.factorise().kept).tolist()
+        diverging = np.flatnonzero(_independent(full, 1.0 * kept) & ~design.factorise().kept).tolist()
     return Estimated(design, newton, totals, diverging)
 
 
-def _only(
-    terms: AbsorbedTerms, every: Block, columns: list[LevelColumns], places: Array, left_out: dict[str, int], given: int
-) -> tuple[AbsorbedTerms, Block, list[LevelColumns]]:
-    """The rows at `places`, with their levels numbered anew."""
-    rows, columns, mask = every.take(places), [term.take(places) for term in columns], np.zeros(given, bool)
-    seen = [term.sums(None) > 0 for term in columns]
-    mask[as_array(rows.positions)] = True
-    recoded = [
-        LevelColumns((np.cumsum(marks) - 1).take(term.codes), int(marks.sum()), term.values)
-        for term, marks in zip(columns, seen, strict=True)
-    ]
-    return terms.only(seen, left_out, mask), rows, recoded
+def _maximum(full: Problem, freq: Array | None, kept: Array) -> tuple[Array, int, Newton | None]:
+    """Among the rows `kept`: the places of those that tell anything, how many were alone, and the maximum on them."""
+    alone = 0
+    while True:
+        kept, more = alone_or_pure(full.terms, full.sides, freq, kept)
+        places, alone = np.flatnonzero(kept), alone + more
+        if not len(places):
+            return places, alone, None
+        newton = Newton(full if len(places) == len(kept) else full.take(places))
+        if (separated := maximise_or_separate(newton)) is None:
+            return places, alone, newton
+        kept[places[separated]] = False
+
+
+def refit(full: Problem, counts: Array, find_theta: bool) -> tuple[Array, Cholesky]:
+    """The coefficients and their factor, with each row taken `counts` times."""
+    weights = 1.0 * counts if full.weights is None else counts * full.weights
+    newton = _maximum(replace(full, weights=weights), 1.0 * counts, weights > 0)[2]
+    if newton is None:
+        raise DataError("The effects fit every row of this resample exactly.")
+    if find_theta:
+        _estimate_shape(newton, Tally.of(newton.problem.y, newton.problem.weights))
+    solver = newton.expected_solver()
+    return newton.coef, newton.transform(newton.information, solver)[1]
 
 
 def _independent(problem: Problem, weights: Array) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,12 +21,16 @@ from betahat.linalg.absorb.within import level_values
 from betahat.linalg.bordered import to_dense
 from betahat.linalg.triangular import orthonormal_basis
 from betahat.models.absorbed.effects import AbsorbedEffects
-from betahat.models.absorbed.estimation import Estimated, estimate_absorbed, null_deviance, problem_of, rows_in_memory
+from betahat.models.absorbed.estimation import Estimated, estimate_absorbed, null_deviance, problem_of, refit, rows_in_memory
 from betahat.models.absorbed.newton import ACCURACY, Newton
 from betahat.models.glm.fit import GlmFit
 from betahat.models.glm.likelihood import Maximum, Outcome, State
 from betahat.models.glm.likelihood_ratio import Profiler
 from betahat.models.glm.responses import Totals
+
+if TYPE_CHECKING:
+    from betahat.diagnostics.influence import Deletion
+    from betahat.resampling.draws import Resampler
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -43,6 +48,28 @@ class AbsorbedGlmFit(AbsorbedEffects, GlmFit):
 
     def estimability_notes(self) -> list[str]:
         return [*filter(None, [self._separation_note]), *describe_confounding(self.estimates, self.design)]
+
+    def deletion(self) -> Deletion:
+        return replace(super().deletion(), absorbed=self.design.absorbed)
+
+    def resampler(self) -> Resampler:
+        from betahat.resampling.draws import Resampler, one_by_one, usable_coefficients
+
+        design, schema, terms = self.design, self.design.schema, self.design.absorbed.terms
+        rows, columns = rows_in_memory(design.untransformed(), terms)
+        rows, copies = one_by_one(rows)
+        columns = columns if copies is None else [term.take(copies) for term in columns]
+        family = replace(self._outcome.family, theta=math.inf) if self._theta_estimated else self._outcome.family
+        problem = problem_of(design, replace(self._outcome, family=family), rows, columns, terms.largest_count)
+
+        def on_rows(drawn: Array) -> Array:
+            coef, factor = refit(problem, np.bincount(drawn, minlength=rows.size), self._theta_estimated)
+            estimates = Estimates.of(schema.names, schema.basis, factor, coef, self.estimates.covariance)
+            return usable_coefficients(estimates, self._factor.rank)
+
+        resampler = Resampler(design, len(schema.names), on_rows)
+        resampler.copies, resampler.absorbed = copies, design.absorbed.rank
+        return resampler
 
     def _profiler(self) -> Profiler:
         return _AbsorbedProfiler(self)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
+
+from betahat.arrays import Array
 from betahat.design.absorbed import AbsorbedDesign, absorb
 from betahat.design.build import without_redundant_references
 from betahat.design.design import Design
@@ -14,6 +17,12 @@ from betahat.models.absorbed.effects import AbsorbedEffects
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import least_squares
 from betahat.present.numbers import number, proportion
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from betahat.diagnostics.influence import Deletion
+    from betahat.resampling.draws import Resampler
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -46,6 +55,28 @@ class AbsorbedLinearFit(AbsorbedEffects, LinearFit):
     def within_r2(self) -> float:
         """The share that the regressors explain of what the effects alone leave."""
         return self.solved.r2
+
+    def criteria(self) -> pd.Series[float]:
+        """adj_r2, aic, aicc, bic, press, gcv, aic_per_obs and sc_per_obs, as for the dummy columns."""
+        found = super().criteria()
+        found["adj_r2"] = self.adj_r2
+        return found
+
+    def diagnose(self) -> NoReturn:
+        """Not offered: the effects correlate the residuals, which these tests would take for a fault."""
+        self.refuse("diagnose()", "the levels as columns, such as C(firm). plot() and robust(cluster=) work as usual")
+
+    def deletion(self) -> Deletion:
+        return replace(super().deletion(), absorbed=self.design.absorbed)
+
+    def resampler(self) -> Resampler:
+        from betahat.resampling.absorbed import AbsorbedResampler
+
+        self._require_resampling()
+        return AbsorbedResampler(self.solved, self.estimates, self.design)
+
+    def _projected(self, design: Design, values: Array) -> Array:
+        return np.asarray(super()._projected(design, values) + self.fit_on_effects(values))
 
     def statistics(self) -> dict[str, float]:
         return super().statistics() | {"within_r2": self.within_r2}

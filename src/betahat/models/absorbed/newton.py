@@ -83,6 +83,15 @@ class Problem:
         """Whether a change of 1 in the linear predictor means the same whatever the response's unit."""
         return self.family.link_name in ("log", "logit", "probit", "cloglog", "cauchit")
 
+    def take(self, places: Array) -> Problem:
+        """The rows at `places`, with the levels that they have numbered anew."""
+        terms = []
+        for term in (term.take(places) for term in self.terms):
+            seen = term.sums(None) > 0
+            terms.append(LevelColumns((np.cumsum(seen) - 1).take(term.codes), int(seen.sum()), term.values))
+        weights, offset = (None if values is None else values[places] for values in (self.weights, self.offset))
+        return replace(self, y=self.y[places], weights=weights, offset=offset, x=self.x.take(places, axis=1), terms=terms)
+
     def over_runs(self, task: Callable[[slice], Any]) -> Any:
         """The sum of `task` over the runs."""
 

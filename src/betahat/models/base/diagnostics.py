@@ -82,7 +82,7 @@ class Diagnostics(ABC):
         coef, deletion = self.estimates.working.coef, self.deletion()
         fitted = self.design.collect(lambda block: block.with_offset(block.x.times(coef)))
         scale = scales.linear.quantity if (scales := self.scales()).family else ""
-        return residual_panels(fitted, deletion.residuals(), self.influence(), deletion.root.shape[1], ax, scale)
+        return residual_panels(fitted, deletion.residuals(), self.influence(), deletion.rank, ax, scale)
 
     def plot_added_variable(self, column: str | None = None, ax: Any = None) -> Figure:
         """The response against a column, both adjusted for all other columns; by default for each column."""

@@ -11,6 +11,7 @@ import numpy as np
 from betahat.arrays import Array, row_norms, series
 from betahat.data.convert import is_instance
 from betahat.data.source import Source
+from betahat.design.design import Design
 from betahat.errors import BetahatError, listing
 from betahat.inference.anova import sums_of_squares
 from betahat.inference.confounding import describe_confounding
@@ -212,12 +213,15 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
         """Mv: the projection of a vector, or of each column of a matrix, onto the space of fitted values."""
         import pandas as pd
 
-        design, root = self.design.loaded(), self.estimates.working.root
-        values = design.per_row(v, "v")
-        projected = design.times(root @ (root.T @ design.cross(self.precision_times(values))))
+        design = self.design.loaded()
+        projected = self._projected(design, design.per_row(v, "v"))
         if np.ndim(v) == 2:
             return pd.DataFrame(projected.T, design.index(), getattr(v, "columns", None))
         return series(projected[0], design.index(), "projection")
+
+    def _projected(self, design: Design, values: Array) -> Array:
+        root = self.estimates.working.root
+        return design.times(root @ (root.T @ design.cross(self.precision_times(values))))
 
     def blue_weights(self, what: Any) -> Any:
         """The a for which a'y is the best linear unbiased estimate: a Series, or a column for each of several."""
@@ -251,11 +255,14 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
     def resampler(self) -> Resampler:
         from betahat.resampling.linear import LinearResampler
 
+        self._require_resampling()
+        return LinearResampler(self.solved, self.estimates)
+
+    def _require_resampling(self) -> None:
         if self.solved.restriction and self.solved.restriction.has_bounds:
             raise BetahatError(
                 "Resamples may cross the inequalities, where the bootstrap is not valid. Drop those that do not bind."
             )
-        return LinearResampler(self.solved, self.estimates)
 
     def common_sigma(self) -> float | None:
         return self.sigma if self.design.schema.reader.weights is None else None
