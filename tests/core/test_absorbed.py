@@ -189,3 +189,36 @@ def test_the_default_does_without_leverages_that_are_out_of_reach(monkeypatch):
     for kind, cluster in (("HC3", None), ("CR2", "firm")):
         with pytest.raises(bh.DataError, match="absorbed level"):
             fit.robust(kind, cluster)
+
+
+def test_influence_and_projection_are_those_of_the_dummy_columns():
+    d = panel(rows=300)
+    fit, dummies = (bh.lm(f"y ~ x * g {terms}", d, weights="w") for terms in ("| firm + year", "+ C(firm) + C(year)"))
+    assert_allclose(fit.influence(), dummies.influence(), 1e-8)
+    assert_allclose(fit.dfbetas(), dummies.dfbetas()[fit.coef.index], 1e-7)
+    assert_allclose(fit.criteria(), dummies.criteria(), 1e-9)
+    assert_allclose(fit.project(d.z), dummies.project(d.z), 1e-11)
+    assert_allclose(fit.blue_weights("x"), dummies.blue_weights("x"), 1e-8)
+    assert_allclose(fit.anova(3).statistic["x":"g"], dummies.anova(3).statistic["x":"g"], 1e-8)
+    assert_allclose(fit.anova(1).sum_sq.sum(), fit.rss / (1 - fit.within_r2))
+
+
+def test_means_average_the_effects_over_the_rows():
+    d = panel().assign(size=lambda d: np.sqrt(d.firm))
+    fit, dummies = bh.lm("y ~ x + size + g | firm", d), bh.lm("y ~ x + g + C(firm)", d)
+    means, expected = fit.means("g"), dummies.means("g", weights="proportional")
+    assert_allclose(means.table()[["estimate", "se"]], expected.table()[["estimate", "se"]], 1e-9)
+    found, expected = (each.robust(cluster="firm").means("g").pairs() for each in (fit, dummies))
+    assert_allclose(found[["estimate", "se", "df"]], expected[["estimate", "se", "df"]], 1e-8)
+    with pytest.warns(bh.BetahatWarning):
+        assert fit.robust("HC1").means("g").table().se.isna().all()
+
+
+@pytest.mark.filterwarnings("ignore::betahat.BetahatWarning")  # resamples lose some dummy columns
+@pytest.mark.parametrize(("kind", "cluster"), [("pairs", None), ("wild", None), ("wild", "firm"), ("residual", None)])
+def test_the_bootstrap_is_that_of_the_dummy_columns(kind, cluster):
+    d = panel(rows=300)
+    fits = (bh.lm(f"y ~ x + w {terms}", d) for terms in ("| firm + year", "+ C(firm) + C(year)"))
+    found, expected = (fit.bootstrap(30, kind, cluster, seed=1) for fit in fits)
+    assert_allclose(found.se, expected.se[["x", "w"]], 1e-7)
+    assert_allclose(found.test("w = 0").p_value, expected.test("w = 0").p_value, 1e-7)

@@ -16,8 +16,8 @@ from betahat.design.absorbed_terms import has_levels
 from betahat.design.absorption import Absorption
 from betahat.design.parts import chunk_of
 from betahat.design.schema import Schema
-from betahat.inference.estimates import ESTIMABILITY_TOLERANCE, Estimates, Space
 from betahat.inference.covariance import DfRule, StructuredDfRule, dfs_by
+from betahat.inference.estimates import ESTIMABILITY_TOLERANCE, Estimates, Space
 from betahat.inference.functions import LinearFunctions
 from betahat.inference.prediction import NewError, Predictor
 from betahat.linalg.absorb.rank import spanning_tree

@@ -10,14 +10,12 @@ from betahat.arrays import Array, row_norms
 from betahat.design.absorbed import AbsorbedDesign, solver_of
 from betahat.inference.estimates import Estimates
 from betahat.inference.linear import LeastSquares
-from betahat.linalg.absorb.within import column_products, less_effects, within
+from betahat.linalg.absorb.within import column_products, factor_within, less_effects, within
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.crosstab import CrossTabs
 from betahat.linalg.matrices import DenseMatrix
-from betahat.linalg.rows import Block
+from betahat.linalg.rows import Block, HeldRows
 from betahat.resampling.linear import LinearResampler
-from betahat.linalg.absorb.within import factor_within
-from betahat.linalg.rows import HeldRows
 
 
 class AbsorbedResampler(LinearResampler):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +57,10 @@ class Means(Summarised):
     _facts: Sequence[str] = ()
     _covariate: str | None = None
     """For slopes, the variable that they are in."""
+
+    def with_functions(self, change: Callable[[LinearFunctions], LinearFunctions], fact: str) -> Means:
+        """For a model with a further part: the means as `change` completes them, with a line that says how."""
+        return replace(self, _functions=change(self._functions), _facts=[*self._facts, fact])
 
     def _subject(self, scale: Scale) -> str:
         if self._covariate is None:

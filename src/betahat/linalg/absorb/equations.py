@@ -104,6 +104,10 @@ class LevelEquations:
             parts[t] += table @ full[self.spans[u]]
         return np.concatenate(parts)
 
+    def column_totals(self) -> Array:
+        """D'W1."""
+        return np.concatenate([term.blocks[0].ravel() for term in self.terms])
+
     def _to_largest(self, reduced: Array) -> Array:
         parts = [self.tables[self.largest, t] @ reduced[span] for t, span in self.others.items()]
         return np.asarray(sum(parts[1:], parts[0])) if parts else np.zeros(self.terms[self.largest].width)

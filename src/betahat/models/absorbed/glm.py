@@ -21,7 +21,14 @@ from betahat.linalg.absorb.within import level_values
 from betahat.linalg.bordered import to_dense
 from betahat.linalg.triangular import orthonormal_basis
 from betahat.models.absorbed.effects import AbsorbedEffects
-from betahat.models.absorbed.estimation import Estimated, estimate_absorbed, null_deviance, problem_of, refit, rows_in_memory
+from betahat.models.absorbed.estimation import (
+    Estimated,
+    estimate_absorbed,
+    null_deviance,
+    problem_of,
+    refit,
+    rows_in_memory,
+)
 from betahat.models.absorbed.newton import ACCURACY, Newton
 from betahat.models.glm.fit import GlmFit
 from betahat.models.glm.likelihood import Maximum, Outcome, State

@@ -90,7 +90,9 @@ class Problem:
             seen = term.sums(None) > 0
             terms.append(LevelColumns((np.cumsum(seen) - 1).take(term.codes), int(seen.sum()), term.values))
         weights, offset = (None if values is None else values[places] for values in (self.weights, self.offset))
-        return replace(self, y=self.y[places], weights=weights, offset=offset, x=self.x.take(places, axis=1), terms=terms)
+        return replace(
+            self, y=self.y[places], weights=weights, offset=offset, x=self.x.take(places, axis=1), terms=terms
+        )
 
     def over_runs(self, task: Callable[[slice], Any]) -> Any:
         """The sum of `task` over the runs."""
