@@ -192,7 +192,7 @@ def test_the_default_does_without_leverages_that_are_out_of_reach(monkeypatch):
 
 
 def test_influence_and_projection_are_those_of_the_dummy_columns():
-    d = panel(rows=300)
+    d = panel(rows=400)
     fit, dummies = (bh.lm(f"y ~ x * g {terms}", d, weights="w") for terms in ("| firm + year", "+ C(firm) + C(year)"))
     assert_allclose(fit.influence(), dummies.influence(), 1e-8)
     assert_allclose(fit.dfbetas(), dummies.dfbetas()[fit.coef.index], 1e-7)
@@ -214,11 +214,18 @@ def test_means_average_the_effects_over_the_rows():
         assert fit.robust("HC1").means("g").table().se.isna().all()
 
 
-@pytest.mark.filterwarnings("ignore::betahat.BetahatWarning")  # resamples lose some dummy columns
-@pytest.mark.parametrize(("kind", "cluster"), [("pairs", None), ("wild", None), ("wild", "firm"), ("residual", None)])
-def test_the_bootstrap_is_that_of_the_dummy_columns(kind, cluster):
-    d = panel(rows=300)
-    fits = (bh.lm(f"y ~ x + w {terms}", d) for terms in ("| firm + year", "+ C(firm) + C(year)"))
-    found, expected = (fit.bootstrap(30, kind, cluster, seed=1) for fit in fits)
-    assert_allclose(found.se, expected.se[["x", "w"]], 1e-7)
-    assert_allclose(found.test("w = 0").p_value, expected.test("w = 0").p_value, 1e-7)
+def test_vif_is_one_in_an_orthogonal_design():
+    firm, a, x = np.indices((5, 3, 4)).reshape(3, -1)
+    d = {"firm": firm, "a": a, "x": x + 50.0, "y": np.random.default_rng(0).normal(size=60)}
+    assert_allclose(bh.lm("y ~ C(a) * x | firm", d).vif().gvif, 1)
+
+
+def test_resamples_are_those_of_the_dummy_columns():
+    d, rng = panel(rows=400), np.random.default_rng(0)
+    fit, dummies = (bh.lm(f"y ~ x + z {terms}", d, weights="w") for terms in ("| firm + year", "+ C(firm) + C(year)"))
+    counts, errors = rng.poisson(size=(3, 400)), rng.normal(size=(3, 400))
+    assert_allclose(fit.resampler().with_counts(counts), dummies.resampler().with_counts(counts)[:, 1:3], 1e-8)
+    assert_allclose(fit.resampler().with_errors(errors), dummies.resampler().with_errors(errors)[:, 1:3], 1e-8)
+    # With eight clusters, the wild test goes through every pattern of signs.
+    found, expected = (each.bootstrap(256, "wild", "year").test("x = 1.1") for each in (fit, dummies))
+    assert_allclose([found.statistic, found.p_value], [expected.statistic, expected.p_value], 1e-8)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from betahat.arrays import Array, label_index, row_norms
+from betahat.design.design import Design
 from betahat.design.schema import Schema
 from betahat.diagnostics.centred_coding import centred_coding
 from betahat.inference.covariance import Covariance, unit_rows
@@ -29,17 +30,22 @@ def _geometry(schema: Schema, factor: Cholesky) -> Estimates:
     return Estimates.of(schema.names, schema.basis, factor, np.zeros(len(schema.names)), Covariance(1, 1))
 
 
-def inflation(schema: Schema, factor: Cholesky) -> pd.DataFrame:
+def inflation(design: Design, factor: Cholesky) -> pd.DataFrame:
     """Fox and Monette's (1992) generalised variance inflation factor of each term.
 
     It is 1 / ∏(1 - ρ²) over the canonical correlations ρ of the term's columns with the others, where variables are
-    centred and factors sum-coded before they interact.
+    centred and factors sum-coded before they interact. Any absorbed effects are taken out of all columns first.
     """
+    schema = design.schema
     layout, estimates, triangle = schema.layout, _geometry(schema, factor), to_dense(factor.triangle)
     constant = np.zeros((factor.rank, 0))
     if layout.constant is not None:
         constant = orthonormal_basis((triangle @ layout.constant)[:, None], complement=False)[0]
-    coding = centred_coding(layout, schema.basis.raw_columns(triangle))
+    means = design.raw_moments.totals / design.raw_moments.weight - schema.constants
+    if layout.constant is not None:  # under the factor's own weights
+        ones = triangle @ layout.constant
+        means = ones @ triangle / row_norms(ones[None])[0] ** 2
+    coding = centred_coding(layout, schema.basis.raw_columns(means))
 
     def centred(working: Array) -> Array:
         return schema.basis.raw_columns(working) if coding is None else working @ schema.basis.to_working(coding[0])

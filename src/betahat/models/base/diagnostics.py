@@ -67,7 +67,7 @@ class Diagnostics(ABC):
         """The generalised variance inflation factor and df of each term; infinite where it is confounded."""
         from betahat.diagnostics.collinearity import inflation
 
-        return inflation(self.design.schema, self.weighted_cholesky())
+        return inflation(self.design, self.weighted_cholesky())
 
     def condition_indices(self) -> pd.DataFrame:
         """Belsley's condition indices of the unit-length columns, with each coefficient's variance proportions."""
