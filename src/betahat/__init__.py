@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from betahat.models.glm.glm import glm
     from betahat.models.glmer.glmer import glmer
     from betahat.models.gls.gls import gls, ols_is_blue
-    from betahat.models.gls.structures import AR1, Exchangeable, GroupVariances, PowerVariance
+    from betahat.models.gls.structures import AR1, Exchangeable, GroupVariances, PowerVariance, Unstructured
     from betahat.models.grouped.fits import Fits
     from betahat.models.iv.iv import iv
     from betahat.models.linear.estimability import estimability
@@ -64,6 +64,7 @@ _HOMES = {
     "AR1": "models.gls.structures",
     "Exchangeable": "models.gls.structures",
     "GroupVariances": "models.gls.structures",
+    "Unstructured": "models.gls.structures",
     "PowerVariance": "models.gls.structures",
     "m_estimate": "models.equations.estimate",
     "z_estimate": "models.equations.estimate",
@@ -108,6 +109,7 @@ __all__ = [
     "NotEstimableError",
     "PowerVariance",
     "Test",
+    "Unstructured",
     "boxcox",
     "compare",
     "estimability",

@@ -10,8 +10,9 @@ from betahat.models.glm.families import Family
 from betahat.models.glm.fit import GlmFit
 from betahat.models.glm.likelihood import Outcome, Separation
 from betahat.models.glmer.fit import GlmerFit
-from betahat.models.gls.gls import GlsFit
-from betahat.models.gls.structures import AR1, Exchangeable, GroupVariances, PowerVariance
+from betahat.models.gls.fit import GlsFit
+from betahat.models.gls.over_time import OverTime
+from betahat.models.gls.structures import AR1, Combined, Exchangeable, GroupVariances, PowerVariance, Unstructured
 from betahat.models.iv.anderson_rubin import AndersonRubin
 from betahat.models.iv.fit import AbsorbedIvFit, IvFit
 from betahat.models.iv.instrument_tests import InstrumentTests, SavedTests
@@ -34,7 +35,7 @@ from betahat.selection.search import Search
 _CLASSES = (
     *(AbsorbedLinearFit, AbsorbedGlmFit),
     *(LinearFit, QuantileFit, RobustFit, NonlinearFit),
-    *(GlsFit, AR1, Exchangeable, GroupVariances, PowerVariance),
+    *(GlsFit, AR1, Exchangeable, GroupVariances, PowerVariance, Unstructured, Combined, OverTime),
     *(GlmFit, GlmerFit, Outcome, Family, Separation),
     *(IvFit, AbsorbedIvFit, InstrumentTests, SavedTests, AndersonRubin),
     *(MixedFit, RandomEffects, GroupingEffects, RandomGrouping, CrossProducts, Link, EstimatedDf, SamplingErrors),

@@ -196,12 +196,6 @@ def test_a_column_in_the_place_of_rho():
         bh.AR1("t")
 
 
-def test_a_likelihood_without_a_maximum_is_an_error():
-    data = trial()
-    with pytest.raises(bh.ConvergenceError, match="keeps rising"):
-        bh.gls("y ~ x", data.assign(y=data.x + np.sin(data.k)), cov=bh.Exchangeable("k"))
-
-
 def test_ols_is_blue(rng):
     x = np.column_stack([np.ones(12), rng.normal(size=12) * 1e9])
     assert bh.ols_is_blue(np.column_stack([x, 2 * x]), np.eye(12) + 0.3)

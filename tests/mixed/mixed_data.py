@@ -73,12 +73,12 @@ def dense_df(x, y, covariance, parameters, reml=True, step=1e-4):
     def variances(at):
         return np.linalg.inv(x.T @ np.linalg.solve(covariance(at), x)).diagonal()
 
-    def slopes(function, at):
+    def slopes(function, at, step=step):
         return np.array([function(at + h) - function(at - h) for h in step * np.eye(len(at))]) / (2 * step)
 
     jacobian = slopes(variances, parameters)
     spread = np.linalg.solve(-slopes(lambda at: slopes(loglik, at), parameters), jacobian)
-    return slopes(loglik, parameters), 2 * variances(parameters) ** 2 / (jacobian * spread).sum(axis=0)
+    return slopes(loglik, parameters, step / 10), 2 * variances(parameters) ** 2 / (jacobian * spread).sum(axis=0)
 
 
 def dense_kenward_roger(x, v, slopes):

@@ -20,11 +20,12 @@ from betahat.models.base.protocols import Comparable
 from betahat.models.glm.fit import GlmFit
 from betahat.models.glm.likelihood_ratio import deviance_rise
 from betahat.models.glmer.fit import GlmerFit
-from betahat.models.gls.gls import GlsFit
+from betahat.models.gls.fit import GlsFit
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
 from betahat.models.mixed.compare import likelihood_ratio, random_parameters
 from betahat.models.mixed.fit import MixedFit
+from betahat.models.reml.df import LABELS
 
 Projected = LinearFit | GlmFit
 _OUTSIDE = 1e-6  # the share of a vector's length beyond a model's span that rounding cannot explain
@@ -176,7 +177,7 @@ def _check_same_errors(small: Projected, large: Projected) -> None:
             )
     if small.has_sampling_weights != large.has_sampling_weights:
         raise BetahatError("Only one of the fits has sampling weights. Give both the same kind of weights.")
-    if small.covariance_kind not in ("classical", EVERY_ROW, large.covariance_kind):
+    if small.covariance_kind not in ("classical", EVERY_ROW, *LABELS.values(), large.covariance_kind):
         raise BetahatError(
             f"The test uses the larger fit's covariance ({large.covariance_kind}), and the smaller fit has another "
             f"({small.covariance_kind}). Call robust() on the larger."

@@ -56,12 +56,21 @@ _ABSORBED_LM = fit_layout(
     {"least_squares": "solved"},
 )
 
+_CORRELATIONS = {
+    "ar1": Struct("AR1", {"rho": Optional(NUMBER), "time": Optional(TEXT), "group": Optional(TEXT)}),
+    "exchangeable": Struct("Exchangeable", {"group": TEXT, "rho": Optional(NUMBER)}),
+    "unstructured": Struct("Unstructured", {"time": TEXT, "group": TEXT}),
+}
+_VARIANCES = {
+    "group_variances": Struct("GroupVariances", {"column": TEXT}),
+    "power_variance": Struct("PowerVariance", {"column": TEXT, "power": Optional(NUMBER)}),
+}
 _ERROR_STRUCTURE = OneOf(
-    ar1=Struct("AR1", {"rho": Optional(NUMBER), "time": Optional(TEXT), "group": Optional(TEXT)}),
-    exchangeable=Struct("Exchangeable", {"group": TEXT, "rho": Optional(NUMBER)}),
-    group_variances=Struct("GroupVariances", {"column": TEXT}),
-    power_variance=Struct("PowerVariance", {"column": TEXT, "power": Optional(NUMBER)}),
+    **_CORRELATIONS,
+    **_VARIANCES,
+    combined=Struct("Combined", {"correlation": OneOf(**_CORRELATIONS), "variance": OneOf(**_VARIANCES)}),
 )
+_OVER_TIME = Struct("OverTime", {"name": TEXT, "labels": Several(TEXT, "times"), "matrix": Numbers("times", "times")})
 
 _GLS = fit_layout(
     "GlsFit",
@@ -73,8 +82,10 @@ _GLS = fit_layout(
         "estimated": COUNT,
         "loglik": NUMBER,
         "unit_variances": FLAG,
+        "sigma_df": Optional(NUMBER),
+        "over_time": Optional(_OVER_TIME),
     },
-    {"least_squares": "solved", **private("params", "estimated", "loglik", "unit_variances")},
+    {"least_squares": "solved", **private("params", "estimated", "loglik", "unit_variances", "sigma_df", "over_time")},
     _whitening=None,
 )
 

@@ -26,6 +26,7 @@ _ADDED: dict[str, Callable[[Record], Record]] = {
     "design": lambda old: {"errors": None, "effect_levels": [], "legacy_formula": True, "dropped_references": []},
     "covariance": lambda old: {"is_sandwich": old["meat"] is not None, "clusters": 0, "selection": None},
     "satterthwaite": lambda old: {"is_ordered": False},
+    "gls": lambda old: {"sigma_df": None, "over_time": None},
     "outcome": lambda old: {"edge": 0.0},
     "estimates": lambda old: {"in_design": old["basis"] is not None},
 }

@@ -13,10 +13,9 @@ from scipy.linalg import lapack, solve_triangular
 
 from betahat.arrays import EPS, Array
 from betahat.errors import BetahatError, DataError
-from betahat.linalg.grouping import grouped_grams, grouped_sums
-from betahat.linalg.products import cross_product
+from betahat.linalg.grouping import grouped_sums
 
-_ASYMMETRY = 1e-10
+_ASYMMETRY = 1e-10  # as a correlation: what rounding may leave in a matrix that a user computed
 _LEAST_PIVOT = 1e-7  # of a row's standard deviation: its square is rounding
 
 
@@ -26,6 +25,7 @@ class Whitening(ABC):
     log_det: float
     """Of Σ."""
     params: dict[str, float]
+    """The parameters of Σ, by the names that `cov_params` gives them."""
 
     @abstractmethod
     def apply(self, values: Array) -> Array:
@@ -42,14 +42,6 @@ class Whitening(ABC):
     @abstractmethod
     def precisions(self) -> Array:
         """The diagonal of Σ⁻¹."""
-
-    def summarise(self, values: Array) -> Any:
-        """What `gram` needs of k x n values. It serves every whitening that differs only in its parameters."""
-        return values
-
-    def gram(self, summary: Any) -> Array:
-        """V Σ⁻¹ V' for the values V that were summarised."""
-        return cross_product(self.apply(summary))
 
 
 @dataclass
@@ -83,6 +75,7 @@ class Weighted(Whitening):
 
     @staticmethod
     def of(inner: Whitening, roots: Array) -> Whitening:
+        """The two together, which is a plain `Scaling` where the inner one is."""
         return Scaling(inner.spreads / roots, inner.params) if isinstance(inner, Scaling) else Weighted(inner, roots)
 
     def apply(self, values: Array) -> Array:
@@ -110,11 +103,13 @@ class Lags:
 
     @staticmethod
     def of(previous: Array, gaps: Array) -> Lags:
+        """From each row's own gap."""
         distinct, counts = np.unique(gaps, return_counts=True)
         return Lags(previous, distinct, distinct.searchsorted(gaps), counts)
 
     @cached_property
     def whole(self) -> bool:
+        """Whether all gaps are whole numbers."""
         return not (self.gaps[:-1] % 1).any()
 
     @cached_property
@@ -147,26 +142,6 @@ class Autoregression(Whitening):
     def _spreads(self) -> Array:
         return np.sqrt(self._variances).take(self._lags.kinds)
 
-    def _has_few_gaps(self, height: int) -> bool:
-        """Whether a Gram matrix for each gap is smaller than the rows themselves."""
-        return 4 * height * len(self._lags.gaps) < len(self._previous)
-
-    def summarise(self, values: Array) -> Array:
-        """For each gap, the Gram matrix of the rows' changes and of the rows before; or else the values."""
-        if not self._has_few_gaps(len(values)):
-            return values
-        # Changes rather than the rows themselves, whose products would cancel as rho nears 1.
-        before = values.take(self._previous, axis=1)
-        return grouped_grams(self._lags.kinds, len(self._lags.gaps), np.vstack([values - before, before]))
-
-    def gram(self, summary: Array) -> Array:
-        if summary.ndim == 2:
-            return super().gram(summary)
-        k, lost, precisions = len(summary) // 2, 1 - self._by_gap, 1 / self._variances
-        mixed = summary[:k, k:] @ (lost * precisions)
-        gram: Array = summary[:k, :k] @ precisions + mixed + mixed.T + summary[k:, k:] @ (lost**2 * precisions)
-        return gram
-
     def apply(self, values: Array) -> Array:
         whitened = values.take(self._previous, axis=-1)
         whitened *= -self._carried
@@ -179,16 +154,27 @@ class Autoregression(Whitening):
         return np.asarray(scaled - grouped_sums(self._previous, len(self._previous), scaled, self._carried))
 
     def colour(self, values: Array) -> Array:
-        """The recursion by doubling: each round reaches twice as far back."""
-        coloured, carried, previous = values * self._spreads, self._carried, self._previous
-        while np.abs(carried).max() > EPS / 16:
-            coloured = coloured + carried * coloured[..., previous]
-            carried, previous = carried * carried[previous], previous[previous]
-        return np.asarray(coloured)
+        return _recursion(values * self._spreads, self._carried, self._previous)
+
+    def covariance_times(self, values: Array) -> Array:
+        """Σv: the sum of what reaches each row from the rows before it and from those after it."""
+        rows = np.arange(len(self._previous))
+        later, following = rows[self._previous != rows], rows.copy()
+        following[self._previous[later]] = later
+        backward = _recursion(values, self._carried[following] * (following != rows), following)
+        return np.asarray(_recursion(values, self._carried, self._previous) + backward - values)
 
     def precisions(self) -> Array:
         inverse = self._spreads**-2
         return np.asarray(inverse + np.bincount(self._previous, self._carried**2 * inverse, len(inverse)))
+
+
+def _recursion(values: Array, carried: Array, previous: Array) -> Array:
+    """x with x[i] = values[i] + carried[i] x[previous[i]]. Each round reaches twice as far back."""
+    while np.abs(carried).max() > EPS / 16:
+        values = values + carried * values[..., previous]
+        carried, previous = carried * carried[previous], previous[previous]
+    return values
 
 
 class Equicorrelation(Whitening):
@@ -219,15 +205,6 @@ class Equicorrelation(Whitening):
     def precisions(self) -> Array:
         return np.asarray((1 - self._rho / self._of_mean) / (1 - self._rho))[self._codes]
 
-    def summarise(self, values: Array) -> tuple[Array, Array]:
-        """The Gram matrix within the groups, and the groups' means."""
-        means = grouped_sums(self._codes, len(self._sizes), values) / self._sizes
-        return cross_product(values - means.take(self._codes, axis=1)), means
-
-    def gram(self, summary: tuple[Array, Array]) -> Array:
-        within, means = summary
-        return within / (1 - self._rho) + cross_product(means, self._sizes / self._of_mean)
-
 
 class KnownMatrix(Whitening):
     """Any positive definite matrix, through its Cholesky factor."""
@@ -251,11 +228,13 @@ class KnownMatrix(Whitening):
 
 
 def square_matrix(given: Any, size: int, name: str) -> Array:
+    """A user's matrix, checked to have a row and a column for each of `size` rows of the data."""
     try:
         matrix = np.asarray(given, np.float64)
     except (TypeError, ValueError) as error:
         raise BetahatError(
-            f"{name} must be a matrix, or one of AR1, Exchangeable, GroupVariances and PowerVariance."
+            f"{name} must be a matrix, or a structure: AR1, Exchangeable, Unstructured, GroupVariances or "
+            "PowerVariance."
         ) from error
     if matrix.shape != (size, size):
         raise DataError(
@@ -265,6 +244,7 @@ def square_matrix(given: Any, size: int, name: str) -> Array:
 
 
 def cholesky_of(matrix: Array, name: str) -> Array:
+    """The lower Cholesky factor of a user's matrix, which is checked to be symmetric and positive definite."""
     if not np.isfinite(matrix).all():
         raise DataError(f"{name} holds missing or infinite values. Give a symmetric positive definite matrix.")
     spreads = np.sqrt(np.abs(matrix.diagonal()))

@@ -15,6 +15,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.errors import BetahatError, check_choice
 from betahat.inference.covariance import Covariance, fai_cornelius_df
+from betahat.linalg.triangular import triangle_of
 from betahat.models.reml.likelihood import Likelihood, inverse_root
 from betahat.models.reml.search import Maximum
 
@@ -112,12 +113,16 @@ def estimated_covariance(
     It is in the coordinates of the likelihood's `whitener`, or in those that the columns of `rotation` make of them.
     """
     (scales, moves), rank = errors, likelihood.rank
-    whitener, identity, meat = likelihood.whitener[:rank, :rank], np.eye(rank), None
-    slopes = np.tensordot(moves, likelihood.slopes[1][:, :rank, :rank], 1)
+    whitener, meat, grams = likelihood.whitener[:rank, :rank], None, likelihood.slopes[1][:, :rank, :rank]
+    slopes = (moves @ grams.reshape(len(grams), -1)).reshape(len(scales), rank, rank)
     if rotation is not None:
         whitener, slopes = whitener @ rotation, rotation.T @ slopes @ rotation
+    identity = np.eye(slopes.shape[1])
     if kind == "kenward-roger":
         squared = whitener.T @ likelihood.covariance.squared(moves[:-1])[:rank, :rank] @ whitener
         meat = identity + 2 * (squared - (slopes @ slopes).sum(axis=0))
     df = likelihood.nobs - rank
-    return Covariance(sigma, df, LABELS[kind], meat, df_rule=EstimatedDf(slopes + scales[:, None, None] * identity, df))
+    changes = slopes + scales[:, None, None] * identity
+    if len(changes) > identity.size > 0:  # Only the sum of their outer products matters, and fewer have the same.
+        changes = triangle_of(changes.reshape(len(changes), -1)).reshape(-1, *identity.shape)
+    return Covariance(sigma, df, LABELS[kind], meat, df_rule=EstimatedDf(changes, df))

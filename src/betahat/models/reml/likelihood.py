@@ -134,11 +134,11 @@ class Likelihood:
         information = information - self.df * np.outer(self.scale_overlap, self.scale_overlap)
         return np.asarray(information + self._design_products() if restricted else information)
 
-    def undetermined(self, with_scale: bool = True) -> Array:
+    def undetermined(self, with_scale: bool = True, free: Array | None = None) -> Array:
         """The parameters that can change, together with σ² and each other, and leave the restricted likelihood alone.
 
         They are those in the null space of the information, whose rank is the same at almost every θ. Without
-        `with_scale`, σ² is taken as known.
+        `with_scale`, σ² is taken as known, and so are the parameters that are not `free`.
         """
         restricted = self if self.reml else Likelihood(self.covariance, self.nobs, True)
         sizes = np.sqrt(self.covariance.information(self.whitener[:, :0], True).diagonal())
@@ -146,8 +146,9 @@ class Likelihood:
         information, overlap = restricted.expected_hessian(), restricted.scale_overlap
         if not with_scale:
             information = information + restricted.df * np.outer(overlap, overlap)
-        values, vectors = np.linalg.eigh(information / np.outer(sizes, sizes))
-        return np.flatnonzero(np.square(vectors[:, values < NO_INFORMATION]).sum(axis=1) > _INVOLVED)
+        places = np.arange(len(sizes)) if free is None else np.flatnonzero(free)
+        values, vectors = np.linalg.eigh((information / np.outer(sizes, sizes))[np.ix_(places, places)])
+        return np.asarray(places[np.square(vectors[:, values < NO_INFORMATION]).sum(axis=1) > _INVOLVED])
 
 
 NO_INFORMATION = 1e-11

@@ -161,7 +161,7 @@ class Intervals:
     low: Array
     high: Array
     pinned: Array
-    """Which are held where they are, because the likelihood is flat from there to the end of their range."""
+    """Which are held where they are: being known, or because the likelihood is flat from there to their end."""
 
     held = False
 
@@ -175,10 +175,19 @@ class Intervals:
     def size(self) -> int:
         return len(self.values)
 
+    def pinning(self, place: int) -> Intervals:
+        """With the parameter at `place` held where it is."""
+        return replace(self, pinned=self.pinned | (np.arange(self.size) == place))
+
+    @property
+    def at_end(self) -> Array:
+        """Which are at an end of their interval."""
+        return np.asarray((self.values <= self.low) | (self.values >= self.high))
+
     @cached_property
     def free(self) -> Array:
-        """Which are not at the end of their range."""
-        return np.asarray((self.values > self.low) & (self.values < self.high) & ~self.pinned)
+        """Which may move."""
+        return np.asarray(~self.at_end & ~self.pinned)
 
     @property
     def freedom(self) -> int:
