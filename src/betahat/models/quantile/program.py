@@ -26,6 +26,7 @@ class Program:
     y: Array
     weights: Array
     extra: Array | None = None
+    known_metric: Array | None = None
 
     def times(self, point: Array) -> Array:
         fitted = self.x.times(self.subspace.spread(point))
@@ -47,16 +48,10 @@ class Program:
     def take(self, rows: Array | slice) -> Program:
         return Program(self.x.take(rows), self.subspace, self.y[rows], self.weights[rows])
 
-    def with_response(self, y: Array) -> Program:
-        """The programme for another response. It shares the factorisation."""
-        program = Program(self.x, self.subspace, y, self.weights, self.extra)
-        vars(program).update(metric=self.metric, root=self.root)
-        return program
-
     @cached_property
     def metric(self) -> Array:
         """Z'WZ."""
-        return to_dense(self.gram(self.weights))
+        return to_dense(self.gram(self.weights)) if self.known_metric is None else self.known_metric
 
     @cached_property
     def root(self) -> Array:

@@ -22,7 +22,7 @@ from betahat.inference.scales import Scales
 from betahat.linalg.bordered import check_dense
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.matrices import resolved
-from betahat.linalg.rows import Block, Rows
+from betahat.linalg.rows import Block, Rows, join
 from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import symmetric_eigen
 from betahat.models.base.formula_fit import FormulaFit, target_estimates
@@ -175,12 +175,10 @@ class _Problem:
 
     @staticmethod
     def of(rows: Rows, factor: Cholesky) -> _Problem:
-        block, subspace = rows.joined(), Subspace.of(factor)
+        block, subspace = join(rows.reduce(lambda block: [block], least=2 * rows.count)), Subspace.of(factor)
         if block.weights is not None:  # the user's own array may change before the errors are asked for
             block = replace(block, weights=block.weights.copy())
-        return _Problem(
-            block, factor, subspace, QuantileSolver(block.x, subspace, block.target, block.weights, factor.is_blocked)
-        )
+        return _Problem(block, factor, subspace, QuantileSolver(block.x, factor, block.target, block.weights))
 
     def solve(self, tau: float, start: Array | None) -> tuple[Array, Array]:
         with np.errstate(all="ignore"):

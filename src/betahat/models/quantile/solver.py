@@ -15,6 +15,8 @@ import numpy as np
 
 from betahat.arrays import Array, places_in
 from betahat.errors import ConvergenceError
+from betahat.linalg.bordered import to_dense
+from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.matrices import DenseMatrix, Matrix, QuadraticForm
 from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import solve_definite
@@ -22,6 +24,7 @@ from betahat.models.quantile.interior_point import interior_point
 from betahat.models.quantile.program import Program
 from betahat.models.quantile.simplex import simplex
 from betahat.runtime.memory import require_memory
+from betahat.runtime.threads import in_threads
 
 _JITTERS = (1e-9, 1e-12, 1e-15)
 """The shares of each response by which ties are broken. The next is tried if one changes the minimiser."""
@@ -34,6 +37,10 @@ _PROVEN = 1e-9
 _SIMPLEX_WORK = 60_000  # rows times columns up to which simplex steps alone are faster
 _SIMPLEX_COLUMNS = 30
 _VERTEX_COLUMNS = 500  # beyond which a large factor makes the simplex method's dense basis too dear
+_RUN_ROWS = 16_000  # whose products stay in cache
+_NARROWING = 8  # the factor by which Newton's steps thin the rows near the fit
+_WORTH_NARROWING = 8000  # rows
+_BAND_ROWS = 2000  # in a band, that are enough to find its limits
 _GLANCE = 5000  # rows that show whether many are repeated
 
 
@@ -77,18 +84,25 @@ def _without_repeats(program: Program) -> tuple[Program, Array | slice]:
     rows = places_in(places, len(keys))
     if (y[rows][places] != y).any() or np.abs(checks[rows][places] - checks).max() > 1e-14 * np.abs(checks).max():
         return program, slice(None)
-    return replace(program.take(rows), weights=np.bincount(places, program.weights)), places
+    return replace(
+        program.take(rows), weights=np.bincount(places, program.weights), known_metric=program.metric
+    ), places
 
 
 class QuantileSolver:
-    """Solves one design for any τ. `is_blocked` tells whether it has a large factor."""
+    """Solves one design for any τ. `factor` is its Cholesky factor under the weights."""
 
-    def __init__(self, x: Matrix, subspace: Subspace, y: Array, weights: Array | None, is_blocked: bool) -> None:
+    def __init__(self, x: Matrix, factor: Cholesky, y: Array, weights: Array | None) -> None:
+        subspace = Subspace.of(factor)
         self.x = subspace.matrix(x)
         given = Program(self.x, subspace, y, np.ones(len(y)) if weights is None else weights)
-        self._finds_vertex = not is_blocked or subspace.size <= _VERTEX_COLUMNS
+        self._finds_vertex = not factor.is_blocked or subspace.size <= _VERTEX_COLUMNS
         if self._finds_vertex:
             require_memory(10 * subspace.size**2, f"A quantile fit of {subspace.size:,} columns")
+            triangle = (
+                np.eye(factor.rank) if subspace.rotation is not None else subspace.cross(to_dense(factor.triangle).T).T
+            )
+            given = replace(given, known_metric=triangle.T @ triangle)
         self._exact, self._places = _without_repeats(given) if self._finds_vertex else (given, slice(None))
         count = len(self._exact.y)
         self._sample_size = int(3 * math.sqrt(subspace.size) * count ** (2 / 3) / 4) + 30 * subspace.size
@@ -108,7 +122,7 @@ class QuantileSolver:
         exact, (jitter, rounding) = self._exact, self._jitter
         find_vertex = self._with_few_rows if 0 < 3 * self._sample_size < len(exact.y) else _vertex
         for size in _JITTERS:
-            program = exact.with_response(exact.y + size * jitter)
+            program = replace(exact, y=exact.y + size * jitter)
             start, basis = find_vertex(program, tau, start)
             fitted = exact.times(start)
             through = exact.subspace.cross(exact.x.take(basis).dense()).T.dot(exact.root)
@@ -123,8 +137,10 @@ class QuantileSolver:
     @cached_property
     def _reach(self) -> Array:
         """How far each row's fitted value moves when the coefficients move by one standard error."""
-        exact = self._exact
-        return np.sqrt(np.maximum(exact.x.quadratic(QuadraticForm(exact.subspace.spread(exact.root))), 1e-300))
+        x, form = self._exact.x, QuadraticForm(self._exact.subspace.spread(self._exact.root))
+        runs = [slice(start, start + _RUN_ROWS) for start in range(0, x.size, _RUN_ROWS)]
+        squares: Array = np.concatenate(in_threads(lambda run: x.take(run).quadratic(form), runs))
+        return np.sqrt(np.maximum(squares, 1e-300, out=squares), out=squares)
 
     def _with_few_rows(self, program: Program, tau: float, start: Array | None) -> tuple[Array, Array]:
         """Guess from a sample which rows lie surely above or below the fit, and let each lot stand as one row."""
@@ -136,12 +152,14 @@ class QuantileSolver:
             drawn = np.flatnonzero(rng.random(count) < chances)
             sample = replace(program.take(drawn), weights=program.weights[drawn] / chances[drawn])
             start, _ = _vertex(sample, tau, start)
-            distances = (program.y - program.times(start)) / self._reach
+            distances = program.y - program.times(start)
+            distances /= self._reach
             width = min(int(count * 4.5 * math.sqrt(tau * (1 - tau) * len(start) / size)) + 10 * len(start), count // 3)
-            middle = int(np.count_nonzero(distances < 0))
-            ranks = [max(middle - width, 0), min(middle + width, count - 1)]
-            low, high = np.partition(distances, ranks)[ranks]
+            shares = (np.count_nonzero(distances < 0) + np.array([-width, width])) / count
+            low, high = np.quantile(distances[:: 1 + width // _BAND_ROWS], shares.clip(0, 1))
             sides = (distances > high).view(np.int8) - (distances < low).view(np.int8)
+            if width > _WORTH_NARROWING / 2 + 100 * len(start):
+                start = self._narrow(program, tau, start, sides, high - low)
             for _ in range(4):
                 near = np.flatnonzero(sides == 0)
                 start, basis = _vertex(_with_lots(program, near, sides), tau, start)
@@ -153,6 +171,28 @@ class QuantileSolver:
                 sides[wrong] = 0
             size *= 2
         return _vertex(program, tau, start)
+
+    def _narrow(self, program: Program, tau: float, start: Array, sides: Array, span: float) -> Array:
+        """Improve on `start` by Newton's method, and if that settles, give a side to most rows that have none yet.
+
+        Those rows lie in a band of this `span` around the fit, so they give a kernel estimate of the loss's Hessian.
+        """
+        near = np.flatnonzero(sides == 0)
+        band, reach = program.take(near), self._reach[near]
+        hessian, outside = (
+            band.gram(band.weights / (reach * span)),
+            program.cross(program.weights * (tau - (sides < 0)) * (sides != 0)),
+        )
+        point, residuals = start, band.y - band.times(start)
+        for _ in range(5):
+            point = point + solve_definite(hessian, outside + band.cross(band.weights * (tau - (residuals < 0))))[0]
+            residuals, before = band.y - band.times(point), residuals
+        distances = np.abs(residuals) / reach
+        limit = np.quantile(distances, 1 / _NARROWING)
+        if not (np.abs(residuals - before) / reach).max() < limit / 2:
+            return start
+        sides[near] = np.sign(residuals) * (distances > limit)
+        return point
 
 
 def _with_lots(program: Program, near: Array, sides: Array) -> Program:
