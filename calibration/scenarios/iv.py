@@ -1,0 +1,135 @@
+"""Instrumental variables, from strong instruments to useless ones."""
+
+from functools import partial
+
+import numpy as np
+
+import betahat as bh
+from calibration.designs import UNEQUAL_CLUSTERS
+from calibration.harness import NOT_DEFAULT, Scenario
+
+TITLE, ORDER = "Instrumental variables", 35
+NOTE = """
+The coefficient of x is 0, and the errors of the two stages have the correlation ρ. F is the expected first-stage F.
+Under weak instruments only `table()`, the summary and `anderson_rubin` hold their level: `test`, `estimate` and the
+other coefficients rest on the standard errors. Where the set is two rays, the limits in `table()` are ±inf and never
+miss.
+"""
+
+
+def draw(rng, rows, instruments, f, rho, unequal=False, groups=None):
+    """With `groups`, each row's cluster, half of the variance of the instruments and errors is the clusters'."""
+    values = rng.normal(size=(instruments + 3, rows))
+    if groups is not None:
+        values = (values + rng.normal(size=(len(values), groups.max() + 1))[:, groups]) / np.sqrt(2)
+    *z, w, u, v = values
+    error = (rho * v + np.sqrt(1 - rho * rho) * u) * (np.exp(z[0] / 3) if unequal else 1)
+    data = {f"z{j + 1}": column for j, column in enumerate(z)}
+    data |= {"w": w, "x": np.sqrt((f - 1) / rows) * sum(z) + w + v, "y": w + error}
+    return data if groups is None else data | {"g": groups}
+
+
+def formula(data, absorbed=""):
+    return f"y ~ w {absorbed}| x ~ {' + '.join(name for name in data if name.startswith('z'))}"
+
+
+def missed(fit):
+    return not any(lower <= 0 <= upper for lower, upper in fit.anderson_rubin_set())
+
+
+def classical(data):
+    return {"`iv`: the coefficient of x": bh.iv(formula(data), data).table().p_value["x"]}
+
+
+def weak(data):
+    fit = bh.iv(formula(data), data)
+    return {
+        "`iv`: the coefficient of x": fit.table().p_value["x"],
+        "`anderson_rubin_set`": missed(fit),
+        NOT_DEFAULT + "its t test": fit.test("x = 0").p_value,
+    }
+
+
+def strong(data):
+    fit = bh.iv(formula(data), data)
+    return {
+        "`iv`: the coefficient of x": fit.table().p_value["x"],
+        "that of a control": fit.test("w = 1").p_value,
+        "`anderson_rubin`": fit.anderson_rubin().p_value,
+        "`diagnose`: `sargan`": fit.diagnose().p_value["sargan"],
+        '`method="liml"`': bh.iv(formula(data), data, method="liml").table().p_value["x"],
+    }
+
+
+def exogenous(data, **options):
+    fit = bh.iv(formula(data, "| g " * ("g" in data and not options)), data)
+    tests = (fit.robust(**options) if options else fit).diagnose().p_value
+    return {"`diagnose`: `wu_hausman`": tests["wu_hausman"], "`sargan`": tests["sargan"]}
+
+
+def robust(data, **options):
+    call = ", ".join(f"{name}=" for name, value in options.items() if value)
+    return {
+        f"`robust({call})`: the coefficient of x": bh.iv(formula(data), data).robust(**options).table().p_value["x"]
+    }
+
+
+FEW_CLUSTERS = np.repeat(np.arange(20), 2 * UNEQUAL_CLUSTERS)
+
+SCENARIOS = [
+    Scenario("100 rows, 3 instruments, F = 60, ρ = 0.5", partial(draw, rows=100, instruments=3, f=60, rho=0.5), strong),
+    Scenario(
+        "100 rows, 1 instrument, F = 2, ρ = 0.95", partial(draw, rows=100, instruments=1, f=2, rho=0.95), weak, 1000
+    ),
+    Scenario(
+        "300 rows, 1 instrument, F = 105, ρ = 0.9",
+        partial(draw, rows=300, instruments=1, f=105, rho=0.9),
+        classical,
+        1000,
+    ),
+    Scenario(
+        "200 rows, 10 instruments, F = 3, ρ = 0.8", partial(draw, rows=200, instruments=10, f=3, rho=0.8), weak, 1000
+    ),
+    Scenario(
+        "200 rows, 3 instruments, F = 20, ρ = 0.5",
+        partial(draw, rows=200, instruments=3, f=20, rho=0.5),
+        classical,
+        1000,
+    ),
+    Scenario(
+        "60 rows, 2 instruments, F = 20, ρ = 0",
+        partial(draw, rows=60, instruments=2, f=20, rho=0),
+        exogenous,
+        quick=True,
+    ),
+    Scenario(
+        "50 absorbed units seen twice, 2 instruments, ρ = 0",
+        partial(draw, rows=100, instruments=2, f=60, rho=0, groups=np.arange(100) // 2),
+        exogenous,
+        1000,
+    ),
+    Scenario(
+        "100 rows of unequal variance, 2 instruments, F = 4, ρ = 0.8",
+        partial(draw, rows=100, instruments=2, f=4, rho=0.8, unequal=True),
+        robust,
+        1000,
+    ),
+    Scenario(
+        "100 rows of unequal variance, 2 instruments, F = 80, ρ = 0; after `robust()`",
+        partial(draw, rows=100, instruments=2, f=80, rho=0, unequal=True),
+        lambda data: robust(data) | exogenous(data, kind=None),
+        1000,
+    ),
+    Scenario(
+        "20 unequal clusters, 1 instrument, F = 20, ρ = 0.8",
+        partial(draw, rows=len(FEW_CLUSTERS), instruments=1, f=20, rho=0.8, groups=FEW_CLUSTERS),
+        partial(robust, cluster="g"),
+        1000,
+    ),
+    Scenario(
+        "20 unequal clusters, 2 instruments, F = 400, ρ = 0; after `robust(cluster=)`",
+        partial(draw, rows=len(FEW_CLUSTERS), instruments=2, f=400, rho=0, groups=FEW_CLUSTERS),
+        lambda data: robust(data, cluster="g") | exogenous(data, cluster="g"),
+        1000,
+    ),
+]
