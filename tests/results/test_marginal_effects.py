@@ -169,6 +169,19 @@ def test_instruments_give_the_effects_of_their_coefficients(data):
     assert_allclose(fit.marginal_effects("z")[SHOWN], fit.estimate(f"z + {2 * data.z.mean()} * I(z^2)")[SHOWN])
 
 
+def test_effects_after_a_search_are_conditional_on_it(data):
+    best = bh.select("y ~ x + z + f + dose", data.head(40), criterion="aic").best
+    assert_allclose(best.marginal_effects().astype(float), best.table().iloc[1:].astype(float), rtol=1e-6)
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+def test_a_glm_with_absorbed_effects_has_the_effects_of_dummy_columns(data, family):
+    absorbed, dummies = (
+        bh.glm(f"k ~ x * d + log(z) {rest}", data, family=family) for rest in ("| g + dose", "+ g + C(dose)")
+    )
+    assert_allclose(absorbed.marginal_effects()[SHOWN], dummies.marginal_effects(["x", "d", "z"])[SHOWN], rtol=1e-6)
+
+
 def test_a_curve_has_the_effects_of_the_same_glm(data):
     curve = bh.nls(
         'y ~ exp(a + b * z + c * d + e * (g == "b") + h * (g == "c"))', data, start=dict.fromkeys("abceh", 0)

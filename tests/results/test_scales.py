@@ -144,3 +144,9 @@ def test_the_smeared_mean_of_one_sample_is_its_mean_with_its_standard_error(rng)
     assert_allclose([found.estimate, found.se], [y.mean(), y.std(ddof=1) / np.sqrt(len(y))], rtol=1e-3)
     new_row = [fit.predict(interval="prediction", scale=scale)[["lower", "upper"]] for scale in ("mean", "response")]
     assert_allclose(*new_row)
+
+
+def test_a_mixed_models_mean_over_all_levels_counts_their_spread(rng):
+    g = np.arange(200) % 20
+    y = np.exp(rng.normal(size=20)[g] + rng.normal(0, 0.3, 200))
+    assert_allclose(bh.lmer("log(y) ~ (1 | g)", {"g": g, "y": y}).predict(scale="mean", random=False), y.mean())

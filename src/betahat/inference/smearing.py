@@ -88,7 +88,7 @@ def smeared(scale: Scale, design: Design, residuals: Callable[[Block], Array], o
 def error_distribution(design: Design, residuals: Callable[[Block], Array]) -> Array:
     """Points that stand for the residuals, and their probabilities, as two rows. The design remembers them."""
     if design.remembered.get("errors") is None:
-        design.remembered["errors"] = np.array(_points(design, residuals))
+        design.remembered["errors"] = np.array(residual_points(design, residuals))
     return np.asarray(design.remembered["errors"])
 
 
@@ -111,7 +111,7 @@ def condensed(distribution: Array) -> Array:
     return np.array([points, np.square(vectors[0])])
 
 
-def _points(design: Design, residuals: Callable[[Block], Array]) -> tuple[Array, Array]:
+def residual_points(design: Design, residuals: Callable[[Block], Array]) -> tuple[Array, Array]:
     """Points and their probabilities: the residuals, or for many a Gaussian quadrature rule in each bin of them."""
     if design.count <= _MOST_RESIDUALS:
         errors, weights = design.collect(

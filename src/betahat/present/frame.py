@@ -176,7 +176,7 @@ class ResultTable(pd.DataFrame):
 
 
 _ALIASED = "An aliased column is a combination of earlier ones. The fit's summary says which."
-_NOT_ESTIMABLE = "Not estimable: the data do not determine that row, as when it needs an empty cell."
+_NOT_ESTIMABLE = "Not estimable: the data do not determine that row, as with an empty cell or separation."
 
 
 def _text(value: Any) -> str:

@@ -198,19 +198,17 @@ class Fit(Summarised):
             logit link, or a response such as log(y).
         """
         scales, notes = self.scales(), self.table_notes(level)
-        if ratio:
-            kind = require_ratio(scales)
-            columns, title = kind.applied(self.coef_columns(level, kind.side(alternative))), kind.title
-            notes += [
-                RATIO_NOTE,
-                *(["The Intercept is the baseline, not a ratio."] * ("Intercept" in self.estimates.names)),
-            ]
-        else:
-            columns, title = self.coef_columns(level, alternative), effects_title("Coefficients", scales)
+        kind = require_ratio(scales) if ratio else None
+        columns = self.coef_columns(level, kind.side(alternative) if kind else alternative)
+        infinite = self.coef_index[np.isinf(columns["estimate"])]
+        if kind:
+            columns, notes = kind.applied(columns), [*notes, RATIO_NOTE]
+            notes += ["The Intercept is the baseline, not a ratio."] if "Intercept" in self.estimates.names else []
         return result_table(
             columns,
             self.coef_index,
-            title,
+            kind.title if kind else effects_title("Coefficients", scales),
+            reasons=dict.fromkeys(infinite, "the coefficient is infinite, since some rows are fitted perfectly"),
             facts=covariance_facts(self.covariance_kind),
             notes=notes,
             level=level,

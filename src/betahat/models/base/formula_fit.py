@@ -294,7 +294,12 @@ class FormulaFit(Fit):
         given = None if variables is None else as_names(variables)
         chosen, notes = chosen_variables(design.schema, design.source.names, given)
         return effects_table(
-            self.average_effects(shown, chosen, within), self.estimates, shown.quantity, within, level, notes
+            self.average_effects(shown, chosen, within),
+            self.estimates,
+            shown.quantity,
+            within,
+            level,
+            [*notes, *self.notes],
         )
 
     def average_effects(self, scale: Scale, variables: Sequence[Variable], by: Sequence[str]) -> Effects:

@@ -15,6 +15,7 @@ from betahat.inference.anova import wald_table
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.prediction import NewError, Predictor, new_rows, weighted_error
 from betahat.inference.sandwich.scores import Scores
+from betahat.inference.smearing import Smeared, residual_points
 from betahat.linalg.rows import Block
 from betahat.models.base.formula_fit import FormulaFit
 from betahat.models.base.information import InformationCriteria
@@ -159,6 +160,13 @@ class MixedFit(HasRandomEffects, InformationCriteria, FormulaFit):
             names = [*self.design.plan.columns_for_new_rows, *random_columns(self.design.schema, random)]
             new = new_rows(new, list(dict.fromkeys(names)), plain=False)
         plain, source = super().predictor(new, interval, level, weights, scale)
+        if isinstance(plain.scale, Smeared) and not random:
+            # The mean over all levels averages over their effects as well as over the errors.
+            errors, shares = residual_points(
+                self.design, lambda rows: self.block_residuals(rows) + self.random.linear(rows)
+            )
+            count = min(own.terms.levels.size for own in self.random.groupings)
+            plain = replace(plain, scale=replace(plain.scale, errors=errors, shares=shares, count=count))
         shared = {name: getattr(plain, name) for name in ("schema", "estimates", "level", "error", "scale")}
         if interval is None:
             return EffectsPredictor(**shared, random=self.random, conditional=random), source
