@@ -9,8 +9,8 @@ from calibration.harness import Scenario, known_limit
 
 TITLE, ORDER = "Generalised linear models", 50
 NOTE = """
-The negative binomial's θ is estimated by maximum likelihood, which understates the dispersion where there are fewer than
-about 10 rows for each coefficient.
+The negative binomial's θ is estimated by maximum likelihood, which understates the dispersion where there are fewer
+than about 10 rows for each coefficient.
 """
 
 RESPONSES = {
