@@ -8,9 +8,9 @@ from calibration.harness import Scenario, known_limit, misses
 
 TITLE, ORDER = "Quantile, robust and non-linear regression; M- and Z-estimates", 65
 NOTE = """
-A quantile's standard errors rest on a density, which is poorly estimated with only 20 rows beyond the quantile. An M- or
-Z-estimate of your own has the textbook's sandwich and z tests, and `rq` and `rlm` have CR1. None of these is corrected for
-leverage, so they need about 100 rows or 50 clusters. With fewer, use `bootstrap`.
+A quantile's standard errors rest on a density, which is poorly estimated with only 20 rows beyond the quantile. An M-
+or Z-estimate of your own has the textbook's sandwich and z tests, and `rq` and `rlm` have CR1. None of these is
+corrected for leverage, so they need about 100 rows or 50 clusters. With fewer, use `bootstrap`.
 """
 
 
