@@ -23,6 +23,7 @@ nav:
       - glmer.md
       - m-and-z-estimation.md
   - Simulation: simulation.md
+  - The theory, computed: theory.md
   - Results:
       - scales-and-effects.md
       - saving-and-reports.md

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from betahat.inference.statements import read_statements
 from betahat.present.summary import Summarised, Summary, estimate_grid
 from betahat.present.table import result_table
 from betahat.resampling.draws import ParametricResampler, Resampler
-from betahat.resampling.intervals import bca_interval, expanded_interval, normal_score
+from betahat.resampling.intervals import bca_interval, expanded_interval, normal_score, spread
 from betahat.resampling.linear import LinearResampler
 from betahat.resampling.scheme import Scheme
 from betahat.resampling.wild_test import WildTests
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 METHODS = {
     "null-imposed": "tests with the null imposed, and the intervals that agree",
-    "expanded": "percentile intervals, widened as t widens z",
+    "expanded": "percentile intervals, rescaled for a small sample",
     "percentile": "percentile intervals",
     "bca": "BCa intervals",
 }
@@ -54,6 +54,16 @@ class BootstrapTest(Test):
         """Where the test starts to reject at level `alpha`."""
         check_probability("alpha", alpha)
         return float(np.quantile(self.draws, 1 - alpha))
+
+
+class _Reference(NamedTuple):
+    """What the fit's default sandwich tells of each coefficient."""
+
+    dfs: Array
+    known: Array
+    """Whether the resampled units show how it varies."""
+    se: Array | None
+    """Where the sandwich is corrected for leverage. Resamples are not, and may spread too little or too much."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -110,18 +120,19 @@ class Bootstrap(Summarised):
             return np.asarray(np.nan_to_num((gaps**3).sum(axis=0) / (6 * (gaps**2).sum(axis=0) ** 1.5)))
 
     @cached_property
-    def _reference(self) -> tuple[Array, Array]:
-        """Each coefficient's degrees of freedom, and whether the resampled units tell how it varies."""
+    def _reference(self) -> _Reference:
         scheme, root, width = self._scheme, self._estimates.user.root, len(self._coef)
-        df: Any = self._estimates.covariance.df if scheme.kind == "residual" else scheme.count - 1
-        known = np.ones(width, bool)
-        if scheme.kind == "parametric":
-            df = self._estimates.covariance.dfs(root)
-        elif scheme.kind != "residual":
-            with quietly(), suppress(BetahatError):
-                covariance = self._sandwich()
-                df, known = covariance.dfs(root), ~np.isnan(covariance.se(root))
-        return np.minimum(np.full(width, df, np.float64), scheme.count - 1), known
+        if scheme.kind == "residual":
+            df = min(self._estimates.covariance.df, scheme.count - 1)
+            return _Reference(np.full(width, df, np.float64), np.ones(width, bool), None)
+        with quietly(), suppress(BetahatError):
+            covariance = self._sandwich()
+            se, dfs = (
+                covariance.se(root),
+                np.minimum(np.full(width, covariance.dfs(root), np.float64), scheme.count - 1),
+            )
+            return _Reference(dfs, ~np.isnan(se), None if covariance.df_rule is None else se)
+        return _Reference(np.full(width, scheme.count - 1.0), np.ones(width, bool), None)
 
     @cached_property
     def _wild(self) -> WildTests | None:
@@ -160,7 +171,8 @@ class Bootstrap(Summarised):
             return *function.limits(level), function.p_value()
         draws = self._draws[~np.isnan(self._draws[:, j]), j]
         if method == "expanded":
-            return expanded_interval(draws, level, self._inflation, self._reference[0][j])
+            dfs, _, se = self._reference
+            return expanded_interval(draws, level, self._inflation if se is None else se[j] / spread(draws), dfs[j])
         corrections = (normal_score(draws, self._coef[j]), self._accelerations[j]) if method == "bca" else (0, 0)
         return bca_interval(draws, level, *corrections)
 
@@ -171,14 +183,14 @@ class Bootstrap(Summarised):
         p_value, tested = np.full(len(se), np.nan), (se > 0) & estimable
         statistic = self._coef / np.where(tested, se, np.nan)
         if method in ("null-imposed", "expanded"):
-            tested &= self._reference[1]
+            tested &= self._reference.known
         tested[self._untested_levels(method)] = False
         for j in np.flatnonzero(tested).tolist():
             lower[j], upper[j], p_value[j] = self._inference(j, level, method)
         return {
             "estimate": self._coef,
             "se": se,
-            "df": self._reference[0] if method == "expanded" else np.full(len(se), np.inf),
+            "df": self._reference.dfs if method == "expanded" else np.full(len(se), np.inf),
             "statistic": statistic,
             "p_value": p_value,
             "lower": lower,
@@ -233,8 +245,10 @@ class Bootstrap(Summarised):
 
     def _notes(self, method: str) -> list[str]:
         notes = [self._failure_note()] if self.failures else []
-        if method in ("null-imposed", "expanded") and not self._reference[1][np.isfinite(self._coef)].all():
+        if method in ("null-imposed", "expanded") and not self._reference.known[np.isfinite(self._coef)].all():
             notes.append("A coefficient that rests on one row or cluster alone has no p-value or limits.")
+        if self._estimates.covariance.selection is not None:
+            notes.append("The resamples keep the chosen terms, so these p-values and limits ignore the search.")
         if len(self._untested_levels(method)):
             notes.append("The levels of the large factor are too many to test each. Use test() for those that matter.")
         return notes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import special
 
-from betahat.arrays import Array
+from betahat.arrays import Array, row_norms
 
 _LEAST_DIVISOR = 1e-9
 """Where the acceleration takes BCa's divisor to 0 or below, the limit is the most extreme draw."""
@@ -24,6 +24,13 @@ def bca_interval(draws: Array, level: float, bias: float, acceleration: float) -
     reach = normal_score(draws, 0) - bias
     p_value = 2 * special.ndtr(-abs(reach / max(1 + acceleration * reach, _LEAST_DIVISOR) - bias))
     return lower, upper, min(max(p_value, 2 / (len(draws) + 1)), 1)
+
+
+def spread(draws: Array) -> float:
+    """Their standard deviation, once any wild ones, as from a nearly separated resample, are pulled in."""
+    lower, middle, upper = np.quantile(draws, [0.025, 0.5, 0.975])
+    clipped = np.clip(draws - middle, lower - upper, upper - lower) if upper > lower else draws - middle
+    return float(row_norms(clipped[None] - clipped.mean())[0] / len(draws) ** 0.5)
 
 
 def expanded_interval(draws: Array, level: float, inflation: float, df: float) -> tuple[float, float, float]:

@@ -61,6 +61,7 @@ def fixed_formula(design: Design) -> str:
 def named_estimator(name: str, design: Design, family: Family | None) -> Callable[[Any], Any]:
     """The shipped model behind a name, as a function of the data. Only the mixed models fit the random terms."""
     from betahat.models.glm.glm import glm
+    from betahat.models.glmer.glmer import glmer
     from betahat.models.linear.lm import lm
     from betahat.models.mixed.lmer import lmer
     from betahat.models.quantile.rq import rq
@@ -69,6 +70,8 @@ def named_estimator(name: str, design: Design, family: Family | None) -> Callabl
     formula = fixed_formula(design)
     if name == "lmer":
         return partial(lmer, design.plan.formula.text)
+    if name == "glmer" and family is not None:
+        return partial(glmer, design.plan.formula.text, family=family.name, link=family.link_name)
     if name == "robust":
         return lambda data: lm(formula, data).robust()
     if name in ("glm", "firth") and family is not None:
