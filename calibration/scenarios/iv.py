@@ -6,7 +6,7 @@ import numpy as np
 
 import betahat as bh
 from calibration.designs import UNEQUAL_CLUSTERS
-from calibration.harness import NOT_DEFAULT, Scenario
+from calibration.harness import LIMIT, NOT_DEFAULT, Scenario
 
 TITLE, ORDER = "Instrumental variables", 35
 NOTE = """
@@ -14,6 +14,8 @@ The coefficient of x is 0, and the errors of the two stages have the correlation
 Under weak instruments only `table()`, the summary and `anderson_rubin` hold their level: `test`, `estimate` and the
 other coefficients rest on the standard errors. Where the set is two rays, the limits in `table()` are ±inf and never
 miss.
+
+With many instruments, two-stage least squares stays biased well above F = 20. The summary then points to LIML.
 """
 
 
@@ -61,6 +63,11 @@ def strong(data):
     }
 
 
+def many(data):
+    two_stage, liml = (bh.iv(formula(data), data, method=method).table().p_value["x"] for method in ("2sls", "liml"))
+    return {LIMIT + "`iv`: the coefficient of x": two_stage, '`method="liml"`': liml}
+
+
 def exogenous(data, **options):
     fit = bh.iv(formula(data, "| g " * ("g" in data and not options)), data)
     tests = (fit.robust(**options) if options else fit).diagnose().p_value
@@ -95,6 +102,9 @@ SCENARIOS = [
         partial(draw, rows=200, instruments=3, f=20, rho=0.5),
         classical,
         1000,
+    ),
+    Scenario(
+        "600 rows, 20 instruments, F = 30, ρ = 0.8", partial(draw, rows=600, instruments=20, f=30, rho=0.8), many, 1000
     ),
     Scenario(
         "60 rows, 2 instruments, F = 20, ρ = 0",

@@ -169,6 +169,12 @@ def test_a_weak_instrument_gets_anderson_and_rubins_inference():
     assert "Anderson" not in str(strong)
 
 
+def test_many_instruments_point_to_liml():
+    formula, frame = "y ~ c | x ~ poly(z1, z2, z3, degree=2)", simulated(strength=1.0)
+    assert 20 < bh.iv(formula, frame).statistics()["first_stage_f"] < 36
+    assert "liml" in str(bh.iv(formula, frame)) and "liml" not in str(bh.iv(formula, frame, method="liml"))
+
+
 def test_rays_give_infinite_limits_and_an_empty_set_none():
     rays = bh.iv("y ~ c | x ~ z3", FRAME)
     assert len(rays.anderson_rubin_set()) == 2

@@ -27,6 +27,7 @@ from betahat.models.absorbed.effects import AbsorbedEffects
 from betahat.models.absorbed.linear import fit_absorbed
 from betahat.models.base.formula_fit import FormulaFit
 from betahat.models.base.protocols import Description
+from betahat.models.iv import strength
 from betahat.models.iv.estimation import residual_sigma
 from betahat.models.iv.instrument_tests import InstrumentTests
 from betahat.models.iv.reduced_form import ReducedForm
@@ -40,11 +41,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from betahat.resampling.draws import Resampler
-
-STRONG_F_OF_ONE = 104.7
-"""The first-stage F of one instrument from which the 5% t test holds its level (Lee and others, 2022)."""
-STRONG_F_OF_SEVERAL = 20.0
-"""The same for several instruments: about Stock and Yogo's (2005) bound for two."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -216,7 +212,7 @@ class IvFit(FormulaFit):
 
     @property
     def _strong_f(self) -> float:
-        return STRONG_F_OF_ONE if len(self.instruments) == 1 else STRONG_F_OF_SEVERAL
+        return strength.strong_f(len(self.instruments))
 
     def _weak_columns(self) -> list[str]:
         own = self.instrument_tests
@@ -245,32 +241,21 @@ class IvFit(FormulaFit):
         return columns
 
     def table_notes(self, level: float) -> list[str]:
-        """What the first stages' strength means for the table's p-values and limits."""
-        own, notes = self.instrument_tests, []
+        own = self._notes_on_strength(level) if self.sigma > 0 and self.endogenous else []
+        return [*own, *super().table_notes(level)]
+
+    def _notes_on_strength(self, level: float) -> list[str]:
+        own = self.instrument_tests
+        weakest = self.statistics()["first_stage_f"]
         if self._weak_place() is not None:
-            pieces = self.anderson_rubin_set(level)
-            notes.append(
-                f"{own.names[0]} is weakly instrumented (first-stage F = {number(own.weak[0].statistic)}, below "
-                f"{self._strong_f:g}), so its p-value and limits are the Anderson-Rubin test's. Its standard error "
-                "may mislead, and with it test(), estimate() and the other coefficients' tests."
+            return strength.anderson_rubin_used(
+                own.names[0], weakest, self._strong_f, self.anderson_rubin_set(level), level
             )
-            if len(pieces) > 1:
-                shown = " and ".join(f"[{number(lower)}, {number(upper)}]" for lower, upper in pieces)
-                notes.append(f"Its {100 * level:g}% confidence set is in pieces: {shown}.")
-            elif not pieces:
-                notes.append("Every value of it is rejected, so the instruments disagree with each other.")
-        elif self.sigma > 0 and (weak := self._weak_columns()):
-            notes.append(
-                f"The instruments are weak for {listing(weak)} (first-stage F below {self._strong_f:g}), so the "
-                "p-values and limits may mislead. anderson_rubin() gives a test that holds its level."
-            )
-        elif self.sigma > 0 and any(math.isnan(test.statistic) for test in own.weak):
-            plain = min(test.statistic for test in replace(own, is_robust=False, saved=None).weak)
-            notes.append(
-                "The instruments are too many to test under this covariance, so their strength is not known."
-                + ("" if math.isnan(plain) else f" The classical first-stage F is {number(plain)}.")
-            )
-        return [*notes, *super().table_notes(level)]
+        if weak := self._weak_columns():
+            return [strength.several_weak(weak, self._strong_f)]
+        if math.isnan(weakest):
+            return [strength.untested(min(test.statistic for test in replace(own, is_robust=False, saved=None).weak))]
+        return strength.many_instruments(len(self.instruments), weakest) if self.method == "2sls" else []
 
     @property
     def model_name(self) -> str:

@@ -1,0 +1,62 @@
+"""When instruments count as weak, and what a fit then says under its coefficients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from betahat.errors import listing
+from betahat.present.numbers import number
+
+STRONG_F_OF_ONE = 104.7
+"""The first-stage F of one instrument from which the 5% t test holds its level (Lee and others, 2022)."""
+STRONG_F_OF_SEVERAL = 20.0
+"""The same for several instruments: about Stock and Yogo's (2005) bound for two."""
+_F_PER_INSTRUMENT = 2.4
+"""About how much that bound, for two-stage least squares, rises with each further instrument."""
+
+
+def strong_f(instruments: int) -> float:
+    """The first-stage F below which so many instruments are weak."""
+    return STRONG_F_OF_ONE if instruments == 1 else STRONG_F_OF_SEVERAL
+
+
+def anderson_rubin_used(
+    name: str, f: float, bound: float, pieces: Sequence[tuple[float, float]], level: float
+) -> list[str]:
+    """The notes on the one endogenous column, whose confidence set at this `level` has these `pieces`."""
+    notes = [
+        f"{name} is weakly instrumented (first-stage F = {number(f)}, below {bound:g}), so its p-value and limits are "
+        "the Anderson-Rubin test's. Its standard error may mislead, and with it test(), estimate() and the other "
+        "coefficients' tests."
+    ]
+    if len(pieces) > 1:
+        shown = " and ".join(f"[{number(lower)}, {number(upper)}]" for lower, upper in pieces)
+        notes.append(f"Its {100 * level:g}% confidence set is in pieces: {shown}.")
+    elif not pieces:
+        notes.append("Every value of it is rejected, so the instruments disagree with each other.")
+    return notes
+
+
+def several_weak(names: Sequence[str], bound: float) -> str:
+    """The note on weakly instrumented columns that keep their t tests."""
+    return (
+        f"The instruments are weak for {listing(names)} (first-stage F below {bound:g}), so the p-values and limits "
+        "may mislead. anderson_rubin() gives a test that holds its level."
+    )
+
+
+def untested(classical_f: float) -> str:
+    """The note for a covariance under which the first-stage F does not exist."""
+    note = "The instruments are too many to test under this covariance, so their strength is not known."
+    return note if math.isnan(classical_f) else f"{note} The classical first-stage F is {number(classical_f)}."
+
+
+def many_instruments(count: int, f: float) -> list[str]:
+    """The note, if any is due, on the bias that many instruments leave in two-stage least squares."""
+    if f >= STRONG_F_OF_SEVERAL + _F_PER_INSTRUMENT * (count - 2):
+        return []
+    return [
+        f"With {count:,} instruments, a first-stage F of {number(f)} still leaves two-stage least squares biased "
+        'towards least squares. method="liml" has less bias.'
+    ]
