@@ -137,7 +137,9 @@ class Design(Rows):
                 return a[0] + b[0], merge(a[1], b[1])
 
         names = list(dict.fromkeys([*self.columns_read(), *extra]))
-        checksum, result = self.source.reduce(names, of_chunk, merged, max(least, schema.block_rows(coded)))
+        # An iteration makes many short NumPy calls on a block. Longer ones let the threads wait less for each other.
+        rows = max(least, schema.block_rows(coded) * (2 if self._trusted else 1))
+        checksum, result = self.source.reduce(names, of_chunk, merged, rows)
         # An exact pass, which only a fit under way makes, rounds its values differently.
         if self._checksum is not None and not exact and not self._checksum.matches(checksum):
             raise ChangedDataError

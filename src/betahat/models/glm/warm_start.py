@@ -99,12 +99,16 @@ class _SampleFit(WarmStart):
         # A sample's fit can be far off at an outlier that the sample missed.
         if not (first := self.likelihood.evaluate(point)).is_near_maximum:
             return None
-        step, before, after = _step_on_sample(first, sampled)
+        step = solve_definite(first.hessian, first.gradient)[0]
+        before, after = sampled.evaluate(point), sampled.evaluate(point + step)
         # Chebyshev's method: the gradient that Newton's step will leave is estimated, and removed as well.
         step += solve_definite(after.hessian, after.gradient - before.gradient + before.hessian @ step)[0]
         if not (second := self.likelihood.evaluate(point + step)).objective <= first.objective:
             return first, 0
-        step, before, after = _step_on_sample(second, sampled)
+        step = solve_definite(second.hessian, second.gradient)[0]
+        if step @ second.gradient > _LAST_CHANGE**2 * sampled.weight / self.share:
+            return second, 1
+        before, after = sampled.evaluate(second.point), sampled.evaluate(second.point + step)
         change: Symmetric = after.hessian + before.hessian * -1.0  # type: ignore[operator]
         if not (np.abs(change.diagonal()) <= _LAST_CHANGE * before.hessian.diagonal()).all():
             return second, 1
@@ -120,12 +124,6 @@ class _SampleFit(WarmStart):
             return found.point
         error = subspace.cross(subspace.matrix(sample.x).cross(sample.weighted(y - linear)))
         return np.asarray(found.point - solve_definite(found.state.hessian, error)[0])
-
-
-def _step_on_sample(state: State, sampled: Likelihood) -> tuple[Array, State, State]:
-    """Newton's step from a state on all rows, and the sample's states before and after it."""
-    step = solve_definite(state.hessian, state.gradient)[0]
-    return step, sampled.evaluate(state.point), sampled.evaluate(state.point + step)
 
 
 class _PooledFits(WarmStart):
