@@ -9,10 +9,8 @@ from dataclasses import dataclass, field, replace
 from betahat.arrays import Array
 from betahat.present.grid import Grid, Label
 from betahat.present.numbers import degrees_of_freedom, digits_for, number, p_value, t_statistic
-from betahat.present.text import escaped, printable, shortened, wrapped
+from betahat.present.text import escaped, wrapped
 from betahat.runtime.threads import EntryPoints
-
-__all__ = ["Grid", "Summarised", "Summary", "escaped", "estimate_grid", "number_grid", "printable", "shortened"]
 
 MOST_ROWS = 120
 """A summary lists this many groups, models or means. It never cuts a list of coefficients."""

@@ -72,7 +72,7 @@ _KEYS: dict[str, Codec] = {
         Struct(
             Margins,
             {
-                "covariates": Pairs(TEXT, Several(NUMBER)),
+                "covariates": Pairs(TEXT, NUMBER),
                 "cells": Pairs(Several(COUNT), Numbers()),
                 "parents": Pairs(COUNT, Several(COUNT)),
             },

@@ -27,6 +27,7 @@ _ADDED: dict[str, Callable[[Record], Record]] = {
     "covariance": lambda old: {"is_sandwich": old["meat"] is not None, "clusters": 0, "selection": None},
     "satterthwaite": lambda old: {"is_ordered": False},
     "gls": lambda old: {"sigma_df": None, "over_time": None},
+    "margins": lambda old: {"covariates": [[name, mean] for name, (mean, _) in old["covariates"]]},
     "outcome": lambda old: {"edge": 0.0},
     "estimates": lambda old: {"in_design": old["basis"] is not None},
 }

@@ -27,8 +27,8 @@ _CANCELLED = 1e-14  # what rounding leaves of contrasts that average to 0, which
 class Margins:
     """What marginal means need to know of the rows: the covariates' means, and the weights of the factors' cells."""
 
-    covariates: dict[str, tuple[float, float]]
-    """The mean and spread of each numeric column."""
+    covariates: dict[str, float]
+    """The mean of each numeric column."""
     cells: dict[tuple[int, ...], Array]
     """The total weight in each cell of some crosses of factors."""
     parents: dict[int, tuple[int, ...]]
@@ -80,11 +80,11 @@ def _find_margins(design: Design) -> Margins:
 
 
 def _block_moments(block: Block, names: Sequence[str]) -> Array:
-    """Each column's count, mean and mean absolute deviation, as 3 x k. Text has the count 0.
+    """Each column's count and mean, as 2 x k. Text has the count 0.
 
     A column that only one branch of `ifelse` reads may have gaps, which are not counted.
     """
-    moments = np.zeros((3, len(names)))
+    moments = np.zeros((2, len(names)))
     for i, name in enumerate(names):
         column = block.extra[name]
         if isinstance(column, Categories) and not column.is_boolean and not is_labelled(column):
@@ -92,18 +92,16 @@ def _block_moments(block: Block, names: Sequence[str]) -> Array:
         values = as_numbers(column, name)
         if (present := ~np.isnan(values)).any():
             values, counts = values[present], None if block.freq is None else block.freq[present]
-            mean = np.average(values, weights=counts)
-            moments[:, i] = len(values) if counts is None else counts.sum(), mean, np.abs(values - mean).mean()
+            moments[:, i] = len(values) if counts is None else counts.sum(), np.average(values, weights=counts)
     return moments
 
 
-def _pooled(moments: list[Array], names: Sequence[str]) -> dict[str, tuple[float, float]]:
+def _pooled(moments: list[Array], names: Sequence[str]) -> dict[str, float]:
     pooled = {}
-    for name, (counts, means, spreads) in zip(names, np.transpose(moments), strict=True):
+    for name, (counts, means) in zip(names, np.transpose(moments), strict=True):
         if counts.any():
             shares, first = counts / counts.sum(), means[counts.argmax()]
-            mean = first + shares @ (means - first)
-            pooled[name] = float(mean), float(shares @ (spreads + np.abs(means - mean)))
+            pooled[name] = float(first + shares @ (means - first))
     return pooled
 
 

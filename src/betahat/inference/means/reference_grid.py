@@ -131,7 +131,7 @@ class ReferenceGrid:
             return given[name]
         if name not in self.margins.covariates:
             raise BetahatError(f"{name!r} is text inside a calculation, so it has no mean. Give its value in at=.")
-        return [self.margins.covariates[name][0]]
+        return [self.margins.covariates[name]]
 
     def _enumerate(self, values: dict[str, list[Any]]) -> dict[str, Array]:
         """For each variable, which of its values each row has."""
