@@ -22,6 +22,7 @@ MODELS = {
     "gls": (bh.gls, "y ~ x + a", {"cov": bh.Exchangeable("g", 0.3)}),
     "iv": (bh.iv, "y ~ a | x ~ near + nearer", {}),
     "glm": (bh.glm, "count ~ x + a", {"family": "poisson"}),
+    "glmer": (bh.glmer, "count ~ x + a + (1 | g)", {"family": "poisson"}),
     "rq": (bh.rq, "y ~ x + a", {}),
     "rlm": (bh.rlm, "y ~ x + a", {}),
     "ridge": (bh.ridge, "y ~ x + a", {}),

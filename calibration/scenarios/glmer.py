@@ -1,0 +1,50 @@
+"""Generalised linear mixed models."""
+
+import numpy as np
+from scipy import special
+
+import betahat as bh
+from calibration.harness import LIMIT, Scenario
+
+TITLE, ORDER = "Generalised linear mixed models", 55
+NOTE = """
+The z tests take the variances as well estimated. That holds for a predictor that varies within the levels. For one that
+varies only between them, it needs about 30 levels.
+"""
+
+
+def levels(sizes, family):
+    """`x` varies within the levels of `g`, and `t` only between them."""
+    g = np.repeat(np.arange(len(sizes)), sizes)
+
+    def generate(rng):
+        eta = 0.8 * rng.normal(size=len(sizes))[g]
+        y = rng.poisson(np.exp(0.5 + eta)) if family == "poisson" else rng.binomial(1, special.expit(eta - 0.5))
+        return {"g": g, "x": rng.normal(size=len(g)), "t": g % 2, "y": y}
+
+    return generate
+
+
+def judged(family, few=False):
+    def judge(data):
+        p_value = bh.glmer("y ~ x + t + (1 | g)", data, family=family).coef_columns()["p_value"]
+        return {"z test, within levels": p_value[1], LIMIT * few + "z test, between levels": p_value[2]}
+
+    return judge
+
+
+def no_variance(rng):
+    return {"g": np.arange(240) // 6, "x": rng.normal(size=240), "y": rng.poisson(2, 240)}
+
+
+def variance_test(data):
+    plain, mixed = bh.glm("y ~ x", data, family="poisson"), bh.glmer("y ~ x + (1 | g)", data, family="poisson")
+    return {"`compare` with the `glm`": bh.compare(plain, mixed).p_value}
+
+
+SCENARIOS = [
+    Scenario("binary, 40 levels of 3 to 12 rows", levels(3 + np.arange(40) % 10, "binomial"), judged("binomial"), 1000),
+    Scenario("counts, 40 levels of 2 to 6 rows", levels(2 + np.arange(40) % 5, "poisson"), judged("poisson"), 1000),
+    Scenario("counts, 10 levels of 8 rows", levels([8] * 10, "poisson"), judged("poisson", few=True), 1000),
+    Scenario("counts, 40 levels that do not differ", no_variance, variance_test, 1000),
+]
