@@ -5,6 +5,7 @@ import pandas as pd
 
 import betahat as bh
 from benchmarks import peers
+from benchmarks.absorbed import ABSORBED
 from benchmarks.data import formula, instrumented, names, of, panel, regression, write_csv
 from benchmarks.harness import Process, Python, R, Workload
 
@@ -80,6 +81,7 @@ GOALS = [
             "R fixest": peers.fixest("feols", f"{formula(20)}, d, cluster = ~g"),
         },
     ),
+    *ABSORBED,
     Workload(
         "iv",
         4,

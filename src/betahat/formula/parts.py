@@ -262,7 +262,7 @@ def refusal(formula: Formula, part: str) -> FormulaError:
     ]
     fixed = text.removesuffix(formula.further_text).rstrip()
     return FormulaError(
-        "This model does not absorb effects after a bar; lm, glm and iv do, for one response and no by=. "
+        "This model does not absorb effects after a bar; lm, glm and iv do. "
         f"Give each level a column instead, as in {' + '.join([fixed, *columns])!r}. "
         "A random term stands in parentheses, as in lmer('y ~ x + (1 | g)', data), and the logical 'or' inside I()."
     )

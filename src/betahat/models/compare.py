@@ -7,6 +7,11 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array, row_norms, unrelated_weights
+from betahat.design.absorbed import AbsorbedDesign
+from betahat.linalg.absorb.within import level_values
+from betahat.models.absorbed.effects import AbsorbedEffects
+from betahat.models.absorbed.glm import AbsorbedGlmFit
+from betahat.models.absorbed.linear import AbsorbedLinearFit
 from betahat.design.design import Design
 from betahat.errors import BetahatError
 from betahat.inference.distributions import Test
@@ -48,7 +53,8 @@ def compare(fit_a: Fit, fit_b: Fit) -> Test:
         return _compare_glmer(fit_a, fit_b)
     if type(fit_a) is type(fit_b) and isinstance(fit_a, Comparable):
         return fit_a.compare(fit_b)
-    if type(fit_a) is not type(fit_b) or not isinstance(fit_a, Projected) or not isinstance(fit_b, Projected):
+    is_alike = len(kinds) == 1 or kinds in ({LinearFit, AbsorbedLinearFit}, {GlmFit, AbsorbedGlmFit})
+    if not is_alike or not isinstance(fit_a, Projected) or not isinstance(fit_b, Projected):
         raise BetahatError(
             "compare() takes two fits of one kind: lm, gls, glm, lmer, glmer or nls. "
             "For other models, use test() on the larger."
@@ -63,6 +69,15 @@ def compare(fit_a: Fit, fit_b: Fit) -> Test:
     covariance = large.estimates.covariance
     if isinstance(large, GlmFit) and isinstance(small, GlmFit) and not covariance.is_sandwich:
         return large._likelihood_ratio(small)
+    if _absorbed_keys(inner) != _absorbed_keys(outer):
+        if not covariance.is_classical:
+            raise BetahatError(
+                "The fits absorb different effects, and a robust covariance has none for the levels. "
+                "Compare the fits before robust(), or write the terms to be tested as columns, such as C(year)."
+            )
+        gap = (_linear(large, outer) - _linear(small, inner)) * np.sqrt(_weights(outer))
+        statistic, df = covariance.wald(np.empty(0), row_norms(gap))
+        return Test.wald(statistic, large.rank - small.rank, df)
 
     def coordinates(vectors: Array) -> Array:
         """In the larger fit's orthonormal basis."""
@@ -75,6 +90,10 @@ def compare(fit_a: Fit, fit_b: Fit) -> Test:
     # The smaller fit is not the nearest under this covariance, so the directions it leaves free are taken out.
     directions = orthonormal_basis(coordinates(inner.times(to_dense(small.estimates.working.root))))[1]
     return Hypothesis(directions, directions.T @ step).test(covariance)
+
+
+def _absorbed_keys(design: Design) -> set[tuple[frozenset[str], frozenset[str]]]:
+    return {(term.grouping.key, frozenset(node.key for node in term.slopes)) for term in design.plan.absorbed}
 
 
 def _compare_mixed(fit_a: Any, fit_b: Any) -> Test:
@@ -198,12 +217,19 @@ def _check_nested(small: Projected, large: Projected, inner: Design, outer: Desi
     """A vector in general position in the smaller model, and the gap between the fits, must lie in the larger."""
     own, root = _span(small), _span(large)
     general = inner.times(own @ unrelated_weights(own.shape[1])[:, None])
+    if isinstance(inner, AbsorbedDesign):
+        columns = inner.level_columns()
+        effects = level_values(columns, unrelated_weights(sum(term.width for term in columns)) - 1.5)
+        general += effects / length(effects * np.sqrt(_weights(inner)))
     if isinstance(small, LinearFit):
         gap, unit = _linear(large, outer) - _linear(small, inner), small.solved.total_norm
     else:
         gap, unit = _offsets(outer) - _offsets(inner), 1.0
     vectors, weights = np.vstack([general, gap]), _weights(outer)
-    outside = vectors - outer.times(root @ (root.T @ outer.cross(vectors * weights)))
+    outside = vectors
+    if isinstance(large, AbsorbedEffects):  # its columns are orthonormal under its working weights
+        weights, outside = large.precision_times(np.ones(outer.count)), vectors - large.fit_on_effects(vectors)
+    outside = outside - outer.times(root @ (root.T @ outer.cross(outside * weights)))
     # A gap can be mere rounding, so it is also measured against the response's own size.
     sizes = row_norms(vectors * np.sqrt(weights)) + np.array([0, 1e-3 * unit])
     if (row_norms(outside * np.sqrt(weights)) > _OUTSIDE * sizes).any():

@@ -234,7 +234,7 @@ class Bootstrap(Summarised):
         if tested.df >= count:
             raise BetahatError(f"{count} clusters cannot test {tested.df} restrictions at once. Test fewer.")
         observed, draws, p_value = wild.joint(tested)
-        factor, df = tested.df * self._inflation**2, self._scheme.resampler.size - estimates.user.root.shape[1]
+        factor, df = tested.df * self._inflation**2, self._scheme.resampler.df(estimates)
         degrees = (tested.df, df if self._scheme.codes is None else count - 1)
         return BootstrapTest(observed / factor, degrees, p_value, draws=draws / factor)
 
@@ -310,7 +310,7 @@ def bootstrap(
     resampler = make()
     _check_validity(resampler, kind, cluster is not None)
     (codes, count), errors = _units(resampler, cluster), resampler.residuals
-    if (df := resampler.size - estimates.user.root.shape[1]) < 1:
+    if (df := resampler.df(estimates)) < 1:
         raise BetahatError("There are as many parameters as rows, so there is nothing to resample. Use fewer terms.")
     if kind == "residual" and errors is not None:
         errors = (errors - errors.mean() if resampler.mean_zero_errors else errors) * math.sqrt(count / df)

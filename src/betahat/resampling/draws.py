@@ -47,6 +47,10 @@ class Resampler:
     def size(self) -> int:
         return self.rows.count if self.copies is None else len(self.copies)
 
+    def df(self, estimates: Estimates) -> int:
+        """The rows that are resampled, less the parameters."""
+        return int(self.size - estimates.user.root.shape[1] - self.absorbed)
+
     def _each(self, refit: Callable[[Array], Array], resamples: Array) -> Array:
         found = np.full((len(resamples), self.width), np.nan)
         with quietly(), np.errstate(all="ignore"):

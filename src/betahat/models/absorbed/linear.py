@@ -91,9 +91,8 @@ class AbsorbedLinearFit(AbsorbedEffects, LinearFit):
         return ["   ".join(words), *tests]
 
 
-def fit_absorbed(whole: Design, restrict: Any = None) -> AbsorbedLinearFit:
-    """The least-squares fit of a design whose formula has absorbed terms."""
-    design = without_redundant_references(whole, absorb)
+def fit_absorbed(design: AbsorbedDesign, restrict: Any = None) -> AbsorbedLinearFit:
+    """The least-squares fit of a design whose effects have been taken out."""
     solved, estimates = least_squares(design, design, design.moments, restrict)
     return AbsorbedLinearFit(
         estimates=estimates,

@@ -24,6 +24,8 @@ from betahat.linalg.grouping import grouped_grams, grouped_sums, sort_by_code
 from betahat.linalg.rows import Block
 from betahat.models.grouped.fit_arrays import FitArrays, Options, row_counts
 from betahat.models.grouped.solver import FEW_PROBLEMS, Problems, solve_many, suits_batch
+from betahat.design.absorbed import absorb
+from betahat.models.absorbed.linear import fit_absorbed
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
 
@@ -104,7 +106,7 @@ class Groups:
 
     def __init__(self, formula: Formula, table: Table, groups: Categories, options: Options) -> None:
         self.groups, self.options, self.count = groups, options, len(groups.levels)
-        plan, sample = make_plan(formula, table, "numbers", options.not_in_dot)
+        plan, sample = make_plan(formula, table, "numbers", options.not_in_dot, ["absorbed"])
         required = [_GROUP] if np.count_nonzero(groups.codes < 0) else []
         grouped = table.attach(_GROUP, groups)
         self.reader, source = make_reader(plan, grouped, sample, options.weights, options.freq, required)
@@ -128,7 +130,10 @@ class Groups:
         (order, ends), reader = self._sorted, self.reader
         rows = self.table.take(order[ends[place] : ends[place + 1]])
         centring = choose_centring(reader.structure, reader.state, rows.sample(reader.columns_read(rows)))
-        design = make_design(replace(reader, centring=centring, required=()), rows, self.design.schema.levels)
+        required = tuple(name for name in reader.required if name != _GROUP)
+        design = make_design(replace(reader, centring=centring, required=required), rows, self.design.schema.levels)
+        if design.plan.absorbed:
+            return fit_absorbed(absorb(design), self.options.restrict)
         return fit_design(design, self.options.restrict)
 
     def solve(self) -> FitArrays:

@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 
 from betahat.arrays import Array
+from betahat.data.columns import Categories
+from betahat.formula.parts import parse_formula
 from betahat.data.matrix import response_matrix
 from betahat.data.source import Source, per_row_options
 from betahat.data.table import Table
@@ -37,7 +39,7 @@ def fit_many(
     values, labels = response_matrix(given) if several and not isinstance(given, str) else (np.empty(0), [])
     stand_in = given if not labels else given.iloc[:, 0] if isinstance(given, pd.DataFrame) else values[:, 0]
     formula, source = formula_and_source(stand_in, data, intercept, (weights, freq, *ways))
-    plan, sample = make_plan(formula, source, "numbers", [way for way in ways if isinstance(way, str)])
+    plan, sample = make_plan(formula, source, "numbers", [way for way in ways if isinstance(way, str)], ["absorbed"])
     named = [option for option in (weights, freq, *ways) if isinstance(option, str) and source.holds(option)]
     title = f"Linear models: {'Y ~ ' + formula.right_text if labels else formula.text}"
     options, columns = Options(weights, freq, restrict, plan.response_names), [*sample.columns, *named]
@@ -45,7 +47,7 @@ def fit_many(
     if len(set(labels)) < len(labels):
         raise DataError("Two responses have the same name. Give each once.")
     index = pd.Index(labels, name="response")
-    if several and not ways and not isinstance(source, Table):
+    if several and not ways and not isinstance(source, Table) and not plan.absorbed:
         streamed = _Streamed(plan, source, columns, options)
         return Fits(index, streamed.fit, title, streamed.solve, streamed.joint if restrict is None else None)
     table, names = source.load(columns), list[str]()
@@ -53,6 +55,8 @@ def fit_many(
         source, name = table.with_option("by" if len(ways) == 1 else f"by {number}", way)
         table, names = source.load(()), [*names, name]
     options = replace(options, not_in_dot=(*names, *plan.response_names))
+    if plan.absorbed:
+        return _with_absorbed_effects(plan, table, names, options, index if several else None, title)
     if not several:
         groups, keys = group_codes(table, names)
         grouped = Groups(formula, table, groups, options)
@@ -66,6 +70,17 @@ def fit_many(
     parts = [Groups(*responses.problem(place), groups, options) for place in range(len(labels))]
     arrays = FitArrays.joined([part.solve() for part in parts])
     return Fits(crossed_index(index, keys), partial(_group_of_response, parts), title, arrays)
+
+
+def _with_absorbed_effects(plan: Plan, table: Table, ways: list[str], options: Options, index: Any, title: str) -> Fits:
+    """Each fit has levels of its own, so they are made one by one. `index` holds the responses, if several."""
+    groups, keys = group_codes(table, ways) if ways else (Categories(np.zeros(table.size, np.intp), [0]), None)
+    formulas = [parse_formula(f"{node.text} ~ {plan.formula.right_text}") for node in plan.responses]
+    parts = [Groups(formula, table, groups, options) for formula in formulas]
+    if len({part.design.schema.names for part in parts}) > 1:
+        raise DataError("The responses' missing values leave them different factor levels. Fit each on its own.")
+    keys = keys if index is None else index if keys is None else crossed_index(index, keys)
+    return Fits(keys, partial(_group_of_response, parts), title).changed_by(lambda fit: fit)
 
 
 class _Streamed:
