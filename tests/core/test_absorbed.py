@@ -229,3 +229,34 @@ def test_resamples_are_those_of_the_dummy_columns():
     # With eight clusters, the wild test goes through every pattern of signs.
     found, expected = (each.bootstrap(256, "wild", "year").test("x = 1.1") for each in (fit, dummies))
     assert_allclose([found.statistic, found.p_value], [expected.statistic, expected.p_value], 1e-8)
+
+
+def test_compare_tests_columns_or_effects():
+    d = panel()
+
+    def test(small, large, family=None, **robust):
+        fits = [bh.glm(f"f ~ {t}", d, family=family) if family else bh.lm(f"y ~ {t}", d) for t in (small, large)]
+        found = bh.compare(fits[0], fits[1].robust(**robust) if robust else fits[1])
+        return found.statistic, found.p_value
+
+    both = "x + w + C(firm) + C(year)"
+    for family in (None, "poisson"):
+        assert_allclose(test("x | firm", "x + w | firm + year", family), test("x + C(firm)", both, family), 1e-8)
+        assert_allclose(test("x", "x + w | firm + year", family), test("x", both, family), 1e-8)
+    expected = test("x + C(firm) + C(year)", both, cluster="firm")
+    assert_allclose(test("x | year + firm", "x + w | firm + year", cluster="firm"), expected, 1e-8)
+    with pytest.raises(bh.BetahatError, match="not nested"):
+        test("x | year", "x + w | firm")
+    with pytest.raises(bh.BetahatError, match="absorb different effects"):
+        test("x | firm", "x | firm + year", cluster="firm")
+
+
+def test_groups_and_several_responses_each_absorb_their_own_levels():
+    d = panel()
+    d.loc[3, "year"], d.loc[4, "z"] = np.nan, np.nan
+    fits = bh.lm("cbind(y, z) ~ x | firm + year", d, by="g")
+    assert_allclose(fits.se.loc[("z", "b")], bh.lm("z ~ x | firm + year", d[d.g == "b"]).se)
+    assert_allclose(bh.lm("y ~ x | firm + year", d, by="g").coef, fits.coef.loc["y"])
+    assert_allclose(
+        bh.lm("cbind(y, z) ~ x | firm", d).robust("HC1").se.loc["y"], bh.lm("y ~ x | firm", d).robust("HC1").se
+    )

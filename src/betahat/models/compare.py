@@ -8,18 +8,18 @@ import numpy as np
 
 from betahat.arrays import Array, row_norms, unrelated_weights
 from betahat.design.absorbed import AbsorbedDesign
-from betahat.linalg.absorb.within import level_values
-from betahat.models.absorbed.effects import AbsorbedEffects
-from betahat.models.absorbed.glm import AbsorbedGlmFit
-from betahat.models.absorbed.linear import AbsorbedLinearFit
 from betahat.design.design import Design
 from betahat.errors import BetahatError
 from betahat.inference.distributions import Test
 from betahat.inference.hypothesis import Hypothesis
 from betahat.inference.sandwich.survey import EVERY_ROW
+from betahat.linalg.absorb.within import level_values
 from betahat.linalg.bordered import Operator, to_dense
 from betahat.linalg.least_squares import length
 from betahat.linalg.triangular import orthonormal_basis
+from betahat.models.absorbed.effects import AbsorbedEffects
+from betahat.models.absorbed.glm import AbsorbedGlmFit
+from betahat.models.absorbed.linear import AbsorbedLinearFit
 from betahat.models.base.fit import Fit
 from betahat.models.base.protocols import Comparable
 from betahat.models.glm.fit import GlmFit

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.design.absorbed import AbsorbedDesign, absorb
-from betahat.design.build import without_redundant_references
+from betahat.design.absorbed import AbsorbedDesign
 from betahat.design.design import Design
 from betahat.inference.level_effects import LevelEffects
 from betahat.models.absorbed.effects import AbsorbedEffects

@@ -13,6 +13,7 @@ from betahat.arrays import Array, places_in
 from betahat.data.columns import Categories, as_categories
 from betahat.data.levels import in_model_order
 from betahat.data.table import Table
+from betahat.design.absorbed import absorb
 from betahat.design.build import make_reader
 from betahat.design.centring import choose_centring
 from betahat.design.cross_products import make_design
@@ -22,10 +23,9 @@ from betahat.errors import DataError
 from betahat.formula.parts import Formula
 from betahat.linalg.grouping import grouped_grams, grouped_sums, sort_by_code
 from betahat.linalg.rows import Block
+from betahat.models.absorbed.linear import fit_absorbed
 from betahat.models.grouped.fit_arrays import FitArrays, Options, row_counts
 from betahat.models.grouped.solver import FEW_PROBLEMS, Problems, solve_many, suits_batch
-from betahat.design.absorbed import absorb
-from betahat.models.absorbed.linear import fit_absorbed
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
 

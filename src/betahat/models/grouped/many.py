@@ -11,7 +11,6 @@ import pandas as pd
 
 from betahat.arrays import Array
 from betahat.data.columns import Categories
-from betahat.formula.parts import parse_formula
 from betahat.data.matrix import response_matrix
 from betahat.data.source import Source, per_row_options
 from betahat.data.table import Table
@@ -19,6 +18,7 @@ from betahat.design.planning import check_argument_order, formula_and_source, ma
 from betahat.errors import DataError
 from betahat.formula.evaluate import Evaluator
 from betahat.formula.learning import learn
+from betahat.formula.parts import parse_formula
 from betahat.formula.plan import Plan
 from betahat.models.grouped.fit_arrays import FitArrays, Options
 from betahat.models.grouped.fits import Fits, crossed_index

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from betahat.design.build import build_design
+from betahat.design.absorbed import absorb
+from betahat.design.build import build_design, without_redundant_references
 from betahat.formula.parts import parse_formula
 from betahat.models.absorbed.linear import fit_absorbed
 from betahat.models.base.survey import one_kind_of_weights, with_sampling_weights
@@ -62,7 +63,11 @@ def lm(
     several, weights = _has_several_responses(formula), one_kind_of_weights(weights, sampling_weights)
     if by is None and not several:
         design = build_design(formula, data, weights=weights, freq=freq, intercept=intercept, parts=["absorbed"])
-        fit = fit_absorbed(design, restrict) if design.plan.absorbed else fit_design(design, restrict)
+        fit: LinearFit
+        if design.plan.absorbed:
+            fit = fit_absorbed(without_redundant_references(design, absorb), restrict)
+        else:
+            fit = fit_design(design, restrict)
         return fit if sampling_weights is None else with_sampling_weights(fit)
     from betahat.models.grouped.many import fit_many
 
