@@ -158,7 +158,7 @@ class Bootstrap(Summarised):
     def _inflation(self) -> float:
         """Resampled residuals are too small by the factor that CR1 and HC1 correct, unless they were rescaled."""
         scheme, n = self._scheme, self._scheme.resampler.size
-        df = n - self._estimates.user.root.shape[1]
+        df = scheme.resampler.df(self._estimates)
         if scheme.kind in ("residual", "parametric"):
             return 1.0
         return math.sqrt(scheme.count / (scheme.count - 1) * ((n - 1) / df if scheme.kind == "wild" else 1))

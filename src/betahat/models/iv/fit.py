@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from betahat.arrays import Array, label_index
-from betahat.design.absorbed import AbsorbedDesign
+from betahat.design.absorbed import AbsorbedDesign, absorb
 from betahat.design.instruments import columns_of, first_stage_design
 from betahat.errors import BetahatError, check_probability, listing, warn
 from betahat.inference.covariance import Covariance
@@ -125,7 +125,7 @@ class IvFit(FormulaFit):
         fits = {}
         for name in self.endogenous:
             design = first_stage_design(joint, name)
-            fit = fit_absorbed(design) if design.plan.absorbed else fit_design(design)
+            fit = fit_absorbed(absorb(design)) if design.plan.absorbed else fit_design(design)
             fit = replace(fit, has_sampling_weights=self.has_sampling_weights)
             fits[name] = fit if request is None else fit.robust(**vars(request))
         return fits

@@ -55,6 +55,7 @@ def lm(
 ) -> LinearFit | Fits:
     """Fit a linear model by least squares, from a formula and its data or from arrays `y` and `X`.
 
+    Effects after a bar, as in "y ~ x | firm + year", are absorbed: they may have millions of levels.
     `weights` are inverse variances and `freq` counts repeated rows; each is a column name or an array.
     `sampling_weights` are a survey's: they give the same coefficients as `weights`, with a design-based covariance.
     `restrict` holds equalities or inequalities, such as "x1 + x2 = 1, x3 >= 0".
