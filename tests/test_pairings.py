@@ -72,7 +72,7 @@ METHODS = {
         for f in (fit.robust(time="g"), fit.robust(lags=1, time="f", group="g"), fit.robust(cluster="g", strata="c"))
     ],
     "HC2 to HC4, CR2, CR3": lambda fit: [fit.robust("HC4").se, fit.robust("CR2", "g").se, fit.robust("CR3", "g").se],
-    "pairs bootstrap, of rows": lambda fit: fit.bootstrap(9, seed=1).se,
+    "pairs bootstrap, of rows": lambda fit: fit.bootstrap(9, "pairs", seed=1).se,
     "pairs bootstrap, of clusters": lambda fit: fit.bootstrap(9, cluster="g", seed=1).se,
     "residual and wild bootstrap": lambda fit: [fit.bootstrap(9, kind, seed=1).se for kind in ("residual", "wild")],
     "`influence`, `vif`": lambda fit: [*fit.influence().cooks_d, *fit.vif().gvif],
