@@ -86,6 +86,19 @@ def test_indicators(term, periods, times):
     assert_allclose(fit.test(f"{term} = 0").statistic, fit.f_test.statistic)
 
 
+def test_dates_are_written_in_quotes():
+    fit, expected = (
+        bh.lm(f"y ~ i({time}, treat, ref={ref})", PANEL) for time, ref in [("month", "'2001-02-28'"), ("t", 3)]
+    )
+    assert_allclose(fit.coef, expected.coef)
+    assert fit.coef.index[1] == "month[2000-12-31]:treat"
+    assert_allclose(fit.predict(PANEL.head(2)), expected.fitted[:2])
+    dated = "I(month >= '2001-02-01') + I(month == '2001-04-30'):x + C(month, ref='2001-02-28'):treat + treat"
+    assert_allclose(
+        bh.lm(f"y ~ {dated}", PANEL).coef, bh.lm("y ~ I(t >= 3) + I(t == 5):x + C(t, ref=3):treat + treat", PANEL).coef
+    )
+
+
 def test_indicators_with_a_reference_do_not_span_the_constant():
     fit = bh.lm("I(y + 100) ~ 0 + i(t, ref=5) + x", PANEL)
     assert len(fit.coef) == 8

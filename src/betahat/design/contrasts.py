@@ -8,7 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import reads_as_number
+from betahat.data.columns import level_label, reads_as_number
+from betahat.data.iso_dates import days_of_text
 from betahat.errors import DataError, suggestion
 from betahat.formula.factors import FactorSpec
 from betahat.linalg.bordered import check_dense
@@ -55,6 +56,12 @@ class Entries:
         return matrix
 
 
+def _as_label(level: str, labels: tuple[str, ...]) -> str:
+    """A date in quotes names the level that is its number of days."""
+    days = None if level in labels else days_of_text(level)
+    return level_label(days) if days is not None and level_label(days) in labels else level
+
+
 class Coding:
     """One factor's contrasts over its levels.
 
@@ -76,7 +83,8 @@ class Coding:
                 f"The factor {spec.label!r} has only one level, {labels[0]!r}, in the rows used. "
                 "Remove it from the formula, or check which rows were left out."
             )
-        for reference in spec.references:
+        references = [_as_label(reference, labels) for reference in spec.references]
+        for reference in references:
             if reference not in labels:
                 raise DataError(f"{spec.label} has no level {reference!r}. {suggestion(reference, labels)}")
         if len(spec.references) == size:
@@ -84,7 +92,7 @@ class Coding:
         if self.kind == "poly" and size > MAX_POLY_LEVELS:
             raise DataError(f"{spec.label} has {size} levels, and poly coding takes at most {MAX_POLY_LEVELS}.")
         usual = size - 1 if self.kind == "sum" else 0
-        self.references = [labels.index(reference) for reference in spec.references] or [usual]
+        self.references = [labels.index(reference) for reference in references] or [usual]
         self.reference = self.references[0]
         self.others = np.delete(np.arange(size), self.references)
         """The levels that have a contrast."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.data.columns import Categories, as_categories
+from betahat.data.columns import Categories, Dates, as_categories
+from betahat.data.iso_dates import date_text
 from betahat.errors import DataError
 from betahat.formula.evaluate import Evaluator
 from betahat.formula.factors import FactorSpec
@@ -15,7 +16,7 @@ from betahat.formula.syntax import Node
 
 def factor_column(spec: FactorSpec) -> str:
     """The name under which a source in memory holds a factor that has been worked out for all its rows."""
-    return f"<factor {spec.values.key}>"
+    return f"<{'indicators' if spec.is_indicator else 'factor'} {spec.values.key}>"
 
 
 def evaluate_factor(spec: FactorSpec, evaluator: Evaluator) -> Categories:
@@ -27,7 +28,11 @@ def evaluate_factor(spec: FactorSpec, evaluator: Evaluator) -> Categories:
             raise spec.values.error("A factor must be made of one column of the data.")
         if np.isinf(value).any():
             raise DataError(f"{spec.label} holds an infinite value. Correct it, or set it to missing.")
-    return as_categories(value)
+    factor = as_categories(value)
+    if spec.is_indicator and isinstance(value, Dates):
+        # An event study's periods are named by their dates, which sort as text in the same order.
+        return Categories(factor.codes, [date_text(float(days)) for days in factor.levels])
+    return factor
 
 
 def evaluate_bases(plan: Plan, evaluator: Evaluator, size: int) -> list[Array]:

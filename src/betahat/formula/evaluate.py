@@ -21,6 +21,7 @@ from betahat.data.columns import (
     reads_as_number,
 )
 from betahat.data.combinations import interaction
+from betahat.data.iso_dates import days_of_text
 from betahat.errors import DataError, suggestion
 from betahat.formula.arguments import bind, constant, constants
 from betahat.formula.factors import is_factor
@@ -86,6 +87,8 @@ class Evaluator:
             raise node.error(f"{node.value!r} is not known. {suggestion(node.value, self.values)}")
         if node.kind == "number":
             return np.float64(node.value)
+        if node.kind == "text" and (days := days_of_text(node.value)) is not None:
+            return np.float64(days)
         if is_logical(node):
             return self._logical(node)
         if node.kind == "prefix":
@@ -171,8 +174,8 @@ class Evaluator:
             return apply("expm1", power * logarithm) / power if power else logarithm
         if name == "round":
             return self._rounded(node)
-        if name == "as.numeric":
-            return self._as_numeric(node)
+        if name in ("as.numeric", "as.integer"):
+            return self._as_numeric(node) if name == "as.numeric" else apply("trunc", self._as_numeric(node))
         if name == "interaction" and node.args and {key for key, _ in node.keywords} <= {"sep", "drop"}:
             separator = next((str(constant(value)) for key, value in node.keywords if key == "sep"), ".")
             return interaction([self.factor(argument) for argument in node.args], separator)
@@ -246,7 +249,8 @@ class Evaluator:
         if symbol == "%in%" or (symbol in ("==", "!=") and "text" in (first.kind, node.args[1].kind)):
             column, wanted = (node.args[1], first) if first.kind == "text" else node.args
             factor = self.factor(column)
-            labels = set(map(level_label, constants(wanted)))
+            dates = (days for days in map(days_of_text, constants(wanted)) if days is not None)
+            labels = set(map(level_label, [*constants(wanted), *dates]))
             # A value label answers to its text and to its code.
             names = ({level_label(x), level_label(x.code if isinstance(x, Label) else x)} for x in factor.levels)
             hits = np.array([labels.isdisjoint(own) == (symbol == "!=") for own in names] + [0])

@@ -23,7 +23,7 @@ LAGS = ("lag", "diff")
 CHOICES = ("ifelse", "where")
 MISSING_TESTS = ("is.na", "isnan")
 
-_OTHER_CALLS = ("I", "offset", "cbind", "boxcox", "round", "as.numeric", "interaction", "i")
+_OTHER_CALLS = ("I", "offset", "cbind", "boxcox", "round", "as.numeric", "as.integer", "interaction", "i")
 KNOWN_CALLS = (*_OTHER_CALLS, *FUNCTIONS, *OF_TWO, *TRANSFORMS, *FACTOR_CALLS, *LAGS, *CHOICES, *MISSING_TESTS)
 
 _ELSEWHERE = {
@@ -33,8 +33,9 @@ _ELSEWHERE = {
     **dict.fromkeys(("s", "te", "cr", "cs", "rcs", "lo"), "For a smooth curve use a spline, such as ns(x, df=4)."),
     **dict.fromkeys(("standardize", "standardise", "zscore"), "Use scale(x)."),
     **dict.fromkeys(("as.character", "ordered", "as.ordered"), "Use C(x) to make a factor."),
-    **dict.fromkeys(("as.integer", "as.double", "float", "int"), "Use as.numeric(x), and trunc(x) to cut off digits."),
+    **dict.fromkeys(("as.double", "float", "int"), "Use as.numeric(x) or as.integer(x)."),
     **dict.fromkeys(("quantile", "qcut", "ntile"), "Give the break points as numbers, as in cut(x, c(0, 10, 20))."),
+    "as.Date": 'Write a date in quotes, as in I(day >= "2020-03-01").',
     "ln": "The natural logarithm is log(x).",
     "std": "The standard deviation, with divisor n - 1, is sd(x).",
     "var": "The variance is sd(x)^2.",
