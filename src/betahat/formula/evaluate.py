@@ -28,18 +28,18 @@ from betahat.formula.factors import is_factor
 from betahat.formula.functions import FUNCTIONS, OF_TWO, Dual, apply
 from betahat.formula.names import (
     CHOICES,
+    CONSTANTS,
     FACTOR_CALLS,
     KNOWN_CALLS,
     LAGS,
     MISSING_TESTS,
     SUMMARIES,
     TRANSFORMS,
+    column_nodes,
     data_arguments,
     is_logical,
     unknown_function,
 )
-from betahat.formula.names import CONSTANTS as CONSTANTS
-from betahat.formula.names import column_nodes as column_nodes
 from betahat.formula.syntax import Node
 from betahat.formula.transforms import Intervals, Summary, transform_of
 from betahat.formula.values import Constants

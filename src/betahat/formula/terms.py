@@ -9,9 +9,7 @@ from itertools import chain
 from betahat.arrays import MAX_COLUMNS
 from betahat.errors import FormulaError
 from betahat.formula.names import column_nodes
-from betahat.formula.parts import IV_FORM, Grouping, is_random
-from betahat.formula.parts import Formula as Formula
-from betahat.formula.parts import parse_formula as parse_formula
+from betahat.formula.parts import IV_FORM, Formula, Grouping, is_random
 from betahat.formula.syntax import Node, name_node
 
 MAX_LEVELS = 250_000

@@ -13,7 +13,8 @@ from scipy import special
 from betahat.arrays import Array
 from betahat.errors import FormulaError
 from betahat.formula.arguments import bind
-from betahat.formula.evaluate import CONSTANTS, Evaluator, State, column_nodes
+from betahat.formula.evaluate import Evaluator, State
+from betahat.formula.names import CONSTANTS, column_nodes
 from betahat.formula.syntax import Node
 
 

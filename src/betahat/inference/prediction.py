@@ -12,6 +12,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.data.columns import Chunk, as_numbers
 from betahat.data.convert import is_instance
+from betahat.data.iso_dates import days_of_text
 from betahat.data.matrix import matrix_table
 from betahat.data.opening import open_source
 from betahat.data.source import Source
@@ -146,7 +147,9 @@ class Predictor:
                 raise DataError(
                     f"The new rows have no column {name!r}, which the fit needs. {suggestion(name, source.names)}"
                 )
-        factors = zip(self.schema.plan.factors, self.schema.levels, strict=False)
+        pairs = zip(self.schema.plan.factors, self.schema.levels, strict=False)
+        # The levels of i(date) are spelt as text, but its column holds dates.
+        factors = [(f, own) for f, own in pairs if not (f.is_indicator and days_of_text(own[0]) is not None)]
         text = {f.values.value: own for f, own in factors if f.values.kind == "name" and isinstance(own[0], str)}
         source.expect(self.schema.plan.predictor_names, text)
         return list(dict.fromkeys(names))

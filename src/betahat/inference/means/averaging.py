@@ -15,7 +15,7 @@ from betahat.data.columns import Categories, as_numbers, is_labelled
 from betahat.design.contrasts import Entries
 from betahat.design.design import Design
 from betahat.design.layout import Layout
-from betahat.formula.evaluate import column_nodes
+from betahat.formula.names import column_nodes
 from betahat.formula.plan import Plan
 from betahat.linalg.grouping import cell_codes
 from betahat.linalg.rows import Block

@@ -15,7 +15,8 @@ from betahat.data.convert import to_column
 from betahat.design.schema import Schema
 from betahat.design.variables import evaluate_factor, factor_column
 from betahat.errors import BetahatError, DataError, check_choice, listing, suggestion
-from betahat.formula.evaluate import CONSTANTS, Evaluator, column_nodes
+from betahat.formula.evaluate import Evaluator
+from betahat.formula.names import CONSTANTS, column_nodes
 from betahat.inference.effects.changes import Differentiator, Monomials, slope_of
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import LinearFunctions
