@@ -24,6 +24,7 @@ class Polynomial:
     raw: bool
 
     def learn(self, values: Values) -> Constants:
+        """The constants of Forsythe's recurrence, with one pass for each degree."""
         if self.raw:
             return ()
         count, mean, low, high = values.varying_outline()
@@ -59,12 +60,14 @@ class Polynomial:
         return found
 
     def apply(self, x: Array, learnt: Constants) -> Array:
+        """The polynomials at `x`, as width x n."""
         if self.raw:
             return np.array([x**k for k in range(1, self.width + 1)])
         columns: Array = np.array(self._monic(x, learnt[:-2])[1:]) / np.sqrt(learnt[5::2])[:, None]
         return columns
 
     def slope(self, x: Array, learnt: Constants) -> Array:
+        """Their derivatives by x."""
         if self.raw:
             return np.array([k * x ** (k - 1) for k in range(1, self.width + 1)])
         monic = self._monic(Dual(x, {0: np.ones_like(x)}), learnt[:-2])[1:]
@@ -83,6 +86,7 @@ class Spline:
     """The two outer knots, where they are not the least and greatest value."""
 
     def learn(self, values: Values) -> Constants:
+        """All the knots in rising order. Without given ones, the inner knots lie at equally spaced quantiles."""
         low, high = self.boundary or values.varying_outline()[2:]
         if self.knots is not None:
             if self.knots and not low < self.knots[0] <= self.knots[-1] < high:
@@ -104,6 +108,7 @@ class Spline:
         return (low, *inner.tolist(), high)
 
     def apply(self, x: Array, learnt: Constants) -> Array:
+        """The basis at `x`, as width x n. Beyond the outer knots a natural spline is linear."""
         spline = _spline_basis(learnt, self.degree, self.natural)
         x = (x - learnt[0]) / (learnt[-1] - learnt[0])
         inside = np.clip(x, 0, 1) if self.natural else x
@@ -113,6 +118,7 @@ class Spline:
         return columns.T
 
     def slope(self, x: Array, learnt: Constants) -> Array:
+        """Its derivative by x."""
         span = learnt[-1] - learnt[0]
         x = (x - learnt[0]) / span
         slopes: Array = _spline_basis(learnt, self.degree, self.natural)(np.clip(x, 0, 1) if self.natural else x, 1)

@@ -71,6 +71,7 @@ class Node:
         return quote(self.value) if self.kind == "name" else self.source[self.start : self.end]
 
     def calls(self, *functions: str) -> bool:
+        """Whether the node is a call of one of these functions."""
         return self.kind == "call" and self.value in functions
 
     def walk(self) -> Iterator[Node]:
@@ -80,6 +81,7 @@ class Node:
         yield self
 
     def error(self, message: str) -> FormulaError:
+        """An error that shows the node's place in the text."""
         return pointed_error(message, self.source, self.start, self.end)
 
 
@@ -146,30 +148,36 @@ class Parser:
         return read_token(self.source, position)
 
     def advance(self) -> Token:
+        """Take the current token, and read the next."""
         token = self.token
         self._end = token.end
         self.token = self._read(token.end)
         return token
 
     def at(self, *symbols: str) -> bool:
+        """Whether the current token is one of these symbols."""
         return self.token.kind == "symbol" and self.token.text in symbols
 
     def accept(self, symbol: str) -> bool:
+        """Take the current token if it is this symbol, and say whether it was."""
         found = self.at(symbol)
         if found:
             self.advance()
         return found
 
     def error(self, message: str) -> FormulaError:
+        """An error that shows the current token's place in the text."""
         return pointed_error(message, self.source, self.token.start, self.token.end)
 
     def finish(self) -> None:
+        """Raise unless the text ends here."""
         if self.token.kind == "symbol":
             raise self.error(f"{self.token.text!r} is out of place here.")
         if self.token.kind != "end":
             raise self.error("An operator is missing here. Put a name that holds spaces in `backticks`.")
 
     def expression(self, lowest: int = 0) -> Node:
+        """An expression whose operators bind more tightly than the precedence `lowest`."""
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise self.error(f"The nesting is deeper than the limit of {MAX_DEPTH}. Simplify the expression.")

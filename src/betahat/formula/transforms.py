@@ -34,6 +34,7 @@ class Summary:
     width = None
 
     def learn(self, values: Values) -> Constants:
+        """The number itself."""
         count, mean, low, high = outline = values.outline()
         if self.name == "median":
             return (float(values.quantiles(np.array([0.5]), (count, low, high))[0]),)
@@ -42,6 +43,7 @@ class Summary:
         )
 
     def apply(self, x: Array, learnt: Constants) -> Array:
+        """The number, in every row."""
         return np.full_like(x, learnt[0])
 
 
@@ -59,6 +61,7 @@ class Intervals:
     width = None
 
     def learn(self, values: Values) -> Constants:
+        """The breaks in rising order."""
         if not isinstance(self.breaks, int):
             return self.breaks
         _, _, low, high = values.varying_outline()
@@ -67,6 +70,7 @@ class Intervals:
         return (low - margin, *np.linspace(low, high, self.breaks + 1)[1:-1].tolist(), high + margin)
 
     def apply(self, x: Array, learnt: Constants) -> Categories:
+        """Each value's interval; missing where it lies in none."""
         count = len(learnt) - 1
         codes = np.searchsorted(learnt, np.atleast_1d(x), "left" if self.right else "right") - 1
         if self.include_lowest:
@@ -95,14 +99,17 @@ class Standardise:
     width = None
 
     def learn(self, values: Values) -> Constants:
+        """The centre and the scale."""
         outline = values.varying_outline() if self.scaled else values.outline()
         centre = outline[1] if self.centred else 0.0
         return centre, values.spread(centre, outline) if self.scaled else 1.0
 
     def apply(self, x: Array, learnt: Constants) -> Array:
+        """(x - centre) / scale."""
         return (x - learnt[0]) / learnt[1]
 
     def slope(self, x: Array, learnt: Constants) -> Array:
+        """The derivative of `apply` by x."""
         return np.full_like(x, 1 / learnt[1])
 
 

@@ -83,6 +83,7 @@ class IvFit(FormulaFit):
         return 1 - (length(self.instrument_tests.residual) / total_norm) ** 2 if total_norm else math.nan
 
     def block_residuals(self, block: Block) -> Array:
+        """y - Xβ in a block of rows."""
         return np.asarray(block.target - block.x.times(self._coef)) if self.sigma != 0 else np.zeros(block.size)
 
     def _reduced_form(self) -> ReducedForm:
@@ -111,6 +112,7 @@ class IvFit(FormulaFit):
         return replace(fit, instrument_tests=self.instrument_tests.under(request))
 
     def resampler(self) -> Resampler:
+        """What repeats both stages on resampled rows."""
         from betahat.models.iv.resampling import pairs_resampler
 
         if self.design.absorbed is not None:
@@ -226,6 +228,7 @@ class IvFit(FormulaFit):
         return place if self.estimates.estimable[place] else None
 
     def coef_columns(self, level: float = 0.95, alternative: str = "two-sided") -> Columns:
+        """The columns of `table()`. A weakly instrumented column has Anderson and Rubin's p-value and limits."""
         columns = super().coef_columns(level, alternative)
         if (place := self._weak_place()) is None or (test := self.instrument_tests.anderson_rubin) is None:
             return columns
@@ -241,6 +244,7 @@ class IvFit(FormulaFit):
         return columns
 
     def table_notes(self, level: float) -> list[str]:
+        """What the instruments' strength means for the p-values and limits at this confidence `level`."""
         own = self._notes_on_strength(level) if self.sigma > 0 and self.endogenous else []
         return [*own, *super().table_notes(level)]
 
@@ -259,13 +263,16 @@ class IvFit(FormulaFit):
 
     @property
     def model_name(self) -> str:
+        """The model and its estimator in words."""
         return f"Instrumental variables ({self.method.upper()})"
 
     def statistics(self) -> dict[str, float]:
+        """`sigma`, `r2`, and `first_stage_f`, which is the smallest where there are several."""
         weakest = np.min([test.statistic for test in self.instrument_tests.weak] or math.nan)
         return {"sigma": self.sigma, "r2": self.r2, "first_stage_f": float(weakest)}
 
     def describe(self) -> Description:
+        """The summary's lines on the instruments and the first stages."""
         described, own = super().describe(), self.instrument_tests
         endogenous = [self.estimates.names[j] for j in columns_of(self.design.schema.layout, "endogenous")]
         described.facts.append(f"Endogenous: {listing(endogenous)}. Instruments: {listing(self.instruments)}")
@@ -292,4 +299,5 @@ class AbsorbedIvFit(AbsorbedEffects, IvFit):
         return self._share_explained(self._within_norm)
 
     def statistics(self) -> dict[str, float]:
+        """Those of any IV fit, and `within_r2`."""
         return super().statistics() | {"within_r2": self.within_r2}
