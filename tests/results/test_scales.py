@@ -150,3 +150,12 @@ def test_a_mixed_models_mean_over_all_levels_counts_their_spread(rng):
     g = np.arange(200) % 20
     y = np.exp(rng.normal(size=20)[g] + rng.normal(0, 0.3, 200))
     assert_allclose(bh.lmer("log(y) ~ (1 | g)", {"g": g, "y": y}).predict(scale="mean", random=False), y.mean())
+
+
+@pytest.mark.parametrize("scale", ["response", "mean"])
+def test_a_curve_undoes_its_response_as_the_same_line_does(trial, scale):
+    curve, line = bh.nls("log(y) ~ a + b * x", trial, start={"a": 0, "b": 0}), bh.lm("log(y) ~ x", trial)
+    for interval in (None, "confidence", "prediction"):
+        assert_allclose(
+            curve.predict(trial, interval, scale=scale), line.predict(trial, interval, scale=scale), rtol=1e-6
+        )

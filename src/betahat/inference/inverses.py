@@ -173,6 +173,12 @@ def _are_log_odds(steps: list[Step]) -> bool:
     )
 
 
+def box_cox_steps(power: float) -> list[Step]:
+    """Those that undo Box and Cox's transform, as exp(log1p(λ v) / λ), which keeps its digits for a λ near 0."""
+    logarithm: list[Step] = [Fractional(power, 0), Elementary("log1p"), Fractional(1, 0, 0, power)] if power else []
+    return [*logarithm, Elementary("exp")]
+
+
 def _bare(node: Node) -> Node:
     return _bare(node.args[0]) if node.calls("I") and len(node.args) == 1 else node
 
@@ -222,12 +228,7 @@ class _Peeler:
             centre, spread = self._evaluator.state[node.key]
             return [Fractional(spread, centre)], inner
         if name == "boxcox":
-            power = self._constant(bind(node, ("lmbda",))["lmbda"])
-            # exp(log1p(λ v) / λ), which keeps its digits for a λ near 0.
-            logarithm: list[Step] = (
-                [Fractional(power, 0), Elementary("log1p"), Fractional(1, 0, 0, power)] if power else []
-            )
-            return [*logarithm, Elementary("exp")], inner
+            return box_cox_steps(self._constant(bind(node, ("lmbda",))["lmbda"]) or 0.0), inner
         return None
 
     def _arithmetic(self, node: Node) -> _Peeled:

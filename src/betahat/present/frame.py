@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from betahat.errors import listing
+from betahat.errors import BetahatError, listing
 from betahat.present.caption import Caption
 from betahat.present.document import Number
 from betahat.present.grid import Grid, Label
@@ -19,6 +19,7 @@ from betahat.present.terms import relabelled
 
 _END_ROWS = 10  # shown from each end of a table that is too long
 _MOST_COLUMNS = 60
+_MOST_CELLS = 100_000
 _ESTIMATE_COLUMNS = ("estimate", "se", "df", "statistic", "p_value", "lower", "upper")
 
 
@@ -56,6 +57,10 @@ class ResultTable(pd.DataFrame):
 
     def report(self, labels: Mapping[str, str] | None = None) -> Report:
         """The whole table with its caption, ready to publish. `labels` gives new names to its rows and columns."""
+        if self.size > _MOST_CELLS:
+            raise BetahatError(
+                f"A table for publication holds at most {_MOST_CELLS:,} cells. Use to_csv() for this one."
+            )
         grid, labels = self.grid(range(len(self)), self.shape[1]), labels or {}
         corner, values = list(grid.corner), {_text(name): column.tolist() for name, column in self.items()}
 

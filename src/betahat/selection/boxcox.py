@@ -13,6 +13,8 @@ from scipy import special
 from betahat.design.build import build_design, rebuild_design
 from betahat.errors import BetahatError, ConvergenceError, check_probability
 from betahat.inference.distributions import Test
+from betahat.inference.inverses import Fractional, box_cox_steps
+from betahat.inference.scales import Scale
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
 from betahat.present.numbers import number
@@ -59,13 +61,10 @@ class BoxCox(Summarised):
 
     def predict(self, new: Any = None, interval: str | None = None, level: float = 0.95, weights: Any = None) -> Any:
         """The median response on its original scale, not the mean; with `interval`, a table."""
-        found = self.fit.predict(new, interval, level, weights)
-        with np.errstate(all="ignore"):
-            # Past the end of the transform's range, the response is 0 or infinite.
-            medians = np.exp(np.log1p(np.maximum(self.lmbda * found, -1)) / self.lmbda if self.lmbda else found)
-            if interval is not None:
-                medians["se"] = found["se"] * medians["estimate"] ** (1 - self.lmbda)
-            return medians * self._unit
+        steps = (*box_cox_steps(self.lmbda), Fractional(self._unit, 0))
+        scale = Scale(self._profile.label, steps, "Back-transformed from the Box-Cox scale, which gives medians")
+        predictor, source = self.fit.predictor(new, interval, level, weights, None)
+        return self.fit.predictions(replace(predictor, scale=scale), source, interval)
 
     def save(self, path: Any) -> None:
         """Write `fit`, the regression on the transformed scale."""

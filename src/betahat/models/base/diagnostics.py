@@ -115,4 +115,4 @@ class Diagnostics(ABC):
             estimates.names[j]: (x, residuals + slope * x, slope)
             for j, x, slope in zip(chosen, columns, slopes, strict=True)
         }
-        return added_variables(found, self.design.plan.response_label, self.design.index(), ax)
+        return added_variables(found, self.scales().linear.quantity.removeprefix("the "), self.design.index(), ax)

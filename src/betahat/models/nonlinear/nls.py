@@ -36,7 +36,8 @@ from betahat.inference.linear import normal_loglik
 from betahat.inference.means.reference_grid import as_names
 from betahat.inference.prediction import COLUMNS, new_rows
 from betahat.inference.sandwich.scores import Scores
-from betahat.inference.scales import Scale
+from betahat.inference.scales import Scale, Scales
+from betahat.inference.smearing import smeared
 from betahat.inference.tables import prediction_table, profile_table
 from betahat.linalg.bordered import to_dense
 from betahat.linalg.least_squares import length
@@ -113,12 +114,21 @@ class NonlinearFit(InformationCriteria, Fit):
         """The response minus the fitted values."""
         return series(self._observed[1] - self.fitted.to_numpy(), self.design.index(), "residual")
 
-    def predict(self, new: Any = None, interval: str | None = None, level: float = 0.95, weights: Any = None) -> Any:
+    def predict(
+        self,
+        new: Any = None,
+        interval: str | None = None,
+        level: float = 0.95,
+        weights: Any = None,
+        scale: str | None = None,
+    ) -> Any:
         """The curve at `new` rows, or at those fitted.
 
         With `interval` ("confidence" or "prediction") the result is a table with limits at this `level`, by the delta
-        method. A prediction interval after a weighted fit needs the new rows' `weights`.
+        method. A prediction interval after a weighted fit needs the new rows' `weights`. After a response such as
+        log(y), `scale="response"` gives the median of y and `scale="mean"` its mean.
         """
+        back = self._scale(scale, interval == "prediction")
         check_choice("interval", interval, ("confidence", "prediction", None))
         check_probability("level", level)
         estimates, own = self.estimates, self.design.schema.reader.weights
@@ -140,10 +150,19 @@ class NonlinearFit(InformationCriteria, Fit):
             )
             index = rows.labels(np.ones(rows.size, bool))
         if interval is None:
-            return series(curve.values(estimates.user.coef), index, "estimate")
+            with np.errstate(all="ignore"):
+                return series(back.inverse(curve.values(estimates.user.coef)), index, "estimate")
         own_weights = None if interval == "confidence" else np.asarray(1.0 if weights is None else weights, np.float64)
-        found, scale = self._intervals(curve, level, own_weights), Scale(self.design.plan.response_label)
-        return prediction_table(found, index, scale, interval, level, self.covariance_kind)
+        found = back.applied(dict(zip(COLUMNS, self._intervals(curve, level, own_weights), strict=True)))
+        return prediction_table(np.array(list(found.values())), index, back, interval, level, self.covariance_kind)
+
+    def _scale(self, scale: str | None, of_new_row: bool) -> Scale:
+        check_choice("scale", scale, ("link", "response", "mean", None))
+        scales = Scales(self.design.schema)
+        if scale != "mean" or not scales.is_transformed:
+            return scales.named("response" if scale == "mean" else scale)
+        residuals, span = self.residuals.to_numpy(), self.design.aligned()
+        return smeared(scales.response, self.design, lambda block: residuals[span(block)], of_new_row)
 
     def _intervals(self, mean: MeanFunction, level: float, weights: Any) -> Array:
         """Estimates, standard errors and limits: for new rows with these `weights`, or without any for their means."""
@@ -164,7 +183,7 @@ class NonlinearFit(InformationCriteria, Fit):
         options = [name for name in (weights or self.design.schema.reader.weights,) if name and source.holds(name)]
         source.expect(self.terms, [name for name in keep if name not in (*self.terms, *options)])
         for chunk in source.chunks(list(dict.fromkeys([*self.terms, *options, *keep]))):
-            found = self.predict(Table.of(chunk.columns, chunk.size), interval, level, weights)
+            found = self.predict(Table.of(chunk.columns, chunk.size), interval, level, weights, scale)
             columns = {
                 name: column.to_numpy() for name, column in (found.items() if interval else [("estimate", found)])
             }
