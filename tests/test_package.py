@@ -23,7 +23,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def layers():
     """Each part's layer, from the table on the architecture page."""
-    rows = re.findall(r"^\| (\d) \| (`.*?) \|", (DOCS / "architecture.md").read_text(encoding="utf-8"), re.MULTILINE)
+    rows = re.findall(r"^\| (\d+) \| (`.*?) \|", (DOCS / "architecture.md").read_text(encoding="utf-8"), re.MULTILINE)
     return {name: int(layer) for layer, names in rows for name in re.findall(r"`(\w+)", names)}
 
 

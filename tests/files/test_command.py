@@ -136,6 +136,23 @@ def test_select_and_simulate(run, penguins):
     assert run("simulate", "y ~ year", DATA, *options) == f"{study}\n"
 
 
+def test_simulate_a_wrong_model_with_subjects(run, penguins):
+    formula, asked = "y ~ year + (1 | island)", {"fit": "y ~ year + species", "hypothesis": "species"}
+    study = bh.simulate(
+        formula, penguins, coef=[1, 2], random_cov={"island": 3}, functions="2 * year", **asked, reps=50, seed=0
+    )
+    options = ["--coef", "1,2", "--random-cov", "island=3", "--function", "2 * year", "--reps", "50"]
+    assert run("simulate", formula, DATA, *options, "--fit", asked["fit"], "--hypothesis", "species") == f"{study}\n"
+
+
+def test_manova_and_estimability(run, penguins):
+    formula = "cbind(bill_length_mm, bill_depth_mm) ~ species * sex"
+    found = json.loads(run("manova", formula, DATA, "--statistic", "wilks", "--type", "3", "--json"))
+    assert_records(found["manova"], bh.lm(formula, penguins).manova("wilks", 3))
+    found = json.loads(run("estimability", "~ species * island", DATA, "--function", "island[T.Dream]", "--json"))
+    assert (found["rank"], len(found["aliased"]), found["estimable"]) == (5, 4, {"island[T.Dream]": True})
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

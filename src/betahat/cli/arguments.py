@@ -27,7 +27,13 @@ _EXAMPLES = {
   betahat select "y ~ (a + b + x)^2" data.csv --method stepwise --criterion aic --keep x""",
     "simulate": """
   betahat simulate "y ~ x" design.csv --coef 3,2 --reps 100000 --seed 1
-  betahat simulate "y ~ x" design.csv --coef 3,2 --errors t:3 --estimators ols,HC3,huber""",
+  betahat simulate "y ~ x" design.csv --coef 3,2 --errors t:3 --estimators ols,HC3,huber
+  betahat simulate "y ~ x + I(x^2)" design.csv --coef 3,2,0.1 --fit "y ~ x" --hypothesis "x = 2"
+  betahat simulate "y ~ arm + (1 | subject)" design.csv --coef 0,1 --random-cov subject=2 --reps 500""",
+    "manova": """
+  betahat manova "cbind(length, depth) ~ species * sex" penguins.csv --statistic wilks""",
+    "estimability": """
+  betahat estimability "~ a * b" plan.csv --function "a[T.q]" --json""",
     "inspect": """
   betahat inspect survey.sav
   betahat inspect export.csv --header-rows 2 --missing age=999""",
@@ -250,8 +256,39 @@ def _add_simulate(commands: Any) -> Any:
     add("--family", choices=["binomial", "poisson"])
     add("--link")
     add("--estimators", metavar="NAMES", help="such as ols,HC3,gls,huber,quantile")
+    add("--fit", metavar="FORMULA", help="fit this in place of the true formula")
+    add("--function", metavar="TEXT", action="append", help='a linear function, such as "x - z"; may be repeated')
+    add("--hypothesis", metavar="TEXT", help='a joint test, such as "x = z = 0"')
+    add(
+        "--random-cov",
+        metavar="GROUPING=VARIANCES",
+        action="append",
+        help="of a grouping's random effects, as in subject=4,0.5; a matrix has ';' between its rows",
+    )
     add("--reps", type=int, default=10_000)
     add("--seed", type=int, default=0)
+    add("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _add_manova(commands: Any) -> Any:
+    summary = "Test each term on several responses together."
+    parser = _command(commands, "manova", summary, "formula", 'such as "cbind(y1, y2) ~ g"')
+    add = parser.add_argument
+    add("--statistic", choices=["pillai", "wilks", "hotelling", "roy"], default="pillai")
+    add("--type", type=int, choices=[1, 2, 3], default=2, help="of the hypotheses (2)")
+    add("--weights", metavar="COLUMN", help="inverse variances")
+    add("--freq", metavar="COLUMN", help="counts of repeated rows")
+    add("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _add_estimability(commands: Any) -> Any:
+    parser = _command(
+        commands, "estimability", "Show what a planned design can estimate.", "formula", 'such as "~ a * b"'
+    )
+    add = parser.add_argument
+    add("--function", metavar="TEXT", action="append", default=[], help="a function to check; may be repeated")
     add("--json", action="store_true", help="print one JSON object")
     return parser
 
@@ -296,7 +333,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"betahat {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for add in (_add_fit, _add_predict, _add_select, _add_simulate, _add_inspect):
+    for add in (_add_fit, _add_predict, _add_select, _add_simulate, _add_manova, _add_estimability, _add_inspect):
         _add_file_options(add(commands))
     _add_report(commands)
     return parser

@@ -83,7 +83,9 @@ def _model_and_options(options: Namespace) -> tuple[str, dict[str, Any]]:
         raise BetahatError(f"--model {model} needs --family, such as binomial or poisson.")
     response = formula.left
     if model == "lm" and response is not None and response.calls("cbind"):
-        raise BetahatError("The command fits one response at a time. Run it for each, or use --family binomial.")
+        raise BetahatError(
+            "fit takes one response at a time. Run it for each, or use betahat manova or --family binomial."
+        )
     return model, given
 
 
@@ -185,9 +187,41 @@ def simulate(options: Namespace) -> None:
         coef=[number for part in options.coef for number in part],
         errors=errors,
         estimators=options.estimators and words(options.estimators),
-        **_chosen(options, "sigma", "family", "link", "reps", "seed"),
+        functions=options.function,
+        random_cov=options.random_cov and dict(map(_random_cov, options.random_cov)),
+        **_chosen(options, "sigma", "family", "link", "fit", "hypothesis", "reps", "seed"),
     )
     print(as_json({"reps": study.reps, "seed": study.seed, "table": records(study.table())}) if options.json else study)
+
+
+def _random_cov(text: str) -> tuple[str, Any]:
+    grouping, _, values = text.rpartition("=")
+    try:
+        rows = [[float(number) for number in row.split(",")] for row in values.split(";")]
+    except ValueError as error:
+        raise BetahatError(f"--random-cov takes a grouping and numbers, as in subject=4,0.5, not {text!r}.") from error
+    return grouping.strip(), rows if len(rows) > 1 else rows[0]
+
+
+def manova(options: Namespace) -> None:
+    """Test each term on all the responses together."""
+    fits: Any = bh.lm(options.formula, _data(options), **_chosen(options, "weights", "freq"))
+    if not isinstance(fits, bh.Fits):
+        raise BetahatError('manova needs several responses, as in "cbind(y1, y2) ~ g". For one, use fit --anova.')
+    table = fits.manova(options.statistic, options.type)
+    print(as_json({"manova": records(table.reset_index())}) if options.json else table)
+
+
+def estimability(options: Namespace) -> None:
+    """Show what the design in the files can estimate."""
+    design = bh.estimability(options.formula, _data(options))
+    checked = {text: bool(design.is_estimable(text).all()) for text in options.function}
+    if options.json:
+        print(
+            as_json({"rank": design.rank, "df_resid": design.df_resid, "aliased": design.aliased, "estimable": checked})
+        )
+    else:
+        print(design, *(f"{text}: {'' if found else 'not '}estimable" for text, found in checked.items()), sep="\n")
 
 
 def inspect(options: Namespace) -> None:
