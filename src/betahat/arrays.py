@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -60,7 +61,13 @@ def unrelated_weights(count: int) -> Array:
 
 
 def label_index(labels: Sequence[str], name: str | None = None) -> pd.Index[str]:
-    """A pandas index of text labels."""
+    """A pandas index of text labels. A fit's results share theirs, and pandas is slow to build one, so it is cached."""
+    index: pd.Index[str] = _cached_index(tuple(labels), name).view()
+    return index
+
+
+@lru_cache(maxsize=64)
+def _cached_index(labels: tuple[str, ...], name: str | None) -> Any:
     import pandas as pd
 
     return pd.Index(list(labels), name=name, dtype="str")

@@ -28,7 +28,7 @@ def write(tmp_path):
 @pytest.mark.parametrize(
     "cells",
     [
-        ["1999/10", "2000/1"],
+        ["1999/10", "2000/01"],
         ["1999m10", "2000m1"],
         ["10/1999", "01/2000"],
         ["October 1999", "JAN 2000"],
@@ -40,8 +40,9 @@ def test_a_month_or_quarter_is_its_first_day(cells, write):
     assert column(write(cells)) == days("1999-10-01", "2000-01-01")
 
 
-def test_seasons_are_not_months(write):
-    assert bh.lm("y ~ x", write(["2009-10", "2010-11", "2011-12"] * 2)).rank == 3
+@pytest.mark.parametrize("cells", [["2009-10", "2010-11", "2011-12"], ["2019-1", "2019-2", "2020-1"]])
+def test_seasons_and_terms_are_not_months(cells, write):
+    assert bh.lm("y ~ x", write(cells * 2)).rank == 3
 
 
 def test_times_and_durations(write):

@@ -319,6 +319,7 @@ def test_identifiers_that_turn_long_late_stay_apart(digits, gap, write):
 def test_codes_that_are_equal_as_numbers_stay_apart(write):
     path = write("a,b,y\n" + "007,250.1,1\n7,250.10,2\n8,250.2,4\n" * 2)
     assert bh.lm("y ~ C(a)", path).rank == bh.lm("y ~ C(b)", path).rank == 3
+    assert bh.lm("y ~ 1", path, weights="a").coef.iloc[0] == pytest.approx((7 + 14 + 32) / 22)
 
 
 def test_na_is_a_level_where_the_user_or_the_fit_says_so(write):

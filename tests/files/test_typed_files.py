@@ -200,3 +200,8 @@ def test_a_float32_code_is_found_in_its_own_precision(tmp_path):
     table.to_stata(tmp_path / "data.dta", write_index=False)
     for name in ("data.parquet", "data.dta"):
         assert bh.lm("y ~ x", bh.read(tmp_path / name, missing=9.99)).residuals.index.tolist() == [0, 1, 3, 4]
+
+
+def test_long_identifiers_in_a_sheet_stay_apart(tmp_path):
+    rows = [["k", "y"], *([key, k] for k, key in enumerate([12, str(10**17), str(10**17 + 1)] * 2))]
+    assert bh.lm("y ~ C(k)", workbook(tmp_path / "data.xlsx", data=rows)).rank == 3

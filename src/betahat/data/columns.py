@@ -18,11 +18,17 @@ EXACT_INTEGERS = 2**53
 
 
 class Label(str):
-    """A level from a Stata, SPSS or SAS file: the text of a value label, which remembers the number it stands for."""
+    """A level that remembers the number it stands for, such as a value label in a Stata, SPSS or SAS file."""
 
     code: float
     objection = ""
     """Why the code must not be used as a number, where it marks a missing answer."""
+
+    @staticmethod
+    def of(text: str, code: float, objection: str = "") -> Label:
+        label = Label(text)
+        label.code, label.objection = code, objection
+        return label
 
 
 @dataclass(slots=True)
@@ -213,6 +219,7 @@ def is_labelled(column: Column) -> bool:
 
 
 def reads_as_number(level: Level) -> bool:
+    """Whether a level is a number, or the text of one."""
     try:
         float(level)
     except ValueError:
@@ -227,7 +234,7 @@ def as_categories(column: Column) -> Categories:
     if isinstance(column, LongIntegers) and column.exact is not None:
         return column.exact
     if column.dtype.kind in "iu" and len(column):
-        low, high = column.item(column.argmin()), column.item(column.argmax())
+        low, high = int(column.min()), int(column.max())
         if high - low <= min(4 * len(column), 1 << 20) and high < 1 << 62:
             codes = np.subtract(column, low, dtype=np.int32 if abs(low) < 1 << 30 else np.int64, casting="unsafe")
             return Categories(codes, range(low, high + 1)).compact()

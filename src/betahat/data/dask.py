@@ -141,6 +141,8 @@ def _joined(*parts: list[Any]) -> list[Any]:
 
 
 class DaskSource(Attaching):
+    """Each pass is one graph, which runs on the scheduler that the user has chosen."""
+
     is_remote = True
 
     def __init__(self, frame: Any) -> None:

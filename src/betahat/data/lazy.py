@@ -34,6 +34,8 @@ def _column_names(frame: pl.LazyFrame) -> Iterator[list[str]]:
 
 
 class LazySource(Streamed):
+    """Only the columns that a pass needs are selected, so polars can skip the rest."""
+
     def __init__(self, frame: pl.LazyFrame) -> None:
         self._frame = frame
         (self._stored,) = with_polars(_column_names, frame)

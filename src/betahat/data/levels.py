@@ -19,6 +19,8 @@ _IDLE_MARKS = re.compile(r"(?<!\d)[\s.,;:!?'’\"_/]+(?!\d)|(?<=[^\W\d])[\s_](?=
 
 @dataclass(slots=True)
 class Levels:
+    """A factor's levels as far as they are known, and whether their order is declared."""
+
     values: Sequence[Level]
     declared: bool = False
 

@@ -15,6 +15,7 @@ from betahat.errors import DataError
 
 
 def is_table(data: Any) -> bool:
+    """Whether `data` has named columns, unlike a bare array."""
     return isinstance(data, dict) or hasattr(data, "columns")
 
 

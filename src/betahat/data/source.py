@@ -206,6 +206,7 @@ def reduce_chunk(
 
 
 def wrong_length(name: str, count: int, rows: int) -> DataError:
+    """The error for a per-row option that does not have one value for each row."""
     return DataError(
         f"{name.strip('<>')} has {count:,} values, and the data have {rows:,} rows. "
         "Give one value for each row of the data, incomplete rows included."
@@ -213,6 +214,7 @@ def wrong_length(name: str, count: int, rows: int) -> DataError:
 
 
 def index_of(values: Any) -> Any:
+    """The row labels of a pandas Series, and None for any other sequence."""
     return values.index if is_instance(values, "pandas", "Series") else None
 
 

@@ -71,6 +71,8 @@ class Attaching(Source):
 
 
 class Streamed(Attaching):
+    """A source that is read anew for each pass, with the next batches parsed while one is being used."""
+
     description = "Reading"
 
     @abstractmethod

@@ -74,6 +74,8 @@ def _names_and_places(columns: Any) -> tuple[tuple[str, ...], dict[str, int]]:
 
 
 class PolarsTable(Table):
+    """A snapshot of a polars DataFrame."""
+
     def __init__(self, frame: Any) -> None:
         self._frame = frame.clone()
         super().__init__([name for name in frame.columns if not STORED_INDEX.fullmatch(name)], frame.height)
@@ -111,6 +113,8 @@ def _repeated_name(name: str) -> DataError:
 
 
 class MappingTable(_ConvertedTable):
+    """A dict of equally long columns, each of any library's type."""
+
     def __init__(self, columns: Mapping[Any, Any]) -> None:
         self._values = {str(name): _held(values) for name, values in columns.items()}
         sizes = {}

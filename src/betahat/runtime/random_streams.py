@@ -20,4 +20,5 @@ def root_seed(seed: Any) -> int:
 
 
 def stream(seed: int, *place: int) -> np.random.Generator:
+    """The generator for one `place` in a computation, such as a replication's number."""
     return np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=place)))

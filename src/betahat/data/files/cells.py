@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 
 import numpy as np
 import polars as pl
 
 from betahat.arrays import Array
-from betahat.data.columns import EXACT_INTEGERS, Categories, Column, Dates, as_categories
+from betahat.data.columns import EXACT_INTEGERS, Categories, Column, Dates, Label, as_categories
 from betahat.data.convert import from_polars
 from betahat.data.files import spellings
 from betahat.data.files.dates import date_formats, in_century, read_dates
@@ -30,7 +31,7 @@ class Meaning:
 
     name: str
     kind: str
-    """"number", "date", "time", "boolean" or "text"."""
+    """"number", "date", "time", "boolean", "text", or "codes" for numbers that must stay apart as they are written."""
     form: str = ""
     """The date's format, or the decimal mark. It is empty for numbers that have shown no mark so far."""
     missing: frozenset[str] = frozenset()
@@ -55,7 +56,7 @@ class Meaning:
         """`place` says where a row is in its file, for the error about a cell that does not fit."""
         if cells.dtype.is_numeric():
             return from_polars(cells, self.name)
-        if self.kind == "text":
+        if self.kind in ("text", "codes"):
             return self._factor(as_categories(from_polars(cells, self.name)))
         cells = cells.str.strip_chars()
         if self.missing:
@@ -100,6 +101,8 @@ class Meaning:
         words = (spellings.read_word(str(level)) for level in cells.levels)
         recoding = [-1 if word in self.missing else places.setdefault(word, len(places)) for word in words]
         codes = cells.codes if len(places) == len(recoding) else np.array([*recoding, -1])[cells.codes]
+        if self.kind == "codes":  # which may yet be wanted as numbers, for weights
+            return Categories(codes, [w if (n := _number(w, ".")) is None else Label.of(w, n) for w in places])
         return Categories(codes, list(places))
 
     def _stray_error(self, cell: str, place: str, row: int) -> DataError:
@@ -136,8 +139,10 @@ def infer_kind(values: list[str], date_format: str | None, strict: bool) -> str:
     distinct = list(dict.fromkeys(values))
     if forms := date_formats(distinct, date_format):
         return "date" if strict or not np.isnan(read_dates(pl.Series(distinct), forms[0])).any() else "text"
-    if _are_measurements(values, distinct) if strict else _are_numeric_codes(distinct):
+    if strict and _are_measurements(values, distinct):
         return "number"
+    if all(NEARLY_A_NUMBER.fullmatch(c) and (_number(c, "."), _number(c, ",")) != (None, None) for c in distinct):
+        return "codes" if _would_merge(distinct) else "number"
     if all(cell.lower() in ("true", "false") for cell in distinct):
         return "boolean"
     clocks = sum(bool(spellings.CLOCK.fullmatch(cell)) for cell in distinct)
@@ -157,11 +162,10 @@ def _are_measurements(values: list[str], distinct: list[str]) -> bool:
     return len(units) == 1 and None not in units
 
 
-def _are_numeric_codes(distinct: list[str]) -> bool:
-    """Every cell is a number, and no two codes such as 007 and 7, or 1.1 and 1.10, would become one."""
-    codes = {re.sub(r"\.0+$", "", cell) for cell in distinct}
-    numbers = {int(cell) if cell.isdecimal() else _number(cell, ".") or _number(cell, ",") for cell in codes}
-    return None not in numbers and len(numbers) == len(codes) and all(map(NEARLY_A_NUMBER.fullmatch, codes))
+def _would_merge(distinct: list[str]) -> bool:
+    """Whether two codes, such as 007 and 7 or 1.1 and 1.10, would become one number. 7.0 is only a way to write 7."""
+    codes = {re.sub(r"\.0+$", "", cell) for cell in distinct if re.fullmatch(r"\d+(\.\d+)?", cell)}
+    return len(set(map(Decimal, codes))) < len(codes)
 
 
 def _number(cell: str, mark: str) -> float | None:

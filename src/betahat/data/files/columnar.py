@@ -30,6 +30,8 @@ def _stored_index(pandas_metadata: dict[str, Any] | None) -> list[str]:
 
 
 class ParquetFile(File):
+    """Read by polars. What pandas noted about the columns' types is put back."""
+
     def __init__(self, path: str, shared: Shared) -> None:
         super().__init__(path, shared)
         self.facts = {"format": "Parquet"}

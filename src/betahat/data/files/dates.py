@@ -21,18 +21,20 @@ _SHAPES = {
     r"\d\d?-\d\d?-\d\d": ["%d-%m-%y", "%m-%d-%y", "%y-%m-%d"],
     r"\d\d?\.\d\d?\.\d{4}": ["%d.%m.%Y"],
     r"\d\d\.\d\d\.\d\d": ["%d.%m.%y"],
-    r"\d\d?([-/ ]?)[A-Z]{3,9}\1\d{4}": ["%d{0}%B{0}%Y"],
-    r"\d\d?([-/ ]?)[A-Z]{3}\1\d\d": ["%d{0}%B{0}%y"],
-    r"[A-Z]{3,9} \d\d?(,?) \d{4}": ["%B %d{0} %Y"],
-    r"[12]\d{3}([-/M])\d\d?": ["%Y{0}%m"],
+    r"\d\d?([-/ ]?)[A-Z]{3,9}\1\d{4}": ["%d{0}%b{0}%Y"],
+    r"\d\d?([-/ ]?)[A-Z]{3}\1\d\d": ["%d{0}%b{0}%y"],
+    r"[A-Z]{3,9} \d\d?(,?) \d{4}": ["%b %d{0} %Y"],
+    r"[12]\d{3}([-/])\d\d": ["%Y{0}%m"],  # 2024-1 is more likely a term or a wave
+    r"[12]\d{3}(M)\d\d?": ["%Y{0}%m"],
     r"\d\d?([-/])[12]\d{3}": ["%m{0}%Y"],
-    r"[A-Z]{3,9}([- ]?)[12]\d{3}": ["%B{0}%Y"],
-    r"[12]\d{3}([- ])[A-Z]{3,9}": ["%Y{0}%B"],
-    r"[A-Z]{3}-\d\d": ["%B-%y"],
+    r"[A-Z]{3,9}([- ]?)[12]\d{3}": ["%b{0}%Y"],
+    r"[12]\d{3}([- ])[A-Z]{3,9}": ["%Y{0}%b"],
+    r"[A-Z]{3}-\d\d": ["%b-%y"],
     r"[12]\d{3}([- ]?)(Q)[1-4]": ["%Y{0}{1}%q"],
     r"(Q)[1-4]([-/ ])[12]\d{3}": ["{0}%q{1}%Y"],
 }
-"""Formats as `strptime` writes them. %B also takes a short name, and %q is a quarter."""
+"""Formats as `strptime` writes them. %b also takes a month's full name, and %q is a quarter."""
+_MONTH_NAMES = "January February March April June July August September October November December"
 _ANY_TIME = r"(?:[ T,:]+\d\d?:\d\d.*)?"
 _TIMES = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M %p", " %I:%M:%S%.f %p")
 _BEFORE_TIME = r"(\d)(?:T|, *)(\d\d?:)|([A-Za-z]{3}\d+):"
@@ -79,7 +81,10 @@ def narrowed(forms: list[str], blocks: Iterable[Sequence[str]]) -> tuple[list[st
 
 def read_dates(cells: pl.Series, form: str) -> Array:
     """NaN for a cell that is not in this format, with or without a time. A time without a zone counts as UTC."""
-    form = form.replace(".%f", "%.f").replace("%b", "%B").replace("%z", "%#z")
+    form = form.replace(".%f", "%.f").replace("%B", "%b").replace("%z", "%#z")
+    if "%b" in form:
+        short = {name: name[:3] for name in _MONTH_NAMES.split()}
+        cells = cells.str.replace_many(short, ascii_case_insensitive=True).str.replace("Sept", "Sep", literal=True)
     if "%q" in form:
         quarters = {f"{letter}{k + 1}": f"{letter}{3 * k + 1}" for letter in "Qq" for k in range(4)}
         cells, form = cells.str.replace(r"[Qq][05-9]", "").str.replace_many(quarters), form.replace("%q", "%m")

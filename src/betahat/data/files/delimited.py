@@ -40,6 +40,8 @@ def _merit(choice: tuple[Candidate, Records]) -> tuple[int, ...]:
 
 
 class DelimitedFile(TextualFile):
+    """The layout is settled from the first 64 kB. The rest is read a block of lines at a time."""
+
     def __init__(self, path: str, shared: Shared) -> None:
         super().__init__(path, shared)
         self._text = TextFile(path, self.options.encoding)

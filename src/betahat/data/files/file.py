@@ -40,6 +40,8 @@ class Shared:
 
 
 class File(ABC):
+    """One open file, whose header has been found. Each format has a subclass."""
+
     header: Header
     facts: dict[str, str]
     """What was found out about the file, for the user to check."""
@@ -127,7 +129,7 @@ class TextualFile(File):
         if kind == "date":
             written = written or next(filter(None, later), [])
             return replace(blank, kind=kind, form=self._date_format(name, list(dict.fromkeys(written)), later))
-        return replace(blank, kind=kind, missing=blank.missing | MISSING_WORDS if kind == "text" else blank.missing)
+        return replace(blank, kind=kind, missing=blank.missing | MISSING_WORDS)
 
     @cached_property
     def _marks_shown(self) -> set[str]:

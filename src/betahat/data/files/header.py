@@ -74,6 +74,7 @@ def find_header(rows: Iterable[Sequence[str]], wanted: Sequence[str]) -> Candida
 
 
 def no_header_error(label: str) -> DataError:
+    """The error for a file in which no row can be the header."""
     return DataError(f"{label} is empty, or has no header where one was expected. A row should name the columns.")
 
 

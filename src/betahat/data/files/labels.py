@@ -66,11 +66,7 @@ def labelled(factor: Categories, name: str, labels: Mapping[Any, str], missing: 
         text = labels.get(code) or level_label(code)
         if uses[text] > (code in labels):
             text = f"{text} ({level_label(code)})"
-        if not isinstance(code, str):
-            text = Label(text)
-            text.code = code
-            if code in missing:
-                text.objection = objection(name, code, labels, missing)
-        levels.append(text)
+        reason = objection(name, code, labels, missing) if code in missing else ""
+        levels.append(text if isinstance(code, str) else Label.of(text, code, reason))
     places = {code: place for place, code in enumerate(codes)}
     return Categories(np.array([*map(places.get, factor.levels), -1])[factor.codes], levels, declared=True)

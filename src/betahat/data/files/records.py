@@ -18,7 +18,7 @@ from betahat.arrays import Array
 from betahat.errors import DataError
 
 _QUOTED = rb'"[^"]*+(?:""[^"]*+)*+"'
-_SPACES = re.compile(rb"(?m)(?<![^ \t\n])(" + _QUOTED + rb")|^[ \t]+|[ \t]+(?=\r?$)|([ \t])[ \t]*")
+_SPACES = re.compile(rb"(?m)(?<![^ \t\n])(" + _QUOTED + rb")|^[ \t]+|[ \t]+(?=\r?$)|([ \t]{2,}|\t)")
 _PIECE_BYTES = 2**19
 
 

@@ -56,4 +56,5 @@ def read_time(cell: str) -> float:
 
 
 def read_truth(cell: str) -> float:
+    """1 for true and 0 for false, in any letter case."""
     return float(("false", "true").index(cell.lower()))

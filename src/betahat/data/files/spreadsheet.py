@@ -40,6 +40,8 @@ def _number(cell: Any) -> float:
 
 
 class Spreadsheet(TextualFile):
+    """A sheet's cells have types of their own, and its columns have none."""
+
     def __init__(self, path: str, shared: Shared) -> None:
         super().__init__(path, shared)
         self.expansion = 0  # it cannot be streamed, so it is always kept
@@ -108,7 +110,9 @@ class Spreadsheet(TextualFile):
     def _column(self, name: str) -> Column:
         """A cell of the column's own type keeps its value. Only the others are read as text."""
         meaning, cells = self.meaning(name), self._cells(self.header.place(name))
-        typed = [_KINDS.get(type(cell)) == meaning.kind for cell in cells]
+        # Long identifiers are stored as text. Short ones beside them take the same way, which keeps all exact.
+        has_long_ids = meaning.is_whole and any(isinstance(c, str) and c.isdigit() and len(c) > 15 for c in cells)
+        typed = [_KINDS.get(type(cell)) == meaning.kind and not has_long_ids for cell in cells]
         text = pl.Series(
             [None if own else _spelt(cell) for cell, own in zip(cells, typed, strict=True)], dtype=pl.String
         )

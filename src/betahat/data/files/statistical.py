@@ -79,6 +79,8 @@ def _days(values: Array, program: str, form: str) -> Array:
 
 
 class StatisticalFile(File):
+    """Read by pyreadstat, which gives raw numbers. Labels and time formats are applied here."""
+
     def __init__(self, path: str, shared: Shared) -> None:
         super().__init__(path, shared)
         stem, suffix = os.path.splitext(path)

@@ -34,6 +34,8 @@ _MOST_LINES_IN_A_CELL = 1000
 
 
 class Lines(NamedTuple):
+    """A block of whole lines."""
+
     text: bytes
     share: float
     """How much of the file has been read."""
@@ -46,6 +48,8 @@ def count_byte(text: bytes, character: bytes) -> int:
 
 
 class TextFile:
+    """The encoding is the one given, or else the one that chardet finds in the first 64 kB."""
+
     def __init__(self, path: str, encoding: str | None) -> None:
         self.path, self.size = path, os.path.getsize(path)
         with open(path, "rb") as raw:
