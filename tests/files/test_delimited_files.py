@@ -105,6 +105,7 @@ SAME = {
     "commented header": lambda t: "# " + text(t),
     "commented header among spaces": lambda t: "# " + text(t, sep=" ", na_rep="NA"),
     "row of units": lambda t: with_line(text(t), 1, ",date,€/kg,pieces,,,%"),
+    "units after an empty row": lambda t: with_line(text(t), 1, "\n,date,€/kg,pieces,,,%"),
     "survey export": lambda t: with_line(text(t), 1, SURVEY_HEADER),
     "code fence": lambda t: "```csv\n" + text(t) + "```\n",
     "note with commas": lambda t: text(t) + "Source: Smith, Jones and Lee\n",
@@ -197,6 +198,8 @@ def test_a_line_is_counted_across_blocks(write, monkeypatch):
         (lambda t: with_line(text(t), 30, "Oslo,2023-01-01,5,True,a,3"), "6 fields on line 31.*fill=True"),
         (lambda t: text(t, sep=" ", na_rep="NA").replace("unused", "not used"), "7 fields on line 2 .*8 in the header"),
         (lambda t: text(t.assign(y=t.y.map("{:.1%}".format))).replace("%\n", "\n", 9), "percentages, and also"),
+        (lambda t: text(t.assign(price=t.price.fillna(1).map("CHF {:.2f}".format))), "Remove the 'CHF'"),
+        (lambda t: text(t.assign(note="")) + ",,1,2,,,3,Total\n", "'Total'.*skip_footer=1"),
         (lambda t: zipped(a_csv=text(t), b_csv=text(t)), "one table.*a.csv, b.csv"),
         (lambda t: with_line(text(t), 30, "Oslo,2023-01-01,1,5,2,True,a,3"), "8 fields on line 31"),
         (lambda t: text(t).replace(",a,", ',"a,', 1), "quote on line 2 "),
@@ -292,6 +295,7 @@ def test_rows_of_data_are_not_taken_for_units_or_summaries(write):
     with pytest.raises(bh.DataError, match=r"line 2 .*'absent'"):
         bh.lm("y ~ 1", write("name,y\nAda,absent\nBo,3\nCy,4\n"))
     assert bh.lm("y ~ 1", write("state,y\nRI,1\nSC,3\nSD,4\n")).nobs == 3
+    assert bh.lm("y ~ dose", write("dose,y\n25%,1\n50%,3\n75%,4\n")).nobs == 3
     rows = ["Average,1", "Average,2", *["Good,3"] * 40, "Average,4"]
     assert bh.lm("y ~ g", write("\n".join(["g,y", *rows]))).nobs == 43
 
@@ -334,3 +338,16 @@ def test_missing_codes_can_belong_to_one_column(write):
     assert bh.lm("y ~ x", bh.read(path, missing={"x": 9})).residuals.index.tolist() == [1, 2, 3]
     with pytest.raises(bh.DataError, match="missing='z' is not a column"):
         bh.lm("y ~ x", bh.read(path, missing={"z": 9}))
+
+
+@pytest.mark.parametrize("sign", "£€¥")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_currency_sign_alone_does_not_make_a_factor(sign, encoding, write, rng):
+    prices = rng.uniform(0, 99, 100).round(2)
+    path = write(("x,y\n" + "".join(f"{sign}{price},{price % 1}\n" for price in prices)).encode(encoding))
+    assert bh.lm("y ~ x", path).design_matrix().x.tolist() == prices.tolist()
+
+
+def test_cyrillic_in_its_code_page(write):
+    path = write("город,y\nМосква,1\nКазань,2\nМосква,4\n".encode("cp1251"))
+    assert list(bh.lm("y ~ город", path).coef.index) == ["Intercept", "город[T.Москва]"]

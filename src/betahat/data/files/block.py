@@ -43,10 +43,10 @@ class Block:
                 remedy = f"If it is not part of the table, use {option('skip_footer', self._stop - record)}"
             else:
                 remedy = f"{holds}, or use {option('separator', ';')}"
+            found = "is 1 field" if fields[record] == 1 else f"are {fields[record]} fields"
             padding = "" if extra > 0 else f" If rows leave out their last, empty cells, use {option('fill', True)}."
             raise DataError(
-                f"There are {fields[record]} fields on {self.place(record)}, and {self._width} in the header. "
-                f"{remedy}.{padding}"
+                f"There {found} on {self.place(record)}, and {self._width} in the header. {remedy}.{padding}"
             )
         return len(fields)
 

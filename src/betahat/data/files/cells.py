@@ -20,7 +20,8 @@ from betahat.data.files.spellings import MISSING_VALUES, NEARLY_A_NUMBER
 from betahat.errors import DataError
 
 _MANY_VALUES = 12
-_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s*([^-\d\s.,]{1,8})")
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s*([^-\d\s.,]{1,8})|([^-\d\s.,]{1,3}) ?-?\d[\d.,']*[.,]\d\d")
+"""A number before its unit, or a price after its currency."""
 _PLAIN_NUMBERS = re.compile(r"(?:-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?\n)+")
 _KINDS = {"number": "numbers", "date": "dates", "time": "times", "boolean": "true and false"}
 
@@ -107,7 +108,7 @@ class Meaning:
 
     def _stray_error(self, cell: str, place: str, row: int) -> DataError:
         if self.kind == "number" and (unit := _WITH_UNIT.fullmatch(cell)):
-            remedy = f"Remove the {unit[1]!r} from the cells"
+            remedy = f"Remove the {unit[1] or unit[2]!r} from the cells"
         else:
             remedy = f"Correct it, or count it as missing with {option('missing', [cell])}"
         shown = cell if len(cell) < 200 else f"{cell[:200]}..."
@@ -158,7 +159,7 @@ def _are_measurements(values: list[str], distinct: list[str]) -> bool:
         return True
     if len(distinct) < _MANY_VALUES or 2 * len(distinct) <= len(values):
         return False
-    units = {match and match[1] for match in map(_WITH_UNIT.fullmatch, distinct)}
+    units = {match and (match[1] or match[2]) for match in map(_WITH_UNIT.fullmatch, distinct)}
     return len(units) == 1 and None not in units
 
 

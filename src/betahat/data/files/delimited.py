@@ -84,8 +84,8 @@ class DelimitedFile(TextualFile):
             and len(names) not in records.fields[header.place + 1 :][:1]
         ):
             del names[0]
-        if names[0].startswith("# ") and names[0][2:] in wanted:
-            names[0] = names[0][2:]
+        if names[0] not in wanted and names[0].lstrip("# ") in wanted:
+            names[0] = names[0].lstrip("# ")
         self.header = Header(names, self.label)
         return records, header.place
 

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from betahat.data.files.options import option
-from betahat.data.files.spellings import MISSING_VALUES, read_word
+from betahat.data.files.spellings import CURRENCIES, MISSING_VALUES, read_word
 from betahat.data.source import STORED_INDEX
 from betahat.errors import DataError, suggestion
 
@@ -22,10 +22,14 @@ _TOTAL = re.compile(
     r"( .*|[:.])?|summe|gesamt|mittelwert|moyenne",
     re.IGNORECASE,
 )
-_SHORT_TOTAL = re.compile(r"(s\.?d|s\.?e\.?m?|std|var|min|max|n|count|range|cv|iqr|all|overall)[:.]*", re.IGNORECASE)
+_SHORT_TOTAL = re.compile(
+    r"(s\.?d|s\.?e\.?m?|std|var|min|max|n|count|range|mode|cv ?%?|iqr|q[13]|(25|50|75)%|"
+    r"skew\w*|kurt\w*|all|overall)[:.]*",
+    re.IGNORECASE,
+)
 """These are also states and names, so they count only beside another sign of a summary."""
 _WORD = re.compile(r"[^\W\d_]{3}")
-_VALUE = re.compile(r"[-+−($€£¥ ]*[.,]?\d[-\d.,:/'’ eETZ+%)$€£¥]*")
+_VALUE = re.compile(rf"[-+−({CURRENCIES} ]*[.,]?\d[-\d.,:/'’ eETZ+%){CURRENCIES}]*")
 """A number, a date or a time."""
 _SAVED_INDEX = re.compile(rf"Unnamed: 0(\.\d+)?|{STORED_INDEX.pattern}")
 
@@ -57,7 +61,7 @@ def find_header(rows: Iterable[Sequence[str]], wanted: Sequence[str]) -> Candida
     names = set(map(_folded, wanted))
     candidates, last = [], HEADER_ROWS
     for place, row in enumerate(islice(rows, HEADER_ROWS)):
-        cells = {*map(_folded, row), *(_folded(cell[2:]) for cell in row[:1] if cell.startswith("# "))}
+        cells = {*map(_folded, row), *(_folded(cell.lstrip("#")) for cell in row[:1])}
         if filled := sum(bool(cell.strip()) for cell in row):
             candidates.append(Candidate(len(names & cells), filled, place, row))
         if names and names <= cells:
@@ -83,20 +87,21 @@ def extra_header_rows(below: Iterable[Sequence[str]]) -> int:
     rows = [[cell.strip() for cell in row] for row in islice(below, 2)]
     if len(rows) == 2 and any(cell.startswith('{"ImportId"') for cell in rows[1]):  # Qualtrics
         return 2
-    if not rows or len(rows[0]) < 2 or any(map(_is_value, rows[0])):
+    if not rows or any(map(_is_value, rows[0])):
         return 0
     rows += [[cell.strip() for cell in row] for row in islice(below, _ROWS_UNDER_UNITS)]
     count = next((place for place, row in enumerate(rows) if any(map(_is_value, row))), 0)
-    if count > _MOST_EXTRA_HEADER_ROWS:
+    if count > _MOST_EXTRA_HEADER_ROWS or len(rows[count]) < 2:
         return 0
-    columns = [[row[place] for row in rows[count:] if place < len(row)] for place in range(len(rows[0]))]
+    columns = [[row[place] for row in rows[count:] if place < len(row)] for place in range(len(rows[count]))]
     for place, row in enumerate(rows[:count]):
         words = [
             (cell, column) for cell, column in zip(row, columns, strict=False) if cell.lower() not in MISSING_VALUES
         ]
         over_values = sum(2 * sum(map(_is_value, column)) > len(column) for _, column in words)
         # A row of data with one stray word has other cells that are like those below them.
-        if not over_values or over_values < min(2, len(words)) or any(cell in column for cell, column in words):
+        is_data = over_values < min(2, len(words) or 1) or any(cell in column for cell, column in words)
+        if is_data and any(row):
             return place
     return count
 
@@ -163,6 +168,10 @@ def footer_length(
     return count if are_notes else certain
 
 
+def _is_label(cell: str) -> bool:
+    return bool(_TOTAL.fullmatch(cell) or _SHORT_TOTAL.fullmatch(cell))
+
+
 def _refuse_summaries(
     rows: Sequence[Sequence[str]], notes: int, label: str, first_cells: Callable[[int], list[str]]
 ) -> None:
@@ -172,14 +181,16 @@ def _refuse_summaries(
         if not filled:
             is_certain |= bool(names)
             continue
-        column, name = filled[0]
-        if not (_TOTAL.fullmatch(name) or _SHORT_TOTAL.fullmatch(name)):
+        # The label comes first, or stands in a column that is otherwise empty.
+        column, name = filled[0] if _is_label(filled[0][1]) or any(first_cells(filled[-1][0])[:3]) else filled[-1]
+        if not _is_label(name):
             break
         above = [row[column].strip() for row in rows[:place] if column < len(row)]
         if name in above or first_cells(column).count(name) > 1:  # so it is a level
             break
         names, start = [name, *names], place
-        is_certain |= bool(_TOTAL.fullmatch(name)) or len(names) > 2 or not any(map(str.isalpha, "".join(above[:1])))
+        is_odd = len(names) > 1 or not any(map(str.isalpha, "".join(above[:1])))
+        is_certain |= bool(_TOTAL.fullmatch(name)) or (is_odd and not _is_value(name))
     if is_certain:
         raise DataError(
             f"{label} ends in what looks like a summary of its rows ({', '.join(map(repr, names))}). "

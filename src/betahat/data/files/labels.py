@@ -59,7 +59,7 @@ def objection(name: str, code: float, labels: Mapping[float, str], codes: Sequen
 
 def labelled(factor: Categories, name: str, labels: Mapping[Any, str], missing: Sequence[float]) -> Categories:
     """A factor of codes as one of their labels, in the order of the codes. Codes that share a label stay apart."""
-    codes = sorted({*labels, *factor.levels})
+    codes: list[Any] = sorted({*labels, *factor.levels})
     uses = Counter(labels.values())
     levels: list[str] = []
     for code in codes:

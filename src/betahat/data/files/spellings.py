@@ -13,10 +13,12 @@ MISSING_WORDS = frozenset(
 """Missing in any column."""
 MISSING_VALUES = frozenset([*map(str.lower, MISSING_WORDS), "none", "-", "--", "–", "—", "n.a.", "nat", "missing"])
 """Missing among numbers and dates, in lower case. "None" and "-" are good names for levels."""
-NEARLY_A_NUMBER = re.compile(r"[-+−($€£¥\s]*[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?[-\s%)$€£¥]*")
+CURRENCIES = "$€£¥₹₩₽₺₪ЂЈҐ"
+"""The last three are €, £ and ¥ in a Windows-1252 file that has no letters to tell it from Windows-1251."""
+NEARLY_A_NUMBER = re.compile(rf"[-+−({CURRENCIES}\s]*[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?[-\s%){CURRENCIES}]*")
 CLOCK = re.compile(r"(-)?(?:(\d+) days?,? \+?)?(\d+):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?(?:\s?([ap])\.?m\.?)?", re.I)
 
-_CURRENCY = re.compile(r"^([-+]?)\s*[$€£¥]\s*|\s*[$€£¥]$")
+_CURRENCY = re.compile(rf"^([-+]?)\s*[{CURRENCIES}]\s*|\s*[{CURRENCIES}]$")
 _GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(?:(?:,\d\d)*,\d{3}|(?:[,\s'’]\d{3})+)(?:\.\d*)?"),
     ",": re.compile(r"[-+]?[1-9]\d{0,2}(?:[.\s'’]\d{3})+(?:,\d*)?"),
