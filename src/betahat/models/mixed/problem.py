@@ -24,7 +24,7 @@ from betahat.models.mixed.terms import RandomGrouping
 from betahat.models.reml.likelihood import NO_INFORMATION, Likelihood, Model
 from betahat.models.reml.parameters import Block as Parameters
 from betahat.models.reml.parameters import SemiDefinite, theta_of
-from betahat.models.reml.search import Maximum, SearchError, highest, improved, score
+from betahat.models.reml.search import Maximum, SearchError, highest, score
 from betahat.runtime.memory import require_memory
 
 MOST_CROSSED_EFFECTS = 10_000
@@ -32,7 +32,7 @@ MOST_CROSSED_EFFECTS = 10_000
 _FEW_LEVELS = 30
 """With fewer levels of equal size, or as little information, the likelihood may have several maxima."""
 _FEW_ROWS = 1000  # for each of which the same holds, and further searches cost little
-_EXACT_FIT = 1e11  # a ratio of variances at which the residuals are within the rounding of the cross-products
+_EXACT_FIT = 1e7  # a search that fails with the variances so far above σ² was on its way to σ = 0
 _NO_RESIDUAL = 1e-4  # effective residual df: with fewer, σ² has vanished beside the other variances
 _WITHIN_REACH = 20.0  # of the best deviance: in a large model, a start further away is not searched from
 # Speed thresholds: the effects from which exact Hessians are put off to the last step.
@@ -139,17 +139,16 @@ class Problem:
 
     def maximise(self, independent: Likelihood) -> Maximum:
         """The highest maximum of the likelihood."""
+        reach = _WITHIN_REACH if self.model.is_large else math.inf
         try:
-            best = highest(self.model, score(self.model, self.origin(), independent))
+            best = highest(self.model, score(self.model, self.origin(), independent), self._other_starts, reach)
         except SearchError as error:
             if any(isinstance(b, SemiDefinite) and b.spreads[0] ** 2 > _EXACT_FIT * b.unit for b in error.point):
                 raise ConvergenceError(
-                    "The fixed and random terms together fit the rows exactly, so the residual variance is 0 and the "
+                    "The fixed and random terms together fit the rows exactly or all but exactly, so the residual variance is 0 and the "
                     "likelihood has no maximum. Average the rows within each level, or remove a random term."
                 ) from None
             raise
-        reach = _WITHIN_REACH if self.model.is_large else math.inf
-        best = improved(self.model, best, self._other_starts(best.point), reach)
         likelihood, point = best.likelihood, best.point
         left = likelihood.df * (1 - theta_of(point) @ likelihood.scale_overlap)
         if left > _NO_RESIDUAL or any(block.held for block in point):

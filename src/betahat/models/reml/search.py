@@ -8,7 +8,8 @@ ends when the quadratic model promises no further fall in the deviance, which do
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,10 +24,12 @@ _GAIN_PER_ROW = 2e-16
 """The promised fall in deviance at which the search ends. A variance then has about 7 digits."""
 _NEGLIGIBLE = 1e-6
 """A fall in deviance that changes no conclusion: the parameters are within 0.001 standard errors of the maximum."""
+_MOST_NOISE = 1.0  # rounding in the deviance beyond which a maximum cannot be told
+_EXACT_STEP = 1e-6
 _MOST_STEPS = 300
 _MOST_SCORING_STEPS = 12
 _WORTH_SCORING = 10.0  # after a smaller fall in deviance, Newton's method is the quicker
-_SLOW = 0.05  # approximate Hessians are dropped once the promised fall shrinks by less than this factor in a step
+_SLOW = 0.05  # near the maximum, approximate Hessians must shrink the promised fall by this factor in each step
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def climb(model: Model, point: list[Block], likelihood: Likelihood, known: float
     for _ in range(_MOST_STEPS):
         quadratic = _Quadratic(point, likelihood, exact)
         newton, gain = quadratic.step(widest)
-        if not exact and (gain < tolerance or 1 > gain > _SLOW * before):
+        if not exact and (gain < tolerance or gain > (_SLOW if gain < 1 else 0.7) * before):
             exact, quadratic = True, _Quadratic(point, likelihood, True)
             newton, gain = quadratic.step(widest)
         if gain < 1e-2 and abs(likelihood.deviance - gain - known) < max(gain / 10, _NEGLIGIBLE):
@@ -90,39 +93,54 @@ def climb(model: Model, point: list[Block], likelihood: Likelihood, known: float
         if moved is not None:
             (point, likelihood), before = moved, math.inf
             continue
-        while True:
-            step, promised = (newton, gain) if np.linalg.norm(newton) <= radius else quadratic.step(radius)
-            target = [block.moved(step[span]) for block, span in zip(point, quadratic.spans, strict=True)]
-            trial, length = model.at(theta_of(target)), float(np.linalg.norm(step))
-            fall = -math.inf if trial is None else likelihood.deviance - trial.deviance + likelihood.rounding
-            radius = length / 3 if fall < promised / 4 else min(max(radius, 2 * length), widest)
-            if trial is not None and fall > 0:
-                break
-            if radius < 1e-12:
-                raise SearchError(point, likelihood.deviance)
-        point, likelihood, before = target, trial, gain
+        point, likelihood, radius = _descend(model, quadratic, (newton, gain), radius)
+        radius, before = min(radius, widest), gain
     raise SearchError(point, likelihood.deviance)
 
 
-def highest(model: Model, first: tuple[list[Block], Likelihood], others: Iterable[list[Block]] = ()) -> Maximum:
-    """The highest of the maxima that are reached from several starts."""
-    best = climb(model, *first)
-    assert best is not None
-    return improved(model, best, others)
+def _descend(
+    model: Model, quadratic: _Quadratic, newton: tuple[Array, float], radius: float
+) -> tuple[list[Block], Likelihood, float]:
+    """One step that lowers the deviance, as far as its rounding can tell, and the radius to trust for the next."""
+    point, likelihood = quadratic.point, quadratic.likelihood
+    noise, first = max(likelihood.rounding, _NEGLIGIBLE * (newton[1] < _NEGLIGIBLE)), radius
+    while noise < _MOST_NOISE:
+        step, promised = newton if np.linalg.norm(newton[0]) <= radius else quadratic.step(radius)
+        target = [block.moved(step[span]) for block, span in zip(point, quadratic.spans, strict=True)]
+        trial, length = model.at(theta_of(target)), float(np.linalg.norm(step))
+        fall = -math.inf if trial is None else likelihood.deviance - trial.deviance
+        radius = length / 3 if fall + noise < promised / 4 else max(radius, 2 * length)
+        if trial is not None and fall + noise > 0:
+            return target, trial, radius
+        if length < _EXACT_STEP:  # The quadratic model is exact over so short a step, so the rise was rounding.
+            noise, radius = 4 * (promised - fall), first
+    raise SearchError(point, likelihood.deviance)
 
 
-def improved(model: Model, best: Maximum, starts: Iterable[list[Block]], within: float = math.inf) -> Maximum:
-    """`best`, or a higher maximum reached from one of those `starts` whose deviance is `within` so much of it."""
-    for start in starts:
-        likelihood, least = model.at(theta_of(start)), best.likelihood.deviance
-        if likelihood is None or likelihood.deviance > least + within:
-            continue
-        try:
-            found = climb(model, start, likelihood, least)
-        except SearchError:
-            continue  # It ran towards a singularity of the likelihood, which is no maximum.
-        if found is not None and found.likelihood.deviance < least - _NEGLIGIBLE:
-            best = found
+def highest(
+    model: Model,
+    first: tuple[list[Block], Likelihood],
+    others: Callable[[list[Block]], Iterable[list[Block]]] = lambda point: (),
+    within: float = math.inf,
+) -> Maximum:
+    """The highest of the maxima reached from `first`, and from the `others` that are chosen given where that ended.
+
+    Of those, only starts whose deviance is `within` so much of the best are tried. A search that runs into a
+    singularity of the likelihood has found no maximum, and is an error only if all do.
+    """
+    best = failure = None
+    try:
+        best = climb(model, *first)
+    except SearchError as error:
+        failure = error
+    for start in others(first[0] if best is None else best.point):
+        likelihood, least = model.at(theta_of(start)), math.inf if best is None else best.likelihood.deviance
+        if likelihood is not None and likelihood.deviance <= min(least, first[1].deviance) + within:
+            with suppress(SearchError):
+                found = climb(model, start, likelihood, least)
+                best = found if found is not None and found.likelihood.deviance < least - _NEGLIGIBLE else best
+    if best is None:
+        raise failure or SearchError(first[0], math.inf)
     return best
 
 
@@ -130,6 +148,7 @@ class _Quadratic:
     """The deviance's quadratic model in the local coordinates of a point."""
 
     def __init__(self, point: list[Block], likelihood: Likelihood, exact: bool) -> None:
+        self.point, self.likelihood = point, likelihood
         self.natural, self.spans = likelihood.hessian(exact), spans_of([block.freedom for block in point])
         if not np.isfinite(self.natural).all():
             raise SearchError(point, likelihood.deviance)
