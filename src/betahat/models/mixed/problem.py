@@ -145,8 +145,9 @@ class Problem:
         except SearchError as error:
             if any(isinstance(b, SemiDefinite) and b.spreads[0] ** 2 > _EXACT_FIT * b.unit for b in error.point):
                 raise ConvergenceError(
-                    "The fixed and random terms together fit the rows exactly or all but exactly, so the residual variance is 0 and the "
-                    "likelihood has no maximum. Average the rows within each level, or remove a random term."
+                    "The fixed and random terms together fit the rows exactly, or all but exactly, so the residual "
+                    "variance is 0 and the likelihood has no maximum. Remove a random term, or average the rows "
+                    "within each level."
                 ) from None
             raise
         likelihood, point = best.likelihood, best.point
