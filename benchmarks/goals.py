@@ -8,6 +8,7 @@ from benchmarks import peers
 from benchmarks.absorbed import ABSORBED
 from benchmarks.data import formula, instrumented, names, of, panel, regression, write_csv
 from benchmarks.harness import Process, Python, R, Workload
+from benchmarks.mixed import MIXED
 
 
 def with_se(fit):
@@ -169,6 +170,7 @@ GOALS = [
         {"R fixest": peers.fixest("fepois", f'{formula(5)} | a + b, d, vcov = "iid"')},
         1e-3,
     ),
+    *MIXED,
     Workload(
         "mixed-logit",
         2,

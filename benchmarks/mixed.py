@@ -100,16 +100,28 @@ def workload(name, goal, data, text, **peers):
 SLOPES, TWO = formula(5, "(1 + x1 | a)"), formula(5, "(1 | a)", "(1 | b)")
 ADJUSTED = formula(3, "(1 + x1 | a)")
 MIXED = [
-    workload("mixed-slopes", 3, slopes(500_000, 5, 25_000), SLOPES, **{"mixedlm-rs": package("mixedlm_rs", formula(5), mixedlm_rs)}),
+    workload(
+        "mixed-slopes",
+        3,
+        slopes(500_000, 5, 25_000),
+        SLOPES,
+        **{"mixedlm-rs": package("mixedlm_rs", formula(5), mixedlm_rs)},
+    ),
     workload("mixed-nested", 5, nested, TWO, **{"lme-python": package("lme_python", TWO, lme_python, as_polars)}),
-    workload("mixed-crossed", 2, crossed(100_000, 4000, 1000), TWO, gpboost=package("gpboost", TWO, gpboost, as_arrays)),
+    workload(
+        "mixed-crossed", 2, crossed(100_000, 4000, 1000), TWO, gpboost=package("gpboost", TWO, gpboost, as_arrays)
+    ),
     workload("mixed-maximal", 2, maximal, formula(3, "(1 + x1 + x2 + x3 | a)", "(1 + x1 + x2 + x3 | b)")),
     Workload(
         "kenward-roger",
         20,
         slopes(3000, 3, 150),
         Python(lambda d: bh.lmer(ADJUSTED, d, df="kenward-roger").table(), lambda t: (*estimates(t), t["df"])),
-        {"R lmerTest, pbkrtest": R(f'coef(summary(lmer({ADJUSTED}, d), ddf = "Kenward-Roger"))[, 1:3]', "lmerTest pbkrtest")},
+        {
+            "R lmerTest, pbkrtest": R(
+                f'coef(summary(lmer({ADJUSTED}, d), ddf = "Kenward-Roger"))[, 1:3]', "lmerTest pbkrtest"
+            )
+        },
         1e-3,
     ),
     Workload(
