@@ -8,9 +8,8 @@ from calibration.harness import Scenario, known_limit, misses
 
 TITLE, ORDER = "Quantile, robust and non-linear regression; M- and Z-estimates", 65
 NOTE = """
-A quantile's standard errors rest on a density, which is poorly estimated with only 20 rows beyond the quantile. An M-
-or Z-estimate of your own has the textbook's sandwich and z tests, and `rq` and `rlm` have CR1. None of these is
-corrected for leverage, so they need about 100 rows or 50 clusters. With fewer, use `bootstrap`.
+An M- or Z-estimate of your own has the textbook's sandwich, and `rq` and `rlm` have CR1 for clusters. Neither is
+corrected for leverage, so they need about 15 rows for each parameter, or 50 clusters. With fewer, use `bootstrap`.
 """
 
 
@@ -82,7 +81,7 @@ def by_cluster(data):
 SCENARIOS = [
     Scenario("50 rows, normal errors", with_errors(50, normal), quantile(0.5)),
     Scenario("100 rows, exponential errors", with_errors(100, lambda rng, n: rng.exponential(size=n)), quantile(0.5)),
-    Scenario("200 rows, normal errors", with_errors(200, normal), known_limit(quantile(0.9))),
+    Scenario("200 rows, normal errors", with_errors(200, normal), quantile(0.9)),
     Scenario("60 rows, a lognormal predictor that the variance rises with", unequal_variances, sandwiches),
     Scenario("30 rows, errors from t(3)", with_errors(30, lambda rng, n: rng.standard_t(3, n)), robust),
     Scenario(
@@ -93,7 +92,7 @@ SCENARIOS = [
     ),
     Scenario("a saturation curve through 12 rows", assay, saturation),
     Scenario("100 rows, normal errors", with_errors(100, normal), own_equations),
-    Scenario("30 rows, normal errors", with_errors(30, normal), known_limit(own_equations), reps=1000),
+    Scenario("30 rows, normal errors", with_errors(30, normal), own_equations),
     Scenario("60 clusters of 3 to 8 rows", lambda rng: clustered(rng, [3, 4, 5, 8] * 15), by_cluster),
     Scenario("10 clusters of 4 to 45 rows", clustered, known_limit(by_cluster), reps=1000),
 ]

@@ -54,7 +54,13 @@ def test_names_clusters_and_the_delta_method():
     assert_allclose(fit.robust(cluster="s").se, line.robust("CR1", "s").se, rtol=1e-6)
     assert_allclose(fit.estimate("Intercept / x").se, line.robust("HC0").estimate("Intercept / x").se, rtol=1e-6)
     assert_allclose(fit.bootstrap(100, seed=1).se, fit.se, rtol=0.3)
-    assert (fit.table().df == np.inf).all()
+    assert (fit.robust("HC0").table().df == np.inf).all()
+
+
+def test_the_df_follow_from_the_kurtosis_of_the_scores():
+    fit = bh.z_estimate(lambda t, _: np.column_stack([Y - t[0], DATA.x - t[1]]), [0, 0], None)
+    assert_allclose(fit.table().df, [2 * 90 / (stats.kurtosis(Y) + 2), 89])
+    assert fit.robust().test("theta1 = theta2 = 0").df[1] < 89
 
 
 @pytest.mark.parametrize("unit", [1, 1e9])

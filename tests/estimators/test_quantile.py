@@ -78,6 +78,11 @@ def test_coefficients_and_errors_equal_quantreg_in_any_unit(unit):
         assert_allclose(np.append(fits[tau].coef, fits[tau].se) / unit, wanted, rtol=1e-6)
 
 
+def test_the_df_are_half_of_the_rows_that_give_the_density():
+    # quantreg::bandwidth.rq(0.77, 90)
+    assert_allclose(bh.rq("y ~ x", trial(), tau=0.77).table().df, 90 * 0.1413154, rtol=1e-6)
+
+
 def test_means_of_a_one_way_fit_are_the_groups_quantiles():
     data = trial()
     wanted = data.groupby("g").y.apply(np.quantile, 0.25, method="inverted_cdf")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from betahat.models.equations.minimum import minimise
 from betahat.models.equations.objective import Objective
 from betahat.models.equations.parameters import named_start, read_bounds
 from betahat.models.equations.root import RootFinder
+from betahat.models.equations.sandwich_df import SandwichDf
 
 if TYPE_CHECKING:
     from betahat.resampling.draws import Resampler
@@ -130,6 +131,14 @@ class EquationFit(Fit):
             "estimating equations do not define",
         )
 
+    def robust(self, kind: str | None = None, cluster: Any = None, lags: int | None = None, **options: Any) -> Self:
+        """The same fit with another sandwich, as for any fit. With nothing named, its own is the default one."""
+        if self.covariance_kind == "sandwich" and all(
+            value is None for value in (kind, cluster, lags, *options.values())
+        ):
+            return self
+        return super().robust(kind, cluster, lags, **options)
+
     def resampler(self) -> Resampler:
         from betahat.resampling.draws import Resampler
 
@@ -167,7 +176,8 @@ def _fit(
     else:
         spreads = row_norms(influence)
         influence = unit_rows(influence, spreads)
-        root, covariance = np.diag(spreads), Covariance(1, math.inf, "sandwich", cross_product(influence))
+        root, rule = np.diag(spreads), SandwichDf(influence)
+        covariance = Covariance(1, count - 1, "sandwich", cross_product(influence), df_rule=rule)
     return EquationFit(
         estimates=Estimates.plain(names, point, root, covariance),
         nobs=count,

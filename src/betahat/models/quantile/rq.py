@@ -232,6 +232,6 @@ def _local_density_covariance(
         meat = scores.inverse_jacobian.dot(scores.inverse_jacobian)
     else:
         meat = scores.meat(resolved(scores.parts(problem.block)[0].gram(weights * weights)))
-    return Covariance(
-        scores.scale, scores.classical.df, "local density", tau * (1 - tau) * meat, unknown, is_sandwich=True
-    )
+    # The density rests on the 2hn rows between the two fits, so the variance's relative variance is 2 / (hn).
+    df = min(scores.classical.df, max(hall_sheather(tau, design.count) * design.count, 1))
+    return Covariance(scores.scale, df, "local density", tau * (1 - tau) * meat, unknown, is_sandwich=True)
