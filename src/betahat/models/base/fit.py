@@ -26,7 +26,7 @@ from betahat.inference.statements import Statements, read_statements
 from betahat.inference.tables import effects_title, function_table
 from betahat.linalg.bordered import to_dense
 from betahat.models.base.protocols import Description, HasScores, Resamplable, statistic_lines
-from betahat.present.caption import covariance_facts
+from betahat.present.caption import MOST_TABLE_ROWS, covariance_facts
 from betahat.present.summary import Summarised, Summary, estimate_grid
 from betahat.present.table import result_table
 from betahat.present.terms import TermColumns, large_terms
@@ -200,7 +200,7 @@ class Fit(Summarised):
         scales, notes = self.scales(), self.table_notes(level)
         kind = require_ratio(scales) if ratio else None
         columns = self.coef_columns(level, kind.side(alternative) if kind else alternative)
-        infinite = self.coef_index[np.isinf(columns["estimate"])]
+        infinite = [self.estimates.names[j] for j in np.flatnonzero(np.isinf(columns["estimate"]))]
         if kind:
             columns, notes = kind.applied(columns), [*notes, RATIO_NOTE]
             notes += ["The Intercept is the baseline, not a ratio."] if "Intercept" in self.estimates.names else []
@@ -213,7 +213,7 @@ class Fit(Summarised):
             notes=notes,
             level=level,
             alternative=alternative,
-            folds=large_terms(self.term_columns()),
+            folds=large_terms(self.term_columns()) if len(self.estimates.names) > MOST_TABLE_ROWS else {},
         )
 
     def estimate(
