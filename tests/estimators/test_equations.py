@@ -58,8 +58,8 @@ def test_names_clusters_and_the_delta_method():
 
 
 def test_the_df_follow_from_the_kurtosis_of_the_scores():
-    fit = bh.z_estimate(lambda t, _: np.column_stack([Y - t[0], DATA.x - t[1]]), [0, 0], None)
-    assert_allclose(fit.table().df, [2 * 90 / (stats.kurtosis(Y) + 2), 89])
+    fit = bh.z_estimate(lambda t, _: np.column_stack([Y**3 - t[0], DATA.x - t[1]]), [0, 0], None)
+    assert_allclose(fit.table().df, [2 * 90 / (stats.kurtosis(Y**3) + 2), 89])
     assert fit.robust().test("theta1 = theta2 = 0").df[1] < 89
 
 
