@@ -19,7 +19,6 @@ from betahat.inference.functions import Columns, LinearFunctions, estimate_colum
 from betahat.inference.hypothesis import read_hypothesis
 from betahat.inference.multiplicity.adjust import Family
 from betahat.inference.region import ConfidenceRegion, confidence_region
-from betahat.inference.sandwich.robust import Request, robust_covariance
 from betahat.inference.sandwich.single_cluster import describe_single_clusters
 from betahat.inference.scales import RATIO_NOTE, Scales, require_ratio
 from betahat.inference.statements import Statements, read_statements
@@ -298,6 +297,8 @@ class Fit(Summarised):
         self.require_inference("A robust covariance")
         if not isinstance(self, HasScores):
             self.refuse("robust()", "estimating equations")
+        from betahat.inference.sandwich.robust import Request, robust_covariance
+
         request, user = Request(kind, cluster, lags, time, group, strata), self.estimates.user
         design = getattr(self, "design", None)
         covariance = robust_covariance(self.scores, request, user.root, design, self.has_sampling_weights)

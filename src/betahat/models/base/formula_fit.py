@@ -19,9 +19,6 @@ from betahat.formula.learning import with_lags
 from betahat.inference.anova import wald_table
 from betahat.inference.confounding import describe_confounding
 from betahat.inference.covariance import Covariance
-from betahat.inference.effects.average import Effects, LinearPredictor, average_effects
-from betahat.inference.effects.table import effects_table
-from betahat.inference.effects.variables import Variable, chosen_variables
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import warn_of_undefined
 from betahat.inference.means.averaging import Margins, margins_of
@@ -43,6 +40,9 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+    from betahat.inference.effects.average import Effects
+    from betahat.inference.effects.variables import Variable
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -290,6 +290,9 @@ class FormulaFit(Fit):
         """
         check_choice("scale", scale, ("link", "response", None))
         check_probability("level", level)
+        from betahat.inference.effects.table import effects_table
+        from betahat.inference.effects.variables import chosen_variables
+
         shown, within, design = self.scales().named(scale), as_names(by), self.design
         given = None if variables is None else as_names(variables)
         chosen, notes = chosen_variables(design.schema, design.source.names, given)
@@ -304,6 +307,8 @@ class FormulaFit(Fit):
 
     def average_effects(self, scale: Scale, variables: Sequence[Variable], by: Sequence[str]) -> Effects:
         """The values and gradients behind `marginal_effects`. A model with further effects overrides this."""
+        from betahat.inference.effects.average import LinearPredictor, average_effects
+
         predictor = LinearPredictor(self.design, self.estimates.working.coef, self.block_linear, self.block_counts)
         return average_effects(predictor, scale, variables, by)
 

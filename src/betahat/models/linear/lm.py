@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from betahat.design.absorbed import absorb
 from betahat.design.build import build_design, without_redundant_references
 from betahat.formula.parts import parse_formula
-from betahat.models.absorbed.linear import fit_absorbed
 from betahat.models.base.survey import one_kind_of_weights, with_sampling_weights
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
@@ -66,6 +64,9 @@ def lm(
         design = build_design(formula, data, weights=weights, freq=freq, intercept=intercept, parts=["absorbed"])
         fit: LinearFit
         if design.plan.absorbed:
+            from betahat.design.absorbed import absorb
+            from betahat.models.absorbed.linear import fit_absorbed
+
             fit = fit_absorbed(without_redundant_references(design, absorb), restrict)
         else:
             fit = fit_design(design, restrict)
