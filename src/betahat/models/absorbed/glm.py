@@ -39,6 +39,9 @@ if TYPE_CHECKING:
     from betahat.diagnostics.influence import Deletion
     from betahat.resampling.draws import Resampler
 
+_FEW_FOR_EACH = 20
+"""With T observations for each effect, a logit's coefficients are too large by about 1 / T: here 5%."""
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class AbsorbedGlmFit(AbsorbedEffects, GlmFit):
@@ -54,7 +57,16 @@ class AbsorbedGlmFit(AbsorbedEffects, GlmFit):
         return [self.estimates.names[j] for j in self._diverging]
 
     def estimability_notes(self) -> list[str]:
-        return [*filter(None, [self._separation_note]), *describe_confounding(self.estimates, self.design)]
+        notes = [*filter(None, [self._separation_note]), *describe_confounding(self.estimates, self.design)]
+        is_binomial, effects = self._outcome.family.kind == "binomial", self.design.absorbed.rank
+        each = (self._weight if is_binomial and not self.has_sampling_weights else self.nobs) / effects
+        if (is_binomial or self._theta_estimated) and each < _FEW_FOR_EACH:
+            what = "the coefficients are biased away from 0" if is_binomial else "theta is too large"
+            notes.append(
+                f"With {each:.1f} observations for each absorbed effect, {what} (the incidental parameter problem). "
+                f"Use {'lm()' if is_binomial else 'the Poisson family'} with robust(cluster=), or glmer()."
+            )
+        return notes
 
     def deletion(self) -> Deletion:
         return replace(super().deletion(), absorbed=self.design.absorbed)
