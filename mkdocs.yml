@@ -18,6 +18,7 @@ nav:
       - choosing-and-checking.md
       - many-fits.md
   - Other estimators:
+      - panels.md
       - instruments.md
       - glm.md
       - glmer.md

@@ -19,6 +19,8 @@ X = np.column_stack([np.ones(160), FRAME.x])
 
 MODELS = {
     "lm": (bh.lm, "y ~ x + a", {}),
+    "absorbed lm": (bh.lm, "y ~ x + a | g", {}),
+    "absorbed glm": (bh.glm, "count ~ x + a | g", {"family": "poisson"}),
     "gls": (bh.gls, "y ~ x + a", {"cov": bh.Exchangeable("g", 0.3)}),
     "iv": (bh.iv, "y ~ a | x ~ near + nearer", {}),
     "glm": (bh.glm, "count ~ x + a", {"family": "poisson"}),

@@ -102,6 +102,6 @@ SCENARIOS = [
         clustered("y ~ x | unit + period", "`glm`: poisson, ", family="poisson"),
         1000,
     ),
-    Scenario("30 units, 20 binary responses each", choices(20), likelihood("binomial", "unit"), 1000),
-    Scenario("100 units, 3 binary responses each", choices(3), likelihood("binomial", "unit", LIMIT), 500),
+    Scenario("30 units, 20 binary responses each", choices(20), likelihood("binomial", "unit + period"), 1000),
+    Scenario("100 units, 3 binary responses each", choices(3), likelihood("binomial", "unit + period", LIMIT), 500),
 ]

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import betahat as bh
+from betahat.cli import main
 
 
 def panel(seed=0, rows=600):
@@ -260,3 +261,12 @@ def test_groups_and_several_responses_each_absorb_their_own_levels():
     assert_allclose(
         bh.lm("cbind(y, z) ~ x | firm", d).robust("HC1").se.loc["y"], bh.lm("y ~ x | firm", d).robust("HC1").se
     )
+
+
+def test_the_command_writes_the_effects(tmp_path, capsys):
+    d, formula = panel(), "y ~ x | firm + region:year"
+    d.to_csv(tmp_path / "data.csv", index=False)
+    assert main(["fit", formula, str(tmp_path / "data.csv"), "--absorbed", str(tmp_path / "effects.csv")]) == 0
+    assert "in 4 connected sets" in capsys.readouterr().out
+    written = pd.read_csv(tmp_path / "effects.csv").set_index(["term", "level"]).effect
+    assert_allclose(written["region:year", "n:2003"], bh.lm(formula, d).effects["region:year"]["n", 2003])

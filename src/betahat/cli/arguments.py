@@ -185,6 +185,7 @@ def _add_fit(commands: Any) -> Any:
     add("--json", action="store_true", help="print one JSON object")
     add("--html", metavar="PATH", help="write a page with the summary, ANOVA, diagnostics and plots")
     add("--save", metavar="PATH", help="write the fit, for betahat predict and betahat report")
+    add("--absorbed", metavar="PATH", help="write the effects absorbed by y ~ x | firm, as CSV")
     return parser
 
 

@@ -6,7 +6,10 @@ import os
 import shutil
 import sys
 from argparse import Namespace
+from itertools import starmap
 from typing import Any
+
+import numpy as np
 
 import betahat as bh
 from betahat.cli.advice import for_the_command
@@ -14,6 +17,7 @@ from betahat.cli.arguments import FILE_OPTIONS
 from betahat.cli.output import as_json, records, write_rows
 from betahat.cli.report import report as report
 from betahat.cli.results import Results, asked_for, summaries, words
+from betahat.data.columns import Categories, Column, level_label
 from betahat.data.files.reading import Files
 from betahat.data.writing import atomic_write, check_output, temporary_path
 from betahat.errors import BetahatError
@@ -119,15 +123,29 @@ def _write_files(model: Any, parts: list[Summary], results: Results, options: Na
         # The page takes its place last, so that a fit which cannot be saved leaves neither file.
         file = options.cleanup.enter_context(atomic_write(options.html))
         file.write(page(model, parts, results, options).encode())
+    if options.absorbed:
+        file = options.cleanup.enter_context(atomic_write(options.absorbed))
+        write_rows(starmap(_effect_rows, model.effects.items()), file, options.absorbed)
     if options.save:
         model.save(options.save)
     options.cleanup.close()
 
 
+def _effect_rows(term: str, effects: Any) -> dict[str, Column]:
+    levels = [":".join(map(level_label, level if isinstance(level, tuple) else (level,))) for level in effects.index]
+    return {
+        "term": Categories(np.zeros(len(levels), np.intp), [term]),
+        "level": Categories(np.arange(len(levels)), levels),
+        "effect": effects.to_numpy(),
+    }
+
+
 def fit(options: Namespace) -> None:
     """Fit a model, and print it with the further results asked for."""
     name, settings = _model_and_options(options)
-    data = _data(options, options.html, options.save)
+    if options.absorbed and not parse_formula(options.formula).absorbed:
+        raise BetahatError('--absorbed needs effects after a bar, as in "y ~ x | firm".')
+    data = _data(options, options.html, options.save, options.absorbed)
     model = _with_covariance(getattr(bh, name)(options.formula, data, **settings), options)
     tests = {text: model.test(text) for text in options.test}
     results = asked_for(model, options)
