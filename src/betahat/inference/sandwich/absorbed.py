@@ -41,7 +41,11 @@ def with_absorbed(scores: Scores) -> Scores:
     """The scores, with what their design has absorbed."""
     if (absorbed := scores.absorption) is None:
         return scores
-    terms = [FactorTerm(own.size, partial(absorbed.terms.codes, t)) for t, own in enumerate(absorbed.terms.levels)]
+    terms = []
+    for t, (term, levels) in enumerate(zip(absorbed.terms.parts.absorbed, absorbed.terms.levels, strict=True)):
+        first, *others = term.grouping.factors
+        column = first.value if first.kind == "name" and not others else None
+        terms.append(FactorTerm(levels.size, partial(absorbed.terms.codes, t), column))
     return replace(scores, absorbed=absorbed.rank, absorbed_terms=terms)
 
 

@@ -48,13 +48,19 @@ class Nesting:
     """For each way, which of a large factor's eliminated coordinates belong to a level within one cluster."""
 
     @staticmethod
-    def of(scores: Scores, clustering: Clustering, count: int) -> Nesting:
-        """`clustering` is on rows that carry the model's factors, and has at least `count` clusters in each way."""
+    def of(scores: Scores, clustering: Clustering, count: int, column: str | None = None) -> Nesting:
+        """`clustering` is on rows that carry the model's factors, and has at least `count` clusters in each way.
+
+        `column` names the data's column that holds the clusters, if one does.
+        """
         terms = [term for term in factor_terms(scores) if term.cells >= count]
         rotation, ways = Rotation.by(scores.root), range(len(clustering.ways))
         every = terms if rotation is None else [*terms, _eliminated_levels(rotation)]
         if not every:
             return Nesting(0, [np.zeros(0, bool) for _ in ways])
+        if column is not None and [term.column for term in every] == [column]:
+            # A panel clustered by its units needs no pass to tell.
+            return Nesting(every[0].cells - 1, [np.zeros(0, bool)])
 
         def owners(block: Block) -> tuple[_Owners, ...]:
             tags, codes = [clustering.identities(block, way) for way in ways], [term.codes(block) for term in every]

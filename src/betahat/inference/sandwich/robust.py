@@ -138,7 +138,7 @@ def _nesting(scores: Scores, clustering: Clustering, cluster: Any, count: int) -
     """Rows that a model has transformed no longer carry its factors, so these are then read from its design."""
     if scores.design is not None and not isinstance(scores.rows, Design) and scores.design.plan.factors:
         clustering = Clustering.of(scores.design, cluster)
-    return Nesting.of(scores, without_transform(clustering), count)
+    return Nesting.of(scores, without_transform(clustering), count, cluster if isinstance(cluster, str) else None)
 
 
 def _clustered(scores: Scores, kind: str | None, cluster: Any) -> Covariance:

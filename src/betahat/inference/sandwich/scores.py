@@ -36,6 +36,8 @@ class FactorTerm:
 
     cells: int
     codes: Callable[[Block], Array]
+    column: str | None = None
+    """The data's column whose levels are the cells, where every cell has rows."""
 
 
 @dataclass(frozen=True)
