@@ -21,7 +21,7 @@ from betahat.models.mixed.cross_products import CrossProducts, Link
 from betahat.models.mixed.effects import GroupingEffects, RandomEffects
 from betahat.models.mixed.fit import MixedFit
 from betahat.models.mixed.terms import RandomGrouping
-from betahat.models.nonlinear.nls import NonlinearFit
+from betahat.models.nonlinear.fit import NonlinearFit
 from betahat.models.quantile.rq import QuantileFit
 from betahat.models.reml.df import EstimatedDf, SamplingErrors
 from betahat.models.ridge.ridge import RidgeFit, Shrinkage

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -58,9 +57,4 @@ def representable(point: Array, step: Array) -> Array:
 
 def nudged(point: Array, share: float) -> Array:
     """Each parameter moved by an unrelated part of `share` of itself: the effect shows how large the terms are."""
-    return np.asarray(point * _nudges(len(point), share))
-
-
-@lru_cache(maxsize=16)
-def _nudges(count: int, share: float) -> Array:
-    return np.asarray(1 + share * np.cos(2.4 * np.arange(count)))
+    return np.asarray(point * (1 + share * np.cos(2.4 * np.arange(len(point)))))

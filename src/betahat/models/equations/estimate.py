@@ -29,7 +29,6 @@ from betahat.models.equations.sandwich_df import SandwichDf
 if TYPE_CHECKING:
     from betahat.resampling.draws import Resampler
 
-_FLOAT = np.dtype(np.float64)
 _NO_DERIVATIVE = "The {} no usable derivative at the estimate, so there is no sandwich covariance. Use bootstrap()."
 
 
@@ -45,9 +44,7 @@ class UserFunction:
     rows: Array | None = None
 
     def __call__(self, theta: Array) -> Array:
-        values: Array = self.function(theta.copy(), self.data)
-        if type(values) is not np.ndarray or values.shape != self.shape or values.dtype is not _FLOAT:
-            values = self._conformed(values)
+        values = self._conformed(self.function(theta.copy(), self.data))
         return values if self.rows is None else values[self.rows]
 
     def _conformed(self, answer: Any) -> Array:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from betahat.arrays import Array
+from betahat.arrays import EPS, Array
 from betahat.errors import ConvergenceError
 from betahat.linalg.least_squares import length
 from betahat.linalg.products import cross_product
@@ -31,6 +31,14 @@ _FLATTEST_SCORE = 1e-12
 """No direction's scores are taken to have less than this share of the usual variance."""
 _FLAT = 1e-3
 """A curvature below this share of what the rows have one by one is none."""
+_LAST_STEP = 1e-3
+"""A Newton step below this share of the difference steps is the last."""
+_PROBE = 1e-3
+"""The share of a step over which a slope is taken, so that it seldom spans a kink."""
+_ON_BOUND = 1e-4
+"""A parameter within this share of its step from a bound is tried on it."""
+_NO_EFFECT = 1e-5
+"""A long move that changes the losses by this share of what one step should, changes nothing."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +134,7 @@ def _polish(objective: Objective, names: Sequence[str]) -> Array | None:
         axes, directions, sizes = axes / roots[:, None], local.steps, np.abs(values)
         if sizes.min() < 0.01 * sizes.max() and turns < _MOST_TURNS:
             # Differences along the principal axes resolve curvature that correlation hides.
-            directions, turns = directions @ (axes * np.median(roots) / np.sqrt(np.maximum(sizes, 1e-6))), turns + 1
+            directions, turns = directions @ (axes * np.median(roots) / np.sqrt(np.maximum(sizes, _FLAT**2))), turns + 1
             continue
         slopes = axes.T @ local.scores
         if (flat := sizes <= _FLAT).any():
@@ -137,7 +145,7 @@ def _polish(objective: Objective, names: Sequence[str]) -> Array | None:
         newton = -inverse @ slopes.mean(axis=1)
         if values[0] > 0 and length(newton) < 1:
             objective.move(objective.point + directions @ newton)
-            if length(newton) < 1e-3:
+            if length(newton) < _LAST_STEP:
                 return np.asarray(directions @ inverse @ slopes / -slopes.shape[1])
             continue
         if values[0] < 0:
@@ -149,7 +157,7 @@ def _polish(objective: Objective, names: Sequence[str]) -> Array | None:
 
 
 def _shrink_ellipsoid(objective: Objective) -> None:
-    """The ellipsoid method needs no smoothness, and its centres do not settle on kinks as a descent's points do."""
+    """The ellipsoid method (Shor, 1977), for losses with kinks, at which SciPy's descent methods come to a halt."""
     objective.scores()
     count, low, high, steps = len(objective.point), objective.low, objective.high, objective.steps
     centre, axes, best, lowest = objective.point, np.diag(steps / STEP), objective.point, objective.value
@@ -164,8 +172,8 @@ def _shrink_ellipsoid(objective: Objective) -> None:
         else:
             if here < lowest:
                 best, lowest = centre, here
-            cut = np.array([_rise(objective, centre, here, 1e-3 * axis) for axis in axes.T])
-            if length(cut) <= 1e-16 * (objective.size + abs(here)):
+            cut = np.array([_rise(objective, centre, here, _PROBE * axis) for axis in axes.T])
+            if length(cut) <= EPS / 2 * (objective.size + abs(here)):
                 break
         if not 0 < length(cut) < math.inf:
             break
@@ -174,7 +182,7 @@ def _shrink_ellipsoid(objective: Objective) -> None:
         centre = centre - along / (count + 1)
         axes = stretch * axes + (count / (count + 1) - stretch) * np.outer(along, cut)
         objective.iterations += 1
-    near = 1e-4 * steps
+    near = _ON_BOUND * steps
     on_bounds = np.where(best - low < near, low, np.where(high - best < near, high, best))
     objective.move(on_bounds if objective.value_at(on_bounds) <= lowest + _CLOSE * objective.size else best)
 
@@ -204,10 +212,13 @@ def _check_isolated(objective: Objective, start: Array, names: Sequence[str]) ->
     # Slopes are taken a little way off, clear of the kinks that meet at the minimum.
     aside = objective.within(point + (nudged(steps, 1) - steps))
     there = objective.change_at(aside)
-    slopes = np.array([objective.change_at(objective.within(aside + 1e-3 * step)) - there for step in np.diag(steps)])
+    slopes = np.array([objective.change_at(objective.within(aside + _PROBE * step)) - there for step in np.diag(steps)])
     weakest = np.linalg.svd(np.nan_to_num(slopes.T), full_matrices=False)[2][-1]
     for moved in (point + 100 * steps * weakest, point - 100 * steps * weakest):
-        if objective.allows(moved) and root_mean_square(objective.change_at(moved)) < 1e-5 * STEP * objective.size:
+        if (
+            objective.allows(moved)
+            and root_mean_square(objective.change_at(moved)) < _NO_EFFECT * STEP * objective.size
+        ):
             raise not_identified(weakest[:, None], names)
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
-from scipy.linalg.blas import dasum
 
 from betahat.arrays import EPS, Array
 from betahat.errors import ConvergenceError
@@ -22,6 +21,8 @@ _CLEAR_OF_ROUNDING = 1e6
 _MOST_STRETCH = 1e8
 _WIDE = 4
 _LINE_TRIES = 40
+_NUDGE = 1e-8
+"""In an exact fit, the losses' size is what this relative change of the parameters does to them."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Objective:
         self.value = float(self.losses.sum()) / len(self.losses)
         # A constant added to all losses changes their spread little. In an exact fit, their terms' size has to serve.
         spread = root_mean_square(self.losses - self.value) + 0.01 * abs(self.value)
-        self.size = max(spread, self._effect_of_nudge(1e-8)) or 1.0
+        self.size = max(spread, self._effect_of_nudge(_NUDGE)) or 1.0
 
     def _effect_of_nudge(self, share: float) -> float:
         effect = root_mean_square(self.change_at(self.within(nudged(self.point, share))))
@@ -66,6 +67,7 @@ class Objective:
         return np.minimum(np.maximum(point, self.low), self.high) if self._bounded else point
 
     def allows(self, point: Array) -> bool:
+        """Whether a point lies inside the bounds."""
         return not self._bounded or bool((self.within(point) == point).all())
 
     def value_at(self, point: Array) -> float:
@@ -129,7 +131,7 @@ class Objective:
             bend, wider = up + down, (far_up + far_down) / _WIDE**2
             noises.append(rounding * (1 + STEP * np.abs(step / self.steps).max()))
             # At a kink the second difference grows as the step shrinks; elsewhere it stays.
-            if not dasum(bend - wider) <= 0.2 * dasum(wider) + 100 * noises[-1] * len(bend):
+            if not _total_size(bend - wider) <= 0.2 * _total_size(wider) + 100 * noises[-1] * len(bend):
                 return None
             steps.append(step)
             bends.append(bend)
@@ -149,7 +151,7 @@ class Objective:
         def change(multiple: float) -> tuple[float, tuple[Array, Array, Array]]:
             step = representable(self.point, min(multiple, longest) * direction)
             up, down = self.change_at(self.within(self.point + step)), self.change_at(self.within(self.point - step))
-            bend, slope = np.float64(dasum(up + down)), dasum(up - down)
+            bend, slope = np.float64(_total_size(up + down)), _total_size(up - down)
             size = float(np.fmin(bend / slope, STEP * np.sqrt(bend / (_CLEAR_OF_ROUNDING * rounding * len(up)))))
             return STEP if multiple >= longest and size < STEP else size, (step, up, down)
 
@@ -157,4 +159,9 @@ class Objective:
 
 
 def root_mean_square(values: Array) -> float:
+    """The root of the mean square, without overflow."""
     return length(values) / math.sqrt(len(values))
+
+
+def _total_size(values: Array) -> float:
+    return float(np.abs(values).sum())

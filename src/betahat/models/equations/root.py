@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from betahat.arrays import Array, row_norms
+from betahat.arrays import EPS, Array, row_norms
 from betahat.errors import ConvergenceError, warn
 from betahat.linalg.least_squares import length
 from betahat.models.equations.differences import first_steps
@@ -31,6 +31,14 @@ _MOST_ROUNDS = 150
 _ROUNDS_PER_SWEEP = 12
 _MOST_SWEEPS = 12
 _STEPS_PER_ROUND = 30
+_NO_EFFECT_CENTRAL, _NO_EFFECT_FORWARD = 1e-9, 1e-7
+"""Below this share of the largest effect on the rows, a central or a forward difference shows only rounding."""
+_SAME_JUMP = 1e-9
+"""A sweep that moves no parameter by this share of its step has found the same jumps again."""
+_UNMOVED = 1e-12
+"""A parameter that changes by this share of itself has not moved."""
+_VANISHED = 1e-10
+"""Where ψ has shrunk to this share of its first size, what looks like a jump is its last bit."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +132,7 @@ class RootFinder:
         if (skewed := tangent.skewed_axes()) is None:
             return tangent, None
         axes, effects = skewed
-        if (flat := effects <= (1e-9 if central else 1e-7)).any():
+        if (flat := effects <= (_NO_EFFECT_CENTRAL if central else _NO_EFFECT_FORWARD)).any():
             return tangent, self._comparable(axes[:, flat])
         if not tangent.jumps:
             self._steps = (axes / effects).T @ self._steps
@@ -203,13 +211,13 @@ class RootFinder:
         """A mean of step functions stays the share of a few rows from 0; with ties it only changes sign."""
         before, crossed = self._point, self._sweep()
         reach = np.abs(tangent.steps).max(axis=0)
-        settled = (np.abs(self._point - before) <= 1e-9 * reach + 1e-12 * np.abs(before)).all()
+        settled = (np.abs(self._point - before) <= _SAME_JUMP * reach + _UNMOVED * np.abs(before)).all()
         close = length(weights.dot(self._mean)) <= 3 * len(before) / self._equations.count
         # From afar a clipped ψ looks like a step function too, so look again from here.
         return crossed and bool(settled or close) and self._tangent(True).jumps
 
     def _root_at_jump(self) -> Root:
-        if (row_norms(self._here) <= 1e-10 * row_norms(self._first)).all():  # the jumps are ψ's last bits
+        if (row_norms(self._here) <= _VANISHED * row_norms(self._first)).all():
             raise _root_at_infinity()
         inverse = None
         if self._jacobian is not None and np.linalg.det(given := self._jacobian(self._point)):
@@ -228,7 +236,7 @@ def _sign_change(function: Callable[[float], float], start: float) -> float | No
     """A place near `start` between values of opposite sign, or None. The function is NaN where it is undefined."""
     from scipy.optimize import bisect
 
-    sign, reach = np.sign(function(start)), 1e-12 * (abs(start) or 1)
+    sign, reach = np.sign(function(start)), _UNMOVED * (abs(start) or 1)
     for _ in range(60):
         values = {far: function(far) for far in (start + reach, start - reach)}
         if not sign and math.prod(np.sign(list(values.values()))) < 0:
@@ -243,4 +251,4 @@ def _sign_change(function: Callable[[float], float], start: float) -> float | No
         """Where the function is undefined, it counts as not having crossed yet."""
         return float(np.nan_to_num(sign * np.sign(function(value)), nan=1))
 
-    return float(bisect(side, start, beyond[0], xtol=1e-18 * reach, disp=False))
+    return float(bisect(side, start, beyond[0], xtol=EPS * reach / 256, disp=False))

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
-from scipy.linalg import lapack
 
 from betahat.arrays import Array, all_between, row_norms
 from betahat.linalg.least_squares import length
@@ -20,12 +19,25 @@ from betahat.linalg.triangular import invert_upper
 from betahat.models.equations.differences import LEEWAY, nudged, representable, tuned
 
 STEP = 1e-5
+"""A parameter's step changes ψ by this share of its size across the rows."""
 _STEP_OVER_JUMPS = 0.6
+"""The same where ψ is a step function, so that a difference spans the jumps of many rows."""
 _WELL_SPREAD = 0.01
+"""Steps are distinct enough where no combination of them has less than this share of their effect."""
+_NUDGE = 1e-6
+"""In an exact fit, an equation's size is what this relative change of the parameters does to it."""
+_CONSTANT = 1e-12
+"""An equation that varies across the rows by less than this share of its mean holds no data."""
+_LOPSIDED = 1e4
+"""ψ levels off where the squared changes forwards and backwards differ by this factor."""
+_RIDGE, _NO_SPREAD = 1e-14, 1e-4
+"""The share added to each equation's variance, and the variance below which an equation keeps its own unit."""
 
 
 @dataclass(slots=True)
 class Tangent:
+    """The linear approximation of ψ at a point, along steps that each change it by about as much."""
+
     steps: Array
     """One in each row."""
     changes: Array
@@ -45,8 +57,7 @@ class Tangent:
         """
         rows = self.changes.reshape(len(self.steps), -1)
         gram = rows.dot(rows.T)
-        _diagonal(gram)[:] -= _WELL_SPREAD**2 * sum(gram.diagonal().tolist())
-        if _cholesky(gram) is not None:
+        if _cholesky(gram - _WELL_SPREAD**2 * gram.trace() * np.eye(len(gram))) is not None:
             return None
         norms = row_norms(rows)
         norms[norms == 0] = STEP
@@ -58,27 +69,26 @@ class Tangent:
         """Weights that make the equations uncorrelated and of unit spread, so that none drowns another."""
         units = self.units[:, None]
         spread, slopes = here / units, self.slopes / units
-        slopes /= np.maximum.reduce(np.abs(slopes), initial=STEP) * 1e3
+        slopes /= np.abs(slopes).max(axis=0, initial=STEP) * 1e3
         moments = spread.dot(spread.T) + slopes.dot(slopes.T)
-        diagonal = _diagonal(moments)
-        diagonal += 1e-14 * diagonal + (diagonal < 1e-4)
+        moments += np.diag(_RIDGE * moments.diagonal() + (moments.diagonal() < _NO_SPREAD))
         triangle = _cholesky(moments)
         return np.asarray((np.eye(len(moments)) if triangle is None else invert_upper(triangle).T) / self.units)
 
 
-def _diagonal(matrix: Array) -> Array:
-    return matrix.reshape(-1)[:: len(matrix) + 1]
-
-
 def _cholesky(matrix: Array) -> Array | None:
-    triangle, failed = lapack.dpotrf(matrix.T)
-    return None if failed or not math.isfinite(triangle.item(-1)) else triangle
+    """The upper factor; None unless the matrix is positive definite."""
+    try:
+        return np.linalg.cholesky(matrix, upper=True) if np.isfinite(matrix).all() else None
+    except np.linalg.LinAlgError:
+        return None
 
 
 class Equations:
-    """ψ as a sketch: its few rows, or else sums of them with random signs.
+    """ψ, reduced to a *sketch* from which its mean and its size across the rows can be read.
 
-    A sketch is transposed, with a row for each equation whose length is about that equation's RMS.
+    Few rows are their own sketch. Many are summed with random signs into a few hundred, which nearly keeps their sums
+    of squares. A sketch has a row for each equation, whose length is about that equation's root mean square.
     """
 
     def __init__(self, psi: Callable[[Array], Array], count: int, equations: int) -> None:
@@ -94,6 +104,7 @@ class Equations:
         self._length_of_ones = length(self._of_ones)
 
     def sketch(self, values: Array) -> Array:
+        """The sketch of n x k values of ψ."""
         return np.asarray(np.multiply(self._summed(values).T, self._scale, order="C"))
 
     def _summed(self, values: Array) -> Array:
@@ -106,6 +117,7 @@ class Equations:
         return np.concatenate([sums[:, 1], rest, total[None] * self._scale])
 
     def at(self, point: Array) -> Array:
+        """The sketch of ψ at a point."""
         return self.sketch(self._psi(point))
 
     def _changes(self, points: Array, here: Array) -> Array:
@@ -117,6 +129,7 @@ class Equations:
         return changes
 
     def mean(self, sketch: Array) -> Array:
+        """The mean of ψ over the rows, which its sketch holds exactly."""
         mean: Array = sketch.dot(self._averaging)
         return mean
 
@@ -129,10 +142,10 @@ class Equations:
         """The size of each equation; infinite for one that is the same in every row."""
         mean, units = self.mean(here), row_norms(here)
         suspect = not all_between(mean / units, -0.999 / self._length_of_ones, 0.999 / self._length_of_ones)
-        if any(point.tolist()):  # where the fit is exact ψ is mere rounding, and the size of its terms has to serve
-            units = np.fmax(units, row_norms(self.at(nudged(point, 1e-6)) - here))
+        if point.any():  # where the fit is exact ψ is mere rounding, and the size of its terms has to serve
+            units = np.fmax(units, row_norms(self.at(nudged(point, _NUDGE)) - here))
         if suspect:
-            units[row_norms(here - mean[:, None] * self._of_ones) <= 1e-12 * np.abs(mean)] = np.inf
+            units[row_norms(here - mean[:, None] * self._of_ones) <= _CONSTANT * np.abs(mean)] = np.inf
         return units
 
     def tangent(self, point: Array, here: Array, steps: Array, central: bool) -> Tangent:
@@ -142,7 +155,7 @@ class Equations:
 
         def squares(changes: Array) -> Array:
             relative = changes / units[:, None]
-            return np.asarray(np.maximum.reduce(np.vecdot(relative, relative), 1))
+            return np.asarray(np.vecdot(relative, relative).max(axis=1))
 
         changes = self._changes(point + steps, here)
         forward = squares(changes)
@@ -152,9 +165,11 @@ class Equations:
                 forward[j], jumps = size * size, jumps + [j] * jump
         if chosen := slice(None) if central else jumps:
             ahead, behind = changes[chosen], self._changes(point - steps[chosen], here)
-            if not all_between(ratios := squares(behind) / forward[chosen], 1e-4, 1e4):
+            if not all_between(ratios := squares(behind) / forward[chosen], 1 / _LOPSIDED, _LOPSIDED):
                 defined = np.isfinite(behind).all(axis=(1, 2)) & (forward[chosen] > 0)
-                one_sided = not all_between(ratios[defined & ahead[:, units < np.inf].any(axis=(1, 2))], 1e-4, 1e4)
+                one_sided = not all_between(
+                    ratios[defined & ahead[:, units < np.inf].any(axis=(1, 2))], 1 / _LOPSIDED, _LOPSIDED
+                )
                 behind[~defined] = -ahead[~defined]
             changes[chosen] = (ahead - behind) * 0.5
         slopes = changes.reshape(-1, here.shape[1]).dot(self._averaging).reshape(len(steps), -1).T

@@ -12,18 +12,25 @@ from betahat.linalg.nonnegative import nonnegative_least_squares
 from betahat.linalg.triangular import orthonormal_basis, qr
 
 ZERO = 1e-10
+"""A unit direction within this distance of a wall lies in it."""
 _WORKING_ROWS = 2000
 _CLEARLY = 1e-8
+"""A unit function has a sign only where its size exceeds this."""
+_CROSSED = 1e-14
+"""A point is beyond a wall by more than rounding if it is so far beyond."""
 
 
 @dataclass(frozen=True)
 class Cone:
+    """The directions in which the coefficients can go to infinity: each wall is a row that must not be fitted worse."""
+
     walls: Array
     inside: Array
     """A direction that lies strictly inside as many walls as any does."""
 
     @staticmethod
     def of(walls: Array, guess: Array) -> Cone:
+        """The cone with these walls. `guess` is a direction that may lie inside all of them."""
         if len(walls) and (walls @ guess > ZERO * np.linalg.norm(guess)).all():
             return Cone(walls, guess)
         inside, cleared = np.zeros(len(guess)), np.zeros(len(walls), bool)
@@ -79,7 +86,7 @@ def _has_negative(rows: Array) -> Array:
 def _project(walls: Array, vector: Array) -> Array:
     """The nearest point of the cone. Most walls never matter, so they are added only when they are crossed."""
     working, point = np.zeros(len(walls), bool), vector
-    while (crossed := np.flatnonzero(~working & ((heights := walls @ point) < -1e-14))).size:
+    while (crossed := np.flatnonzero(~working & ((heights := walls @ point) < -_CROSSED))).size:
         working[crossed[np.argsort(heights[crossed])[:_WORKING_ROWS]]] = True
         point = vector + walls[working].T @ nonnegative_least_squares(walls[working].T, -vector)
     return point

@@ -28,6 +28,12 @@ _NEAR_EDGE = 1e-5
 """With a gap below this share of the usual linear predictor, Newton's method may have jammed and not converged."""
 _ZERO_EIGENVALUE = 1e-12
 """Below this share of the largest, an eigenvalue of a Gram matrix is rounding."""
+_INSETS = (1e-1, 1e-3, 1e-6, 1e-10)
+"""The margins, as shares of the usual linear predictor, by which a start is tried to be inside the range."""
+_INERTIA = 1e-6
+"""The weight that keeps the rows inside the range from moving more than they must."""
+_PATH_PRECISION = 1e-6
+"""That of each maximum on the way, as a share of the barrier's height."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class _Overshoot(Outcome):
     def _unweighted_rows(self, y: Array, eta: Array, observed: bool) -> tuple[Array, Array, Array]:
         low, high = self.family.limits
         back = np.clip(eta, low + self.inset, high - self.inset) - eta
-        return back * back / 2, back, np.where(back != 0, 1.0, 1e-6)  # the rows inside move as little as they can
+        return back * back / 2, back, np.where(back != 0, 1.0, _INERTIA)
 
 
 def _usual_sizes(likelihood: Likelihood) -> tuple[float, float]:
@@ -75,7 +81,7 @@ def _usual_sizes(likelihood: Likelihood) -> tuple[float, float]:
 def start_in_range(likelihood: Likelihood, point: Array, free: Array | None) -> State | None:
     """A point reached from `point` along `free` at which every mean is in range, or None if there is none."""
     outcome, unit = likelihood.outcome, _usual_sizes(likelihood)[0]
-    for share in (1e-1, 1e-3, 1e-6, 1e-10):
+    for share in _INSETS:
         overshoot = _Overshoot(outcome.family, outcome.level_values, outcome.separation, inset=share * unit)
         with suppress(ConvergenceError):
             point = replace(likelihood, outcome=overshoot).maximise([point], free, patient=True).point
@@ -121,7 +127,7 @@ def _along_barrier(likelihood: Likelihood, start: Array, free: Array | None, pat
         is_first = len(path) == 1
         # Near its end the path is a straight line in the barrier's height.
         starts = [path[-1] + (path[-1] - path[-2]) / 10, path[-1]] if len(path) > 2 else [path[-1]]
-        precision = None if is_first else share * 1e-6
+        precision = None if is_first else share * _PATH_PRECISION
         found = replace(likelihood, outcome=barrier).maximise(starts, free, patient or not is_first, precision)
         if found.crawling:
             return found

@@ -56,6 +56,7 @@ class Estimated:
 
     @property
     def coef(self) -> Array:
+        """The coefficients of the design's working columns."""
         return self.likelihood.subspace.lift(self.maximum.point)
 
     def estimates(self, covariance: Covariance) -> tuple[Estimates, Cholesky]:

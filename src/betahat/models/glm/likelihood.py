@@ -38,6 +38,10 @@ _MOST_FIRTH_STEPS = 2000  # its Hessian is only approximate
 _MOST_HALVINGS = 60
 _HALVINGS_AT_EDGE = 12
 _MOST_ROTATED_COLUMNS = 500
+_SINGULAR_PIVOT = 1e-7
+"""A Cholesky pivot below this share of its column's length is rounding."""
+_SHIFT = 1e-12
+"""The share of its diagonal that makes a Gram matrix safe to factor. One rotation resolves 6 digits of a column."""
 
 
 @dataclass(frozen=True)
@@ -171,7 +175,7 @@ class Likelihood:
     def _penalised(self, state: State) -> State:
         """Firth's correction adds to each row its leverage's worth of data, half of it successes."""
         outcome, subspace, coef = self.outcome, self.subspace, self.subspace.spread(state.point)
-        triangle, kept = cholesky_skipping(to_dense(state.hessian), 1e-7 * np.sqrt(state.hessian.diagonal()))
+        triangle, kept = cholesky_skipping(to_dense(state.hessian), _SINGULAR_PIVOT * np.sqrt(state.hessian.diagonal()))
         if not kept.all():
             return replace(state, objective=math.inf)
         form, logit = QuadraticForm(subspace.spread(invert_upper(triangle))), outcome.family.kind == "binomial"
@@ -257,7 +261,7 @@ class Likelihood:
     def _newton_step(self, state: State, free: Array | None) -> tuple[Array, float, bool]:
         """The step, the fall in deviance that it promises, and whether the information was positive definite."""
         rotatable = len(state.point) <= _MOST_ROTATED_COLUMNS and not self.firth
-        hessian, pivot = state.hessian, _CLEAR_PIVOT if rotatable else 1e-7
+        hessian, pivot = state.hessian, _CLEAR_PIVOT if rotatable else _SINGULAR_PIVOT
         step, definite = _solve_along(hessian, state.gradient, free, pivot)
         if not definite and not self.outcome.family.canonical:
             hessian = self.evaluate(state.point, observed=False).hessian
@@ -280,12 +284,12 @@ class Likelihood:
             return x.cross(score), x.gram(information)
 
         for _ in range(2):
-            triangle, kept = cholesky_skipping(gram + np.diag(1e-12 * gram.diagonal()), np.zeros(len(gram)))
+            triangle, kept = cholesky_skipping(gram + np.diag(_SHIFT * gram.diagonal()), np.zeros(len(gram)))
             if not kept.all():
                 return None
             axes = axes @ invert_upper(triangle)
             gradient, gram = self.rows.reduce(products)
-            if gram.diagonal().min() > 1e-6:
+            if gram.diagonal().min() > math.sqrt(_SHIFT):
                 break
         step, definite = solve_definite(gram, gradient)
         return (axes @ step, float(step @ gradient)) if definite else None
@@ -298,7 +302,9 @@ class Likelihood:
         return None
 
 
-def _solve_along(hessian: Symmetric, gradient: Array, free: Array | None, pivot: float = 1e-7) -> tuple[Array, bool]:
+def _solve_along(
+    hessian: Symmetric, gradient: Array, free: Array | None, pivot: float = _SINGULAR_PIVOT
+) -> tuple[Array, bool]:
     if free is None:
         return solve_definite(hessian, gradient, pivot)
     step, definite = solve_definite(free.T @ (hessian @ free), free.T @ gradient, pivot)

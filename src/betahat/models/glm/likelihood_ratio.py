@@ -32,6 +32,8 @@ _UNRESOLVED_RISE = 1e-8
 """A difference of deviances below this share of their size may be left by the iterations, or by rounding."""
 _UNRESOLVED_UNDER_SEPARATION = 1e-5
 """What the steps towards an infinite estimate may leave ungained, per unit of a row's weight."""
+_LIMIT_PRECISION = 1e-8
+"""That of a profile limit, as a share of the usual interval's width."""
 
 
 def deviance_rise(constrained: float, free: float, slack: float = 0.0) -> float:
@@ -125,12 +127,12 @@ class Profiler:
 
         if math.isfinite(estimate):
             step = 1.1 * math.sqrt(drop * self._unit_dispersion(loadings))
-            found = root_beyond(excess, estimate, side * step, estimate + side * 1e4 * step, 1e-8 * step)
+            found = root_beyond(excess, estimate, side * step, estimate + side * 1e4 * step, _LIMIT_PRECISION * step)
         else:
             # The estimate is infinite: walk from 0, outwards if 0 is inside the interval, and else towards it.
             sign = 1 if excess(0) < 0 else -1
             step = sign * side * norm * math.sqrt(self.likelihood.weight / self.likelihood.rows.count)
-            found = root_beyond(lambda value: sign * excess(value), 0, step, 1e9 * step, 1e-9 * norm)
+            found = root_beyond(lambda value: sign * excess(value), 0, step, 1e9 * step, _LIMIT_PRECISION / 10 * norm)
         return side * math.inf if found is None else found
 
     def _unit_dispersion(self, loadings: Array) -> float:

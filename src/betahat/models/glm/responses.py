@@ -36,6 +36,7 @@ class Tally:
 
     @staticmethod
     def of(values: Array, weights: Array | None) -> Tally:
+        """The tally of some values with their weights."""
         if len(values) and values.max() < _FEW_COUNTS and ((codes := values.astype(np.intp)) == values).all():
             totals = np.bincount(codes, weights)
             return Tally(np.flatnonzero(totals) + 0.0, totals[totals > 0] + 0.0)

@@ -19,6 +19,12 @@ from betahat.models.glm.likelihood import Likelihood, Maximum, State
 
 _HIGHER = 1e-7
 """Another peak is higher if it lowers the deviance by this share."""
+_PEAK_PRECISION = 1e-9
+"""The share of the deviance to which each start is climbed: enough to tell the peaks apart."""
+_UNSEEN = 1e-10
+"""A direction with less than this share of the largest effect on the sample has no rows there."""
+_RIDGE = 1e-12
+"""Keeps a start finite where the random weights leave a direction without any."""
 
 # The effort spent on the search for other peaks.
 _SAMPLE_ROWS = 1000
@@ -104,10 +110,12 @@ def _other_peak(likelihood: Likelihood, point: Array, free: Array | None) -> Arr
     sample, y, weights = sample.take(np.flatnonzero(weights)), y[weights > 0], weights[weights > 0]
     # The search moves from `point` in coordinates that are orthonormal on the sample.
     turn, sizes, x = np.linalg.svd(sample.x.times(likelihood.subspace.lift(axes)), full_matrices=False)
-    if not (seen := sizes > 1e-10 * sizes.max(initial=0)).any():
+    if not (seen := sizes > _UNSEEN * sizes.max(initial=0)).any():
         return None
     x, eta = x[seen], likelihood.linear_predictor(sample, point)
-    ends, deviances, _ = maximise_batch(family, x, y, _scattered_starts(family, x, y, weights, eta), weights, eta, 1e-9)
+    ends, deviances, _ = maximise_batch(
+        family, x, y, _scattered_starts(family, x, y, weights, eta), weights, eta, _PEAK_PRECISION
+    )
     if not deviances[best := deviances.argmin()] < (1 - _HIGHER) * deviances[0]:
         return None
     return np.asarray(point + axes @ (turn[:, seen] @ (ends[best] / sizes[seen])))
@@ -128,7 +136,7 @@ def _scattered_starts(family: Family, x: Array, y: Array, weights: Array, eta: A
     # A binary response lies far beyond its starting value, so the fits to it are stretched.
     stretch = rng.uniform(1, 8, (count, 1)) if family.kind == "binomial" else 1.0
     wanted = np.nan_to_num(stretch * target - eta, nan=0, posinf=0, neginf=0)
-    moves = np.linalg.solve(weighted @ x.T + 1e-12 * np.eye(len(x)) / len(y), weighted @ wanted[..., None])[..., 0]
+    moves = np.linalg.solve(weighted @ x.T + _RIDGE * np.eye(len(x)) / len(y), weighted @ wanted[..., None])[..., 0]
     if family.limits[0] == 0:
         moves /= np.maximum((moves @ x / -eta).max(axis=1, keepdims=True) / 0.98, 1)
     return np.vstack([np.zeros(len(x)), moves])

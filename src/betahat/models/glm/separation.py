@@ -42,6 +42,7 @@ class PureLevels:
 
     @staticmethod
     def of(design: Design, full: Cholesky, counts: Array) -> PureLevels | None:
+        """The pure levels that the sum of the blocks' `count`s shows; None if there are none."""
         schema = design.schema
         eliminated, constant = schema.layout.eliminated, schema.layout.constant
         reference = (counts[-1] - counts[eliminated].sum(axis=0)) * (constant is not None)

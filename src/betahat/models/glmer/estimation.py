@@ -34,7 +34,7 @@ _NO_INFORMATION = 1e-7
 
 
 @dataclass(frozen=True)
-class Solution:
+class GlmerSolution:
     """A fitted model, before it is made a fit."""
 
     estimates: Estimates
@@ -116,7 +116,7 @@ class MixedData:
                 basis, owners = [*basis, image / size], [*owners, labels[j]]
 
     @np.errstate(all="ignore")
-    def estimate(self, outcome: Outcome, nodes: int | None, find_theta: bool) -> Solution:
+    def estimate(self, outcome: Outcome, nodes: int | None, find_theta: bool) -> GlmerSolution:
         """The fixed part alone gives a start, and shows which rows are separated. Those are left out."""
         design, block, columns = self.design, self.block, self.columns
         found = estimate_glm(design, HeldRows([block]), self.plain, outcome, False, find_theta)
@@ -149,7 +149,7 @@ class MixedData:
             to_working, roots = _loadings(terms) @ root, [root[part.named, part.named] for part in terms.components]
             effects.append(GroupingEffects(terms, roots, to_working @ modes, self._outer(place)))
             variances.append(np.einsum("ij,jkl,mk->iml", to_working, covariances, to_working, optimize=True))
-        return Solution(
+        return GlmerSolution(
             replace(estimates, working=working, user=user),
             replace(outcome, family=likelihood.family_at(maximum.point)),
             likelihood,

@@ -18,7 +18,7 @@ from betahat.linalg.rows import Block
 from betahat.models.base.protocols import Description, statistic_lines
 from betahat.models.glm.family_fit import FamilyFit
 from betahat.models.glm.likelihood import Outcome
-from betahat.models.glmer.estimation import MixedData, Solution
+from betahat.models.glmer.estimation import GlmerSolution, MixedData
 from betahat.models.glmer.prediction import GlmerPredictor, Posterior
 from betahat.models.mixed.effects import ConditionalVariance, HasRandomEffects, RandomEffects
 from betahat.models.mixed.prediction import EffectsPredictor, random_columns
@@ -117,7 +117,7 @@ class GlmerFit(HasRandomEffects, FamilyFit):
     def _rows(self) -> MixedData:
         return MixedData.of(self.design, [own.terms for own in self.random.groupings])
 
-    def _refit(self, rows: MixedData, nodes: int, level_values: tuple[float, ...]) -> Solution:
+    def _refit(self, rows: MixedData, nodes: int, level_values: tuple[float, ...]) -> GlmerSolution:
         family = replace(self._outcome.family, theta=math.inf) if self._theta_estimated else self._outcome.family
         return rows.estimate(Outcome(family, level_values), nodes, self._theta_estimated)
 

@@ -17,7 +17,7 @@ import numpy as np
 from scipy import optimize, special
 
 from betahat.arrays import Array, label_index
-from betahat.models.glmer.estimation import Solution
+from betahat.models.glmer.estimation import GlmerSolution
 from betahat.models.glmer.search import LARGEST_SPREAD, relative_to
 from betahat.present.table import result_table
 
@@ -32,7 +32,7 @@ _ON_CONTOUR = 1e-4
 """The log-likelihood at any other limit has to be this near its critical value."""
 
 
-def variance_intervals(found: Solution, level: float) -> pd.DataFrame:
+def variance_intervals(found: GlmerSolution, level: float) -> pd.DataFrame:
     """The table of `GlmerFit.variance_intervals`."""
     drop, rows = float(special.chdtri(1, 1 - level)) / 2, {}
     for place, own in sorted(enumerate(found.random.groupings), key=lambda pair: pair[1].terms.places):
@@ -61,7 +61,7 @@ def variance_intervals(found: Solution, level: float) -> pd.DataFrame:
 
 
 @np.errstate(all="ignore")
-def _limit(found: Solution, quantity: Callable[[Array], float], end: float, drop: float) -> float:
+def _limit(found: GlmerSolution, quantity: Callable[[Array], float], end: float, drop: float) -> float:
     """The limit on the side of this `end` of the quantity's range; NaN if the search does not find it."""
     best, axes = found.maximum.point, found.maximum.axes
     if (estimate := quantity(best)) == end:

@@ -41,6 +41,10 @@ _MANY_LEVELS = 1000
 _CLEAR_OF_BOUNDARY = 10.0
 """A variance is not tried at 0 where that is so many standard errors away."""
 _MOST_ROUNDS = 8
+_LEAST_CURVATURE = 1e-2
+"""No new axis is made longer than this curvature gives: ten times the old."""
+_RIDGE = 1e-12
+"""Keeps the first axes finite where the effects take nearly all information from a coefficient."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,10 @@ def maximise(likelihood: MarginalLikelihood, nodes: int | None, theta: float) ->
             return Maximum(point + step, -value - newton @ slopes[real] / 2, information, used, iterations, axes)
         if curvatures[0] < -_FLAT:  # a saddle, as a variance of 0 is where the likelihood rises away from it
             point = point - math.copysign(0.3, slopes[0]) * axes @ turn[:, 0]
-        axes = axes @ np.linalg.inv(np.linalg.cholesky((turn * np.maximum(np.abs(curvatures), 1e-2)) @ turn.T)).T
+        axes = (
+            axes
+            @ np.linalg.inv(np.linalg.cholesky((turn * np.maximum(np.abs(curvatures), _LEAST_CURVATURE)) @ turn.T)).T
+        )
     raise ConvergenceError("The search for the variances did not converge. Simplify the random terms.")
 
 
@@ -104,7 +111,7 @@ def _start(likelihood: MarginalLikelihood, theta: float) -> tuple[Array, Array]:
         by_row = 1 + (variances * np.square(sizes / (1 + variances * sizes))).sum(axis=1)
         curvatures[span] = (by_row[:, None] * (1 + np.eye(len(by_row))))[grouping.free]
     hessian, fixed = np.diag(curvatures), slice(likelihood.rank)
-    hessian[fixed, fixed] = likelihood.fixed_information(likelihood.find_mode(point)) + 1e-12 * np.eye(likelihood.rank)
+    hessian[fixed, fixed] = likelihood.fixed_information(likelihood.find_mode(point)) + _RIDGE * np.eye(likelihood.rank)
     return point, np.linalg.inv(np.linalg.cholesky(hessian)).T
 
 

@@ -29,10 +29,14 @@ _SINGULAR = 1e-11
 """A Jacobian of unit columns with this reciprocal condition number leaves its parameters fewer than 5 digits."""
 _MOST_STEPS = 1500
 _MOST_FINAL_STEPS = 30
+_LEAST_REACH = 1e-6
+"""The first step may change the residuals by this share at least, however small the start."""
+_SAME_SLOPE = 1e-10
+"""Derivatives that differ by less than this share at two points do not depend on the parameters."""
 
 
 @dataclass(frozen=True)
-class Solution:
+class CurveSolution:
     """A local minimum of the sum of squares."""
 
     point: Array
@@ -54,7 +58,7 @@ class Residuals:
     names: Sequence[str]
 
     @np.errstate(all="ignore")
-    def minimise(self, start: Array) -> Solution:
+    def minimise(self, start: Array) -> CurveSolution:
         """The least-squares solution from `start`, or where that fails, from better starts derived from it.
 
         A solution far from `start` may lie beyond a pole, in a poor local minimum, so it gets a second opinion.
@@ -120,7 +124,7 @@ class Residuals:
             ftol=_LEAST_GAIN,
             xtol=EPS,
             maxfev=_MOST_STEPS,
-            factor=max(reach, 1e-6 / extent) if extent else reach,
+            factor=max(reach, _LEAST_REACH / extent) if extent else reach,
         )
         # The sum of squares resolves only half of the digits. Gauss-Newton steps add the rest while they shrink.
         triangle, steps = factor(*point), report["njev"]
@@ -145,9 +149,9 @@ class Residuals:
 
     def _resolution(self, size: float) -> float:
         """The length of a step in the fitted values whose gain rounding would hide."""
-        return 1e-7 * size + 2 * math.sqrt(self.rounding * size)
+        return math.sqrt(_LEAST_GAIN) * size + 2 * math.sqrt(self.rounding * size)
 
-    def _confirmed(self, point: Array, triangle: Array, iterations: int) -> Solution:
+    def _confirmed(self, point: Array, triangle: Array, iterations: int) -> CurveSolution:
         """The solution, if the residuals are orthogonal to a tangent plane of full rank."""
         if np.isfinite(triangle).all():
             size, jacobian = length(triangle[:, -1]), triangle[:-1, :-1]
@@ -156,7 +160,7 @@ class Residuals:
             if (flat := singular <= _SINGULAR * singular[0]).any():
                 raise not_identified(axes[flat].T, self.names)
             if length(triangle[:-1, -1]) <= 10 * self._resolution(size) + 100 * self.rounding:
-                return Solution(point, invert_upper(jacobian), size if size > self.rounding else 0.0, iterations)
+                return CurveSolution(point, invert_upper(jacobian), size if size > self.rounding else 0.0, iterations)
         reached = describe_point(self.names, point)
         raise ConvergenceError(
             f"The non-linear fit did not converge; it had reached {reached}. Try starting values nearer to the data, "
@@ -169,7 +173,7 @@ class Residuals:
         for j in range(len(point)):
             linear[j] = True
             moved = self.with_slopes(np.where(linear, 1.37 * point + 0.61, point))[:-1]
-            linear[j] = slopes[j].any() and np.allclose(moved[linear], slopes[linear], rtol=1e-10, atol=0)
+            linear[j] = slopes[j].any() and np.allclose(moved[linear], slopes[linear], rtol=_SAME_SLOPE, atol=0)
         return linear
 
     def _projected(self, linear: Array) -> tuple[Residuals, Callable[[Array], Array]]:

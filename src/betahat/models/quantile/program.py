@@ -13,6 +13,9 @@ from betahat.linalg.matrices import Matrix
 from betahat.linalg.subspace import Subspace
 from betahat.linalg.triangular import factor_and_inverse
 
+_SINGULAR_PIVOT = 1e-7
+"""A Cholesky pivot below this share of its column's length is rounding: a sample has missed that column."""
+
 
 @dataclass(frozen=True)
 class Program:
@@ -41,11 +44,13 @@ class Program:
         return own if self.extra is None else to_dense(own) + (self.extra * weights[self.x.size :]) @ self.extra.T
 
     def row(self, place: int) -> Array:
+        """One row of the design."""
         if self.extra is not None and place >= self.x.size:
             return self.extra[:, place - self.x.size]
         return self.subspace.cross(self.x.row(place))
 
     def take(self, rows: Array | slice) -> Program:
+        """The programme of some of the rows of `x`."""
         return Program(self.x.take(rows), self.subspace, self.y[rows], self.weights[rows])
 
     @cached_property
@@ -56,4 +61,4 @@ class Program:
     @cached_property
     def root(self) -> Array:
         """Directions that are orthonormal under the weights."""
-        return to_dense(factor_and_inverse(self.metric, 1e-7 * np.sqrt(self.metric.diagonal()))[2])
+        return to_dense(factor_and_inverse(self.metric, _SINGULAR_PIVOT * np.sqrt(self.metric.diagonal()))[2])

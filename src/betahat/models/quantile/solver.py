@@ -82,7 +82,7 @@ def _without_repeats(program: Program) -> tuple[Program, Array | slice]:
     marks, checks = program.times(probe), program.times(check)
     keys, places = np.unique(marks + y * (np.abs(marks).max() / (np.abs(y).max() or 1) / math.pi), return_inverse=True)
     rows = places_in(places, len(keys))
-    if (y[rows][places] != y).any() or np.abs(checks[rows][places] - checks).max() > 1e-14 * np.abs(checks).max():
+    if (y[rows][places] != y).any() or np.abs(checks[rows][places] - checks).max() > _ROUNDING * np.abs(checks).max():
         return program, slice(None)
     return replace(
         program.take(rows), weights=np.bincount(places, program.weights), known_metric=program.metric

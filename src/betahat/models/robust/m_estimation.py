@@ -33,6 +33,8 @@ _NEAR = {"huber": 0.1, "bisquare": 0.005}
 """The step, in units of the scale, below which Newton's method takes over."""
 _SAME_SLOPES, _MANY_ROWS = 0.003, 10_000
 """After a step below this, among so many rows, Newton's matrix has changed too little to be worth a new one."""
+_PARALLEL = 1e-8
+"""Two steps lie on one line where their squared cosine is this near to 1."""
 
 
 @dataclass(frozen=True)
@@ -171,5 +173,5 @@ class Regression:
 def _remaining_steps(step: Array, last: Array, gram: Symmetric) -> float:
     """Where steps shrink slowly along one line, as when the scale sinks to 0: their geometric series, in steps."""
     overlap, square = step @ gram @ last, last @ gram @ last
-    ratio, straight = overlap / square, overlap * overlap > (1 - 1e-8) * square * (step @ gram @ step)
+    ratio, straight = overlap / square, overlap * overlap > (1 - _PARALLEL) * square * (step @ gram @ step)
     return float(0.999 * ratio / (1 - ratio)) if straight and 0.9 < ratio < 1 else 0.0

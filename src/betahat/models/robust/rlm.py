@@ -32,6 +32,8 @@ TUNING = {"huber": 1.345, "bisquare": 4.685}
 """The constants that give 95% efficiency for normal errors."""
 _SOLVER_NOISE = 1e-9
 """Where the scale sinks to 0, the iteration leaves errors of this share of the responses."""
+_ON_FIT = 1e-10
+"""At a scale of 0, a row within this share of the mean response lies on the fit."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -60,7 +62,7 @@ class RobustFit(FormulaFit):
     def _standardised(self, block: Block) -> tuple[Array, Any]:
         roots = 1.0 if block.weights is None else np.sqrt(block.weights)
         residuals = self.block_residuals(block) * roots
-        return residuals / (self.scale or 1e-10 * float(np.abs(block.target * roots).mean()) or 1.0), roots
+        return residuals / (self.scale or _ON_FIT * float(np.abs(block.target * roots).mean()) or 1.0), roots
 
     @property
     def robustness_weights(self) -> pd.Series[float]:

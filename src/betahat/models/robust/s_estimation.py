@@ -17,6 +17,14 @@ _LOSS = Loss("bisquare", 1.548)
 """With this tuning, the scale withstands up to half of the rows."""
 _SEARCH_ROWS = 1500
 _BATCH_VALUES = 2**21
+_SCALE_PRECISION = 1e-8
+"""The relative Newton step after which an M-scale has all its digits."""
+_LEAST_SCALE = 1e-14
+"""The share of the mean response that stands in for a scale of 0 while starts are compared."""
+_TRACE = 1e-10
+"""A weight that changes no fit, and keeps one solvable where a level has no other rows."""
+_NEW_RANK = 1e-7
+"""A row adds to a subset's rank if more than this share of it lies outside their span."""
 
 
 def s_estimate(regression: Regression, whole: Block, factor: Cholesky, rng: np.random.Generator) -> Reweighted:
@@ -46,7 +54,7 @@ def _m_scale(residuals: Array, scale: Any, df: float, steps: int) -> Any:
         excess = (1 - inside * (1 - share)).sum(axis=-1) - df / 2
         change = np.clip(excess / np.maximum(6 * (share * inside).sum(axis=-1), 1e-300), -0.7, 0.7)
         scale = scale * np.exp(change)
-        if np.abs(change).max() < 1e-8:
+        if np.abs(change).max() < _SCALE_PRECISION:
             break
     return scale
 
@@ -64,7 +72,7 @@ def _best_start(rows: Array, y: Array, rng: np.random.Generator) -> Array:
     """A point near the S-estimate, for r x m `rows`: many rough starts, of which ever fewer are improved."""
     rank, count = rows.shape
     points, scales = _rough_starts(rows, y, rng)
-    floor, ridge = 1e-14 * (np.abs(y).mean() or 1.0), 1e-10 * np.eye(rank)
+    floor, ridge = _LEAST_SCALE * (np.abs(y).mean() or 1.0), _TRACE * np.eye(rank)
     affordable = min(max(int(3e8 / (rank * rank * count)), 3), 40)
     for kept, steps in ((affordable, 2), (5, 8)):
         best = np.argsort(scales)[:kept]
@@ -98,7 +106,7 @@ def _trimmed_start(rows: Array, y: Array) -> Array:
     spread = np.abs(values - np.median(values, axis=1, keepdims=True))
     typical = np.median(spread, axis=1, keepdims=True)
     distances = np.square(spread / np.where(typical > 0, typical, np.inf)).sum(axis=0)
-    weighted = rows * np.where(distances <= np.median(distances), 1, 1e-9)
+    weighted = rows * np.where(distances <= np.median(distances), 1, 10 * _TRACE)
     return np.asarray(np.linalg.lstsq(weighted @ rows.T, weighted @ y)[0])
 
 
@@ -111,9 +119,9 @@ def _elemental_fits(rows: Array, y: Array, tries: int, rng: np.random.Generator)
         direction, free = free[:, 0], free[:, 1:]
         direction = direction / np.abs(direction).max(axis=1, keepdims=True)
         moves = np.einsum("ij,ij->i", by_row[drawn], direction)
-        if (stuck := np.flatnonzero(np.abs(moves) <= 1e-7 * sizes[drawn])).size:
+        if (stuck := np.flatnonzero(np.abs(moves) <= _NEW_RANK * sizes[drawn])).size:
             reach = direction[stuck] @ rows
-            drawn[stuck] = ((np.abs(reach) > 1e-7 * sizes) * rng.random(reach.shape)).argmax(axis=1)
+            drawn[stuck] = ((np.abs(reach) > _NEW_RANK * sizes) * rng.random(reach.shape)).argmax(axis=1)
             moves[stuck] = np.where(np.abs(reach).max(axis=1) > 0, reach[np.arange(len(stuck)), drawn[stuck]], np.inf)
         chosen, direction = by_row[drawn], direction / moves[:, None]
         points += direction * (y[drawn] - np.einsum("ij,ij->i", chosen, points))[:, None]
