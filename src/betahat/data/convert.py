@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -80,6 +81,11 @@ def _from_numpy(values: Array, name: str) -> Column:
 def _from_objects(values: Array, name: str) -> Column:
     import pandas as pd
 
+    if len(values) and isinstance(values[0], str):
+        with suppress(TypeError):  # of a list among the words
+            factor = _from_text(values)
+            if all(isinstance(level, str) for level in factor.levels):
+                return factor
     kind = pd.api.types.infer_dtype(values, skipna=True)
     if kind == "string":
         return _from_text(values)

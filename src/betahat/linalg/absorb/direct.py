@@ -15,6 +15,7 @@ import numpy as np
 from scipy import linalg
 
 from betahat.arrays import Array, places_in
+from betahat.runtime.threads import dense_factorisation
 
 MOST_ENTRIES = 2**26
 """The largest matrix or factor that is formed: 0.5 GB."""
@@ -82,7 +83,8 @@ class BorderedBand:
         else:
             corner = matrix.copy() if isinstance(matrix, np.ndarray) else matrix.toarray()
         corner[np.diag_indices_from(corner)] += ridge
-        self._corner = linalg.cho_factor(corner.T, overwrite_a=True, check_finite=False)
+        with dense_factorisation(len(corner)):
+            self._corner = linalg.cho_factor(corner.T, overwrite_a=True, check_finite=False)
 
     def _half_solve(self, right: Array, transposed: str) -> Array:
         return np.asarray(linalg.lapack.dtbtrs(self._packed, right, "L", transposed)[0]) if right.size else right

@@ -15,6 +15,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.errors import DataError
 from betahat.runtime.memory import require_memory
+from betahat.runtime.threads import dense_factorisation
 
 MOST_COUPLED_EFFECTS = 6000
 """The effects beside the largest grouping's that may be linked to each other. They form one dense matrix."""
@@ -140,7 +141,8 @@ class _Eliminated:
         """T = D⁻¹B."""
         taken = coupling.T @ self._reach
         if pattern.is_dense:
-            self._rest = cho_factor(matrix[first:, first:].toarray() - taken.toarray(), check_finite=False)
+            with dense_factorisation(matrix.shape[0] - first):
+                self._rest = cho_factor(matrix[first:, first:].toarray() - taken.toarray(), check_finite=False)
             self.log_det += 2 * float(np.log(self._rest[0].diagonal()).sum())
         else:
             self._rest, log_det = pattern.others.invert(matrix[first:, first:] - taken)

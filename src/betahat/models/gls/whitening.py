@@ -14,6 +14,7 @@ from scipy.linalg import lapack, solve_triangular
 from betahat.arrays import EPS, Array
 from betahat.errors import BetahatError, DataError
 from betahat.linalg.grouping import grouped_sums
+from betahat.runtime.threads import dense_factorisation
 
 _ASYMMETRY = 1e-10  # as a correlation: what rounding may leave in a matrix that a user computed
 _LEAST_PIVOT = 1e-7  # of a row's standard deviation: its square is rounding
@@ -254,7 +255,8 @@ def cholesky_of(matrix: Array, name: str) -> Array:
             f"{name} is not symmetric: entries [{i}, {j}] and [{j}, {i}] differ. "
             "Give a symmetric positive definite matrix."
         )
-    factor, failed = lapack.dpotrf(matrix, lower=1, clean=1)
+    with dense_factorisation(len(matrix)):
+        factor, failed = lapack.dpotrf(matrix, lower=1, clean=1)
     if failed or (factor.diagonal() <= _LEAST_PIVOT * spreads).any():
         row = failed - 1 if failed else int(np.argmin(factor.diagonal() / spreads))
         raise DataError(

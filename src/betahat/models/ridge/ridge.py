@@ -28,6 +28,7 @@ from betahat.models.linear.solver import least_squares
 from betahat.present.caption import MOST_DATA_ROWS
 from betahat.present.summary import Summary, number_grid
 from betahat.present.table import result_table
+from betahat.runtime.threads import dense_factorisation
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -166,7 +167,8 @@ def _shrinkage_of(design: Design, solved: LeastSquares) -> tuple[Shrinkage, Arra
     if not varying.any():
         raise BetahatError("No column varies, so there is nothing to penalise. Add a term, or use lm().")
     scaling = varying / np.where(varying, sizes, 1)
-    left, singular, right = np.linalg.svd(raw[first:] * scaling, full_matrices=False)
+    with dense_factorisation(raw.shape[1]):
+        left, singular, right = np.linalg.svd(raw[first:] * scaling, full_matrices=False)
     axes, base, mean_root = right.T * scaling[:, None], np.zeros(len(sizes)), np.zeros((len(sizes), first))
     if first:
         axes[0], base[0], mean_root[0] = -(raw[0] @ axes) / raw[0, 0], effects[0] / raw[0, 0], 1 / raw[0, 0]
