@@ -15,7 +15,7 @@ from betahat.errors import check_choice, check_probability, warn
 from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import ALTERNATIVES, t_critical, t_tail
 from betahat.inference.estimates import Space
-from betahat.inference.multiplicity.adjust import Family, adjusted
+from betahat.inference.multiplicity.adjust import Adjustment, adjusted
 from betahat.inference.truncated import conditional_columns
 from betahat.linalg.bordered import Operator, to_dense
 from betahat.linalg.matrices import DenseMatrix
@@ -65,7 +65,7 @@ class LinearFunctions:
         return LinearFunctions(matrix, self.space, self.covariance, constants)
 
     def columns(
-        self, level: float = 0.95, alternative: str = "two-sided", nulls: Any = 0.0, family: Family | None = None
+        self, level: float = 0.95, alternative: str = "two-sided", nulls: Any = 0.0, family: Adjustment | None = None
     ) -> Columns:
         """The estimate table, with each function tested against its entry of `nulls` and adjusted within `family`."""
         return estimate_columns(
@@ -81,7 +81,7 @@ def estimate_columns(
     level: float,
     alternative: str,
     nulls: Any = 0.0,
-    family: Family | None = None,
+    family: Adjustment | None = None,
     norms: Array | None = None,
     asked: bool = True,
 ) -> Columns:

@@ -12,7 +12,7 @@ from betahat.design.layout import Layout
 from betahat.errors import listing
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import Columns, LinearFunctions
-from betahat.inference.multiplicity.adjust import Family
+from betahat.inference.multiplicity.adjust import Adjustment
 from betahat.inference.scales import Scale, Scales
 from betahat.inference.statements import Statements
 from betahat.present.caption import MOST_DATA_ROWS, covariance_facts
@@ -73,7 +73,7 @@ def function_table(
     scales: Scales | None,
     level: float,
     alternative: str,
-    family: Family | None,
+    family: Adjustment | None,
 ) -> pd.DataFrame:
     """The estimate table of a user's functions of the coefficients."""
     import pandas as pd

@@ -13,7 +13,7 @@ from betahat.inference.distributions import Test
 from betahat.inference.functions import Columns, LinearFunctions, standard_errors, tested_columns
 from betahat.inference.hypothesis import Hypothesis, sort_equations
 from betahat.inference.means.contrasts import Contrasts
-from betahat.inference.multiplicity.adjust import Family, adjusted
+from betahat.inference.multiplicity.adjust import Adjustment, adjusted
 from betahat.inference.truncated import conditional_columns
 
 MOST_IN_DUNNETT = 12_000
@@ -24,7 +24,7 @@ _LETTERS = string.ascii_letters
 
 
 def contrast_columns(
-    means: LinearFunctions, contrasts: Contrasts, level: float, alternative: str, family: Family | None
+    means: LinearFunctions, contrasts: Contrasts, level: float, alternative: str, family: Adjustment | None
 ) -> Columns:
     """The estimate table of the contrasts, which are worked out a block at a time."""
     weights, covariance = contrasts.weights, means.covariance

@@ -15,7 +15,7 @@ from betahat.inference.functions import Columns, LinearFunctions
 from betahat.inference.means import contrasts as sets
 from betahat.inference.means.comparisons import compact_letters, contrast_columns, equality_test
 from betahat.inference.means.contrasts import Cell, Contrasts
-from betahat.inference.multiplicity.adjust import Family
+from betahat.inference.multiplicity.adjust import Adjustment
 from betahat.inference.scales import RATIO_NOTE, Ratio, Scale
 from betahat.present.caption import covariance_facts
 from betahat.present.summary import Summarised, Summary
@@ -83,7 +83,7 @@ class Means(Summarised):
             raise BetahatError("Contrasts compare the levels of the first argument of means(), and it names none.")
         return [self._cells[row][len(self.by) :] for row in rows]
 
-    def _method(self, family: Family | None = None, parts: Sequence[Columns] = ()) -> list[str]:
+    def _method(self, family: Adjustment | None = None, parts: Sequence[Columns] = ()) -> list[str]:
         facts = [*self._facts, *covariance_facts(self._functions.covariance.label)]
         if family is None:
             return facts
@@ -103,7 +103,7 @@ class Means(Summarised):
         adjust
             A multiplicity adjustment, such as "bonferroni" or "scheffe".
         """
-        family, shown = Family.of(adjust), self._shown
+        family, shown = Adjustment.of(adjust), self._shown
         parts = [
             self._functions.take(rows).columns(level, alternative, family=family) for rows in self._groups().values()
         ]
@@ -135,7 +135,7 @@ class Means(Summarised):
         level, alternative
             As for `table`.
         """
-        return self._contrasts("Differences", sets.pairwise, level, alternative, Family.of(adjust, pairwise=True))
+        return self._contrasts("Differences", sets.pairwise, level, alternative, Adjustment.of(adjust, pairwise=True))
 
     def versus(
         self, control: Any, adjust: str | None = "dunnett", level: float = 0.95, alternative: str = "two-sided"
@@ -150,7 +150,7 @@ class Means(Summarised):
             As for `pairs`.
         """
         return self._contrasts(
-            "Differences", partial(sets.against_control, control), level, alternative, Family.of(adjust)
+            "Differences", partial(sets.against_control, control), level, alternative, Adjustment.of(adjust)
         )
 
     def contrast(
@@ -182,7 +182,7 @@ class Means(Summarised):
             raise BetahatError(
                 'Give the contrasts by name, as in {"a vs b": [1, -1, 0]}, or name a set such as "poly".'
             )
-        return self._contrasts(name, make, level, alternative, Family.of(adjust))
+        return self._contrasts(name, make, level, alternative, Adjustment.of(adjust))
 
     def _contrasts(
         self,
@@ -190,7 +190,7 @@ class Means(Summarised):
         make: Callable[[Sequence[Cell], str], Contrasts],
         level: float,
         alternative: str,
-        family: Family | None,
+        family: Adjustment | None,
     ) -> pd.DataFrame:
         groups, ratio = self._groups(), self._ratio
         made = [make(self._within(rows), "/" if ratio else "-") for rows in groups.values()]
@@ -251,7 +251,7 @@ class Means(Summarised):
             The confidence level of the means' own intervals.
         """
         check_probability("alpha", alpha)
-        family, table = Family.of(adjust, pairwise=True), self.table(level)
+        family, table = Adjustment.of(adjust, pairwise=True), self.table(level)
         estimates, letters, parts = table["estimate"].to_numpy(), [], []
         for rows in self._groups().values():
             pairs = sets.pairwise(self._within(rows), "-")

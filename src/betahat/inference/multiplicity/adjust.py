@@ -22,20 +22,20 @@ _DEPENDENT = 1e-9
 
 
 @dataclass(frozen=True)
-class Family:
-    """Comparisons that are judged together. Those that are not estimable do not count."""
+class Adjustment:
+    """How a family of comparisons is judged together. Those that are not estimable do not count."""
 
     method: str
 
     @staticmethod
-    def of(method: str | None, pairwise: bool = False) -> Family | None:
-        """The family for the option `adjust=`; None for no adjustment."""
+    def of(method: str | None, pairwise: bool = False) -> Adjustment | None:
+        """The one that the option `adjust=` names; None for none."""
         if method is None or method == "none":
             return None
         if method == "tukey" and not pairwise:
             raise BetahatError('Tukey\'s adjustment is for all pairs of means. Use .pairs(), or adjust="scheffe".')
         check_choice("adjust", method, (*GENERAL_METHODS, *(["tukey"] if pairwise else []), None))
-        return Family(method)
+        return Adjustment(method)
 
     def facts(self, count: int | None = None, within: str = "") -> list[str]:
         """The line of a table's caption that names the adjustment, for families of `count` tests."""
@@ -46,7 +46,7 @@ class Family:
 
 
 def adjusted(
-    family: Family,
+    family: Adjustment,
     extremity: Array,
     df: Any,
     sides: int,

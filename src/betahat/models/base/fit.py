@@ -17,7 +17,7 @@ from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import Columns, LinearFunctions, estimate_columns, standard_errors
 from betahat.inference.hypothesis import read_hypothesis
-from betahat.inference.multiplicity.adjust import Family
+from betahat.inference.multiplicity.adjust import Adjustment
 from betahat.inference.region import ConfidenceRegion, confidence_region
 from betahat.inference.sandwich.single_cluster import describe_single_clusters
 from betahat.inference.scales import RATIO_NOTE, Scales, require_ratio
@@ -238,7 +238,7 @@ class Fit(Summarised):
         >>> fit.estimate("x1 - x2, exp(x3)")
         """
         statements = self.statements(what).only_equalities("estimate()")
-        return function_table(self.estimates, statements, self.scales(), level, alternative, Family.of(adjust))
+        return function_table(self.estimates, statements, self.scales(), level, alternative, Adjustment.of(adjust))
 
     def test(self, hypothesis: Any) -> Test:
         """The joint Wald test of a hypothesis: F where the model uses t, and chi-square where it uses z.
