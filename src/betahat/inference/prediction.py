@@ -20,9 +20,10 @@ from betahat.data.table import Table
 from betahat.design.schema import Schema
 from betahat.errors import DataError, listing, suggestion
 from betahat.formula.names import CONSTANTS
-from betahat.inference.covariance import StructuredDfRule
+from betahat.inference.covariance import Covariance, StructuredDfRule
 from betahat.inference.distributions import t_critical
 from betahat.inference.estimates import Estimates
+from betahat.inference.sandwich.quartic import Quartic
 from betahat.inference.scales import Scale
 from betahat.linalg.matrices import QuadraticForm
 from betahat.linalg.rotation import Rotation
@@ -130,7 +131,7 @@ class Predictor:
             se = covariance.scale * np.sqrt(np.maximum(block.x.quadratic(self._form), 0))
         if self.error:
             own, se = se, np.hypot(se, self.error.of_block(block))
-            if covariance.is_sandwich and covariance.df_rule is not None:
+            if _pools_df(covariance):
                 # The new row's own error is estimated from all residuals, however few rows carry its mean.
                 share = np.square(own / se)
                 df = np.minimum(1 / (share**2 / df + (1 - share) ** 2 / covariance.df), covariance.df)
@@ -176,6 +177,12 @@ class Predictor:
         return np.hstack(
             source.reduce(self.columns_read(source), lambda chunk: [self.of_chunk(chunk)], rows=self.chunk_rows)
         )
+
+
+def _pools_df(covariance: Covariance) -> bool:
+    """Whether a prediction interval pools the df of its two parts. A CR2 fit from an older file keeps its mean's."""
+    rule = covariance.df_rule
+    return covariance.is_sandwich and rule is not None and (not isinstance(rule, Quartic) or rule.is_ordered)
 
 
 def new_rows(new: Any, needed: Sequence[str], plain: bool, fitted: Sequence[str] = ()) -> Source:
