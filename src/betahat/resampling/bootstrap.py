@@ -40,6 +40,11 @@ METHODS = {
 }
 _MOST_WORK = 2e9
 """The levels of a large factor get no tests with the null imposed where these would go through more values."""
+_ALLOWANCE = 0.75
+"""The share of the sandwich's allowance for few df, in 1 / df, that expanded percentiles take.
+
+The draws' own skewness and bias make up the rest: with all of it, tests reject 2% of true nulls in small samples.
+"""
 KINDS = ("pairs", "residual", "wild")
 _TOLERATED_FAILURES = 0.05
 
@@ -131,6 +136,7 @@ class Bootstrap(Summarised):
                 covariance.se(root),
                 np.minimum(np.full(width, covariance.dfs(root), np.float64), scheme.count - 1),
             )
+            dfs = 1 / (_ALLOWANCE / dfs + (1 - _ALLOWANCE) / (scheme.count - 1))
             return _Reference(dfs, ~np.isnan(se), None if covariance.df_rule is None else se)
         return _Reference(np.full(width, scheme.count - 1.0), np.ones(width, bool), None)
 
@@ -171,8 +177,10 @@ class Bootstrap(Summarised):
             return *function.limits(level), function.p_value()
         draws = self._draws[~np.isnan(self._draws[:, j]), j]
         if method == "expanded":
-            dfs, _, se = self._reference
-            return expanded_interval(draws, level, self._inflation if se is None else se[j] / spread(draws), dfs[j])
+            (dfs, _, se), width = self._reference, spread(draws)
+            return expanded_interval(
+                draws, level, se[j] / width if se is not None and width else self._inflation, dfs[j]
+            )
         corrections = (normal_score(draws, self._coef[j]), self._accelerations[j]) if method == "bca" else (0, 0)
         return bca_interval(draws, level, *corrections)
 

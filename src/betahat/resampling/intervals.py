@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import special
 
-from betahat.arrays import Array, row_norms
+from betahat.arrays import Array
 
 _LEAST_DIVISOR = 1e-9
 """Where the acceleration takes BCa's divisor to 0 or below, the limit is the most extreme draw."""
@@ -27,10 +27,8 @@ def bca_interval(draws: Array, level: float, bias: float, acceleration: float) -
 
 
 def spread(draws: Array) -> float:
-    """Their standard deviation, once any wild ones, as from a nearly separated resample, are pulled in."""
-    lower, middle, upper = np.quantile(draws, [0.025, 0.5, 0.975])
-    clipped = np.clip(draws - middle, lower - upper, upper - lower) if upper > lower else draws - middle
-    return float(row_norms(clipped[None] - clipped.mean())[0] / len(draws) ** 0.5)
+    """The standard deviation of normal draws with the same central 95%. A few wild ones do not change it."""
+    return float(np.ptp(np.quantile(draws, [0.025, 0.975])) / (2 * special.ndtri(0.975)))
 
 
 def expanded_interval(draws: Array, level: float, inflation: float, df: float) -> tuple[float, float, float]:

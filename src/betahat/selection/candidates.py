@@ -13,10 +13,12 @@ from betahat.arrays import EPS, Array, row_norms
 from betahat.design.schema import Schema
 from betahat.inference.linear import LeastSquares
 from betahat.linalg.least_squares import length
-from betahat.linalg.rank import Span, leading_rank
+from betahat.linalg.rank import Span
 from betahat.linalg.triangular import invert_upper, qr, triangle_of
 from betahat.selection.columns import hierarchy, term_columns
 
+_CANCELLATION = 1e-3
+"""An RSS that subtraction leaves at a smaller share of the one before has lost three digits."""
 _LEAST_RSS = 1e-28
 """Of a response of length 1: the square of the rounding that a few orthogonal transformations leave."""
 
@@ -38,6 +40,28 @@ def quadratic_terms(residuals: Array) -> Array:
     sums[0], sums[1] = np.einsum("i...,i...->...", first, first), np.einsum("i...,ik...->k...", first, lines)
     sums[2] = np.einsum("ik...,ik...->k...", lines, lines)
     return sums
+
+
+def _parts(
+    columns: Array, widths: list[int], values: Array, tolerances: Array | None = None
+) -> tuple[list[int], Array]:
+    """For runs of so many `columns`: the rank of each, and the `quadratic_terms` of `values` within its span."""
+    starts, norms = list(accumulate(widths, initial=0)), row_norms(columns.T)
+    real = norms > (0 if tolerances is None else tolerances)
+    singles = quadratic_terms((values.T @ (columns / np.where(real, norms, np.inf)))[None])
+    if widths.count(1) == len(widths):
+        return real[: len(widths)].astype(int).tolist(), singles[..., : len(widths)]
+    ranks, parts = [], []
+    for start, stop in pairwise(starts):
+        if stop - start == 1:
+            rank, part = int(real[start]), singles[..., start]
+        else:
+            run = columns[:, start:stop]
+            basis = qr(run)[0] if tolerances is None else Span.of(run, tolerances[start:stop], False).inside
+            rank, part = basis.shape[1], quadratic_terms(basis.T @ values)
+        ranks.append(rank)
+        parts.append(part)
+    return ranks, np.stack(parts, axis=-1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,15 +131,6 @@ class Candidates:
         """A model whose RSS is no less than rounding, so that all perfect fits tie."""
         return Model(frozenset(terms), max(rss, self.floor), rank)
 
-    def triangle(self, terms: Iterable[int]) -> Array | None:
-        """R of the terms' columns and the response, unless the columns depend on each other."""
-        columns = self.columns(terms)
-        if len(columns) >= len(self.matrix):
-            return None
-        triangle = triangle_of(self.matrix.take([*columns, -1], axis=1))
-        sound = self.independent or leading_rank(triangle[:, :-1] / self.tolerances[columns])[0] == len(columns)
-        return triangle if sound else None
-
     def span(self, terms: Iterable[int]) -> Span:
         """Of the terms' columns."""
         columns = self.columns(terms)
@@ -129,62 +144,58 @@ class Candidates:
 
     def fit(self, terms: Collection[int]) -> Model:
         """Least squares on these terms."""
-        triangle = self.triangle(terms)
-        if triangle is not None:
-            return self.model(terms, triangle[-1, -1] ** 2, self.base_rank + len(triangle) - 1)
-        rest, rank = self.residualised(terms)
-        return self.model(terms, length(rest[:, -1]) ** 2, rank)
+        (rank,), sums = self.neighbours(terms, [], [])
+        return self.model(terms, sums[0, 0, 0], rank)
 
     def drops(self, model: Model, terms: Sequence[int]) -> list[Model]:
         """The model without each of `terms`."""
-        if not terms:
-            return []
-        order = sorted(model.terms)
-        triangle = self.triangle(order)
-        if triangle is None:
-            return [self.fit(model.terms - {term}) for term in terms]
-        inverse, effects = invert_upper(triangle[:-1, :-1]), triangle[:-1, -1]
-        single = (np.square(inverse @ effects) / np.einsum("ij,ij->i", inverse, inverse)).tolist()
-        starts = dict(zip(order, np.cumsum([0, *(len(self.spans[term]) for term in order)]).tolist(), strict=False))
-        found = []
-        for term in terms:
-            start, width = starts[term], len(self.spans[term])
-            cost = single[start]
-            if width > 1:
-                along = triangle_of(np.column_stack([inverse[start : start + width].T, effects]))[:width, -1]
-                cost = length(along) ** 2
-            found.append(self.model(model.terms - {term}, triangle[-1, -1] ** 2 + cost, model.rank - width))
-        return found
-
-    def new_directions(self, present: Span, terms: Iterable[int]) -> tuple[Array, list[list[int]]]:
-        """Unit columns in the coordinates of `present.outside`, and for each term those that it would add to it."""
-        rest = present.outside.T @ self.matrix[:, :-1]
-        norms, spans = row_norms(rest.T), [self.spans[term] for term in terms]
-        if self.independent:
-            return rest / np.where(norms > 0, norms, 1), spans
-        tolerances = self.tolerances + present.inherited(self.matrix[:, :-1])
-        for place, span in enumerate(spans):
-            real = norms[span] > tolerances[span]
-            kept = Span.of(rest[:, span], tolerances[span], False).independent if real.sum() > 1 else real.nonzero()[0]
-            spans[place] = [span[column] for column in kept]
-        return rest / np.where(norms > 0, norms, 1), spans
+        ranks, sums = self.neighbours(model.terms, terms, [])
+        return list(map(self.model, (model.terms - {term} for term in terms), sums[0, 0, 1:].tolist(), ranks[1:]))
 
     def adds(self, model: Model, terms: Sequence[int]) -> list[Model]:
         """The model with each of `terms`."""
-        if not terms:
-            return []
-        present = self.span(model.terms)
-        (unit, spans), response = self.new_directions(present, terms), present.outside.T @ self.matrix[:, -1]
-        left, rank = response[:, None] - unit * (response @ unit), self.base_rank + present.inside.shape[1]
-        single, found = np.einsum("ij,ij->j", left, left).tolist(), []
-        for term, span in zip(terms, spans, strict=True):
-            if len(span) == 1:
-                rss = single[span[0]]
-            else:
-                basis = qr(unit[:, span])[0]
-                rss = length(response - basis @ (basis.T @ response)) ** 2
-            found.append(self.model(model.terms | {term}, rss, rank + len(span)))
-        return found
+        ranks, sums = self.neighbours(model.terms, [], terms)
+        return list(map(self.model, (model.terms | {term} for term in terms), sums[0, 0, 1:].tolist(), ranks[1:]))
+
+    def neighbours(
+        self, terms: Collection[int], leaving: Sequence[int], entering: Sequence[int], lines: Array | None = None
+    ) -> tuple[list[int], Array]:
+        """The model of these `terms`, then that without each `leaving` term, then that with each `entering` one.
+
+        Gives their ranks, and the `quadratic_terms` of their RSS as the response moves along each column of `lines`.
+        """
+        order = [*leaving, *sorted(set(terms).difference(leaving))]
+        own, others = self.columns(order), self.columns(entering)
+        lines = np.zeros((len(self.matrix), 1)) if lines is None else lines
+        values = np.concatenate([self.matrix.take([*own, *others, -1], axis=1), lines], axis=1)
+        count, first = len(own), len(own) + len(others)
+        duals: Array | None
+        tolerances: Array | None
+        if self.independent:
+            triangle, tolerances = triangle_of(values), None
+            effects, outside, duals = triangle[:count, first:], triangle[count:], invert_upper(triangle[:count, :count])
+        else:
+            span = self.span(order)
+            effects, outside = span.inside.T @ values[:, first:], span.outside.T @ values
+            duals = span.inverse[span.independent.argsort()] if len(effects) == count else None
+            tolerances = self.tolerances[others] + span.inherited(values[:, count:first])
+        rank, present = self.base_rank + len(effects), quadratic_terms(outside[:, first:, None])
+        ranks, sums = [rank], [present]
+        if leaving and duals is None:
+            smaller = [self.neighbours(set(terms) - {term}, [], [], lines) for term in leaving]
+            ranks, sums = ranks + [each[0][0] for each in smaller], sums + [each[1] for each in smaller]
+        elif leaving and duals is not None:
+            # A row of the inverse factor is the direction that only its own column reaches.
+            widths, parts = _parts(duals.T, [self.widths[term] for term in leaving], effects)
+            ranks, sums = ranks + [rank - width for width in widths], [*sums, present + parts]
+        if entering:
+            rest, residuals = outside[:, count:first], outside[:, first:]
+            widths, parts = _parts(rest, [self.widths[term] for term in entering], residuals, tolerances)
+            ranks, sums = ranks + [rank + width for width in widths], [*sums, present - parts]
+            # Where a term explains nearly all that was left, subtracting has lost the digits of the RSS.
+            for place in np.flatnonzero(sums[-1][0, 0] < _CANCELLATION * present[0, 0, 0]).tolist():
+                sums[-1][..., place] = self.neighbours({*terms, entering[place]}, [], [], lines)[1][..., 0]
+        return ranks, np.concatenate(sums, axis=2)
 
     def droppable(self, terms: frozenset[int], keep: frozenset[int]) -> list[int]:
         """The `terms` that are not in `keep` and are no margin of another."""

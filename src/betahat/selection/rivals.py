@@ -72,14 +72,14 @@ def unbeaten_intervals(search: Search, chosen: frozenset[int], lines: Array, nul
     candidates, model = search.candidates, search.candidates.fit(chosen)
     score = search.criterion.score(model.rss, model.rank) - TIE
     limits = search.criterion.rss_at(score, np.arange(candidates.matrix.shape[1] + 2)) * (1 - _FLAT)
-    responses = np.column_stack([candidates.matrix[:, -1], lines])
 
     def wins_of(rivals: Iterable[Model]) -> Array:
-        sums = [(quadratic_terms(candidates.span(m.terms).outside.T @ responses), limits[m.rank]) for m in rivals]
-        return np.vstack([np.zeros((0, 3)), *(_wins(*each) for each in sums)])
+        fits = (candidates.neighbours(rival.terms, [], [], lines) for rival in rivals)
+        return np.vstack([np.zeros((0, 3)), *(_wins(sums, limits[ranks]) for ranks, sums in fits)])
 
     # The models without one chosen term usually account for most of where the choice changes.
-    beaten = wins_of(candidates.drops(model, candidates.droppable(chosen, search.keep)))
+    ranks, sums = candidates.neighbours(chosen, candidates.droppable(chosen, search.keep), [], lines)
+    beaten = _wins(sums[..., 1:], limits[ranks[1:]])
     known = np.array([_widest(beaten[beaten[:, 0] == line, 1:]) for line in range(lines.shape[1])]).T[..., None]
     try:
         beaten = np.vstack(

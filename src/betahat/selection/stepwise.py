@@ -46,14 +46,13 @@ def walk(candidates: Candidates, criterion: Criterion, method: str, keep: frozen
     path = [candidates.fit(first_terms(candidates, method, keep))]
     with progress("Selecting") as report:
         while True:
-            model = path[-1]
-            leaving, entering = movable(candidates, model.terms, method, keep)
-            moves = [*candidates.drops(model, leaving), *candidates.adds(model, entering)]
-            rss, ranks = np.array([[each.rss] for each in (model, *moves)]), [each.rank for each in (model, *moves)]
-            place = int(best_moves(criterion, rss, ranks, len(leaving))[0])
-            if not place or any(moves[place - 1].terms == seen.terms for seen in path):
+            terms = path[-1].terms
+            leaving, entering = movable(candidates, terms, method, keep)
+            ranks, sums = candidates.neighbours(terms, leaving, entering)
+            place = int(best_moves(criterion, np.maximum(sums[0].T, candidates.floor), ranks, len(leaving))[0])
+            if not place or any(seen.terms == terms ^ {[*leaving, *entering][place - 1]} for seen in path):
                 return path
-            path.append(moves[place - 1])
+            path.append(candidates.model(terms ^ {[*leaving, *entering][place - 1]}, sums[0, 0, place], ranks[place]))
             report(None, f"step {len(path) - 1}, {len(path[-1].terms)} terms")
 
 

@@ -10,9 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from betahat.arrays import Array, row_norms
-from betahat.linalg.triangular import qr
-from betahat.selection.candidates import quadratic_terms
+from betahat.arrays import Array
 from betahat.selection.search import Search
 from betahat.selection.stepwise import best_moves, first_terms, movable
 
@@ -44,8 +42,7 @@ class _Walks:
     """The search on many responses at once."""
 
     def __init__(self, search: Search, chosen: frozenset[int], lines: Array) -> None:
-        self._search, self._chosen = search, chosen
-        self._responses = np.column_stack([search.candidates.matrix[:, -1], lines])
+        self._search, self._chosen, self._lines = search, chosen, lines
         self._neighbours = cache(self._neighbours_of)
 
     def __call__(self, lines: Array, shifts: Array) -> Array:
@@ -79,35 +76,7 @@ class _Walks:
 
     def _neighbours_of(self, terms: frozenset[int]) -> tuple[list[frozenset[int]], list[int], int, Array]:
         """The model and its moves as `best_moves` takes them, with the `quadratic_terms` of their RSS."""
-        search, candidates, responses = self._search, self._search.candidates, self._responses
-        leaving, entering = movable(candidates, terms, search.method, search.keep)
-        order, span = sorted(terms), candidates.span(sorted(terms))
-        effects, residuals = span.inside.T @ responses, span.outside.T @ responses
-        rank, own = len(effects), quadratic_terms(residuals)
-        models = [terms, *(terms - {term} for term in leaving), *(terms | {term} for term in entering)]
-        ranks, sums = np.full(len(models), candidates.base_rank + rank), np.tile(own, (len(models), 1, 1))
-
-        def change(rows: slice, sign: int, columns: Array, spans: list[list[int]], values: Array) -> None:
-            """Each move's RSS changes by the part of `values` in the span of some of the unit `columns`."""
-            widths = np.array([len(own) for own in spans], np.intp)
-            singles = columns[:, [own[0] for own in spans if len(own) == 1]]
-            sums[rows][widths == 1] += sign * quadratic_terms((values.T @ singles)[None]).transpose(2, 0, 1)
-            ranks[rows] -= sign * widths
-            for place in np.flatnonzero(widths > 1).tolist():
-                sums[rows][place] += sign * quadratic_terms(qr(columns[:, spans[place]])[0].T @ values)
-
-        if rank == len(candidates.columns(order)):
-            # A row of the inverse factor is the direction that only its own column reaches.
-            duals = np.zeros((rank, candidates.matrix.shape[1]))
-            duals[:, np.take(candidates.columns(order), span.independent).astype(np.intp)] = span.inverse.T / row_norms(
-                span.inverse
-            )
-            change(slice(1, 1 + len(leaving)), 1, duals, [candidates.spans[term] for term in leaving], effects)
-        else:
-            for row, model in enumerate(models[1 : 1 + len(leaving)], 1):
-                smaller = candidates.span(model)
-                ranks[row] = candidates.base_rank + smaller.inside.shape[1]
-                sums[row] = quadratic_terms(smaller.outside.T @ responses)
-        if entering:
-            change(slice(1 + len(leaving), None), -1, *candidates.new_directions(span, entering), residuals)
-        return models, ranks.tolist(), len(leaving), sums.transpose(1, 0, 2)
+        search = self._search
+        leaving, entering = movable(search.candidates, terms, search.method, search.keep)
+        ranks, sums = search.candidates.neighbours(terms, leaving, entering, self._lines)
+        return [terms, *(terms ^ {term} for term in (*leaving, *entering))], ranks, len(leaving), sums.mT
