@@ -74,7 +74,7 @@ def method(name, call, code, libraries="", text=BASE, tolerance=1e-6, sizes=SIZE
         return bh.glm(text, d, family=family) if family else bh.lm(text, d), d
 
     def fresh(given):
-        given[0]._design.remembered.clear()
+        given[0].design.remembered.clear()
         return call(*given)
 
     setup = f"m <- glm({text}, {family}, d)" if family else f"m <- lm({text}, d)"

@@ -6,18 +6,18 @@ import numpy as np
 
 from betahat.arrays import Array
 
-_NARROW, _LONG = 10, 20_000  # so few variables with so many values are quicker through matrix-vector products
+_NARROW = 10  # so few variables with many values are quicker through matrix-vector products
 _RUN = 8192  # values of each variable that are weighted at a time
 
 
 def cross_product(rows: Array, weights: Array | None = None) -> Array:
     """The Gram matrix of k x n values. BLAS halves the work where both factors are the same array."""
-    if weights is not None and len(rows) <= _NARROW and rows.shape[1] >= _LONG:
+    if weights is not None and len(rows) <= _NARROW and 2 * rows.shape[1] >= _RUN:
         lower = np.zeros((len(rows), len(rows)))
         for j, row in enumerate(rows):
             lower[j:, j] = rows[j:].dot(row * weights)
         return lower + np.tril(lower, -1).T
-    if weights is not None and rows.shape[1] >= _LONG:  # a weighted copy of it all would be fresh memory each time
+    if weights is not None and rows.shape[1] >= 2 * _RUN:  # a weighted copy of it all would be fresh memory each time
         runs = [slice(start, start + _RUN) for start in range(0, len(weights), _RUN)]
         return np.asarray(sum(cross_product(rows[:, run], weights[run]) for run in runs))
     if weights is not None and weights.min(initial=0) < 0:
