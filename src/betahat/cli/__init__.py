@@ -35,7 +35,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (BetahatError, ImportError, OSError, MemoryError) as error:
+    except OSError as error:
+        where = error.filename or "the output"
+        print(f"betahat: Cannot use {where}: {error.strerror or error}. Check its path and the disk.", file=sys.stderr)
+        return 2
+    except (BetahatError, ImportError, MemoryError) as error:
         print(f"betahat: {str(error) or 'out of memory. Use fewer columns or rows.'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -36,21 +36,23 @@ class Block:
             text, extra = records.raw(record), int(fields[record]) - self._width
             if records.is_blank(b"".join(text.rsplit(records.separator, extra)[1:]) if extra > 0 else text):
                 continue
-            holds = (
-                f"Put quotes around any {'value' if extra > 0 else 'name'} that holds {records.separator.decode()!r}"
-            )
-            if self._stop and record >= max(self._stop - 3, 3):
-                remedy = f"If it is not part of the table, use {option('skip_footer', self._stop - record)}"
-            else:
-                remedy = f"{holds}, or use {option('separator', ';')}"
-            found = "is 1 field" if fields[record] == 1 else f"are {fields[record]} fields"
-            padding = "" if extra > 0 else f" If rows leave out their last, empty cells, use {option('fill', True)}."
-            raise DataError(
-                f"There {found} on {self.place(record)}, and {self._width} in the header. {remedy}.{padding}"
-            )
+            raise self._length_error(record, int(fields[record]))
         return len(fields)
 
-    def parse(self, types: dict[int, type[pl.DataType]], **options: object) -> pl.DataFrame:
+    def _length_error(self, record: int, count: int) -> DataError:
+        is_short, separator = count < self._width, self._records.separator.decode()
+        if self._stop and record >= max(self._stop - 3, 3):
+            remedy = f"If it is not part of the table, use {option('skip_footer', self._stop - record)}."
+        else:
+            cell = "name" if is_short else "value"
+            remedy = f"Put quotes around any {cell} that holds {separator!r}, or use {option('separator', ';')}."
+        if is_short:
+            remedy += f" If rows leave out their last, empty cells, use {option('fill', True)}."
+        found = "is 1 field" if count == 1 else f"are {count} fields"
+        return DataError(f"There {found} on {self.place(record)}, and {self._width} in the header. {remedy}")
+
+    def parse(self, types: dict[int, Any], **options: Any) -> pl.DataFrame:
+        """The columns at the places in `types`, once it is sure that every record has its fields."""
         return self._records.parse(types, self._width, self._count, **options)
 
     def _typed(self, meanings: list[tuple[int, Meaning]]) -> pl.DataFrame:
@@ -66,10 +68,11 @@ class Block:
         gaps = dict.fromkeys(map(str, types), "NA") if _holds_na(text) else None
         with suppress(pl.exceptions.PolarsError):
             options = {"decimal_comma": has_commas, "null_values": gaps or None}
-            even = (
-                None if self._stop is not None else self._records.parse_if_even(as_text | types, self._width, **options)
-            )
-            frame = self.parse(as_text | types, **options) if even is None else even
+            is_inner = self._stop is None
+            frame = self._records.parse_if_even(as_text | types, self._width, **options) if is_inner else None
+            if frame is None:
+                frame = self.parse(as_text | types, **options)
+            # Float64 would round long identifiers.
             whole = (frame[str(place)].to_numpy() for place, m in numbers.items() if m.is_whole and m.form)
             if not any((np.abs(values) >= EXACT_INTEGERS).any() for values in whole):
                 return frame
@@ -91,7 +94,7 @@ class Block:
         for column in columns.values():
             if not (empty := empty & is_missing(column)).any():
                 return []
-        return [row for row in np.flatnonzero(empty).tolist() if self._records.is_blank(self._records.raw(row))]
+        return self._records.blank_among(np.flatnonzero(empty))
 
 
 def _holds_na(text: bytes) -> bool:

@@ -19,6 +19,7 @@ from betahat.errors import DataError
 
 _QUOTED = rb'"[^"]*+(?:""[^"]*+)*+"'
 _SPACES = re.compile(rb"(?m)(?<![^ \t\n])(" + _QUOTED + rb")|^[ \t]+|[ \t]+(?=\r?$)|([ \t]{2,}|\t)")
+_BLANKS = b' \t\r\n"'
 _PIECE_BYTES = 2**19
 
 
@@ -83,7 +84,15 @@ class Records:
         return self.text[self.starts[record] : self.starts[record + 1]]
 
     def is_blank(self, text: bytes) -> bool:
-        return not text.strip(b' \t\r\n"' + self.separator)
+        return not text.strip(_BLANKS + self.separator)
+
+    def blank_among(self, records: Array) -> list[int]:
+        """Those of these records that hold nothing but separators, spaces and quotes."""
+        # The first and the middle byte rule out nearly all others, without a loop.
+        letters, starts = np.frombuffer(self.text, np.uint8), self.starts[records]
+        probes = letters[np.array([starts, (starts + self.starts[records + 1]) // 2])]
+        likely = records[np.isin(probes, list(_BLANKS + self.separator)).all(axis=0)]
+        return [record for record in likely.tolist() if self.is_blank(self.raw(record))]
 
     def rows(self, start: int, stop: int) -> Iterator[list[str]]:
         """A look at a few records, as lists of cells, from which to judge the table's layout and its columns' kinds."""
