@@ -40,14 +40,8 @@ def score(fit, criterion, full):
     return fit.sigma2 if criterion == "adj_r2" else fit.criteria()[criterion]
 
 
-@pytest.fixture(params=["enumeration", "branch and bound"])
-def either_search(request, monkeypatch):
-    if request.param == "branch and bound":
-        monkeypatch.setattr("betahat.selection.column_search._FEW_COLUMNS", 1)
-
-
 @pytest.mark.parametrize("seed", range(42))
-def test_exhaustive_search_equals_brute_force(seed, either_search):
+def test_exhaustive_search_equals_brute_force(seed):
     rng = np.random.default_rng(seed)
     pool, d = POOLS[seed % len(POOLS)], problem(rng, int(rng.integers(30, 70)))
     criterion = str(rng.choice(["aic", "aicc", "bic", "adj_r2", "cp"]))
@@ -70,7 +64,7 @@ def test_exhaustive_search_equals_brute_force(seed, either_search):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_best_subsets_of_correlated_columns_with_no_signal(seed, either_search):
+def test_best_subsets_of_correlated_columns_with_no_signal(seed):
     rng = np.random.default_rng(seed)
     x, y = rng.normal(size=(25, 12)) @ rng.normal(size=(12, 12)), rng.normal(size=25)
     centred = np.column_stack([x, y]) - np.append(x.mean(axis=0), y.mean())
@@ -215,3 +209,10 @@ def test_every_model_has_the_rank_that_lm_gives_it(rng, method, gap):
     fits = [bh.lm(f"y ~ {terms}", d) for terms in table.terms]
     assert list(table["rank"]) == [fit.rank for fit in fits]
     assert_allclose(table.rss, [fit.rss for fit in fits], rtol=1e-6 + 1e-14 / gap * (gap > 1e-15))
+
+
+def test_a_reference_level_that_only_the_full_model_makes_redundant(rng):
+    d = pd.DataFrame({"unit": np.arange(60) // 5, "period": np.arange(60) % 5, "y": rng.normal(size=60)})
+    d = d.assign(treat=1.0 * (d.unit < 6), y=d.y + 3 * (d.unit < 6))
+    table = bh.select("y ~ C(unit) + C(period, ref=2):treat", d).table()
+    assert_allclose(table.rss, [bh.lm(f"y ~ {terms}", d).rss for terms in table.terms])

@@ -78,6 +78,7 @@ def build_design(
     required: Sequence[str] = (),
     load: bool = False,
     parts: Collection[str] = (),
+    keep_references: bool = False,
 ) -> Design:
     """The design of a model's call. A row with a gap in any part of the formula is left out of all.
 
@@ -97,6 +98,8 @@ def build_design(
         Whether to hold the columns in memory, for a model that needs all its rows at once.
     parts
         What the model takes beside the fixed part, among "absorbed", "random" and "instruments".
+    keep_references
+        Whether a redundant reference level keeps its columns, as it must where submodels are made of them.
     """
     parsed, source = formula_and_source(formula, data, intercept, (weights, freq, *required), response)
     for name in required:
@@ -111,7 +114,7 @@ def build_design(
             [*sample.columns, *(o for o in (weights, freq, *required) if isinstance(o, str) and source.holds(o))]
         )
     design = make_design(*make_reader(plan, source, sample, weights, freq, required))
-    return design if plan.absorbed else without_redundant_references(design, lambda same: same)
+    return design if plan.absorbed or keep_references else without_redundant_references(design, lambda same: same)
 
 
 def without_redundant_references(design: Design, prepare: Callable[[Design], Prepared]) -> Prepared:

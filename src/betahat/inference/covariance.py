@@ -126,6 +126,11 @@ class Covariance:
         """Whether a test needs only a sum of squares and `df`, and not the directions of its hypothesis."""
         return self.is_spherical and self.df_rule is None and not self.is_sandwich and self.selection is None
 
+    @property
+    def selection_facts(self) -> list[str]:
+        """The line for a table whose tests allow for a search."""
+        return [] if self.selection is None else ["P-values and limits are conditional on the search"]
+
     def se(self, loadings: Operator, norms: Array | None = None) -> Array:
         """The standard error of each row of `loadings`, whose lengths are `norms`."""
         norms = row_norms(loadings) if norms is None else norms

@@ -82,7 +82,11 @@ def function_table(
     functions = LinearFunctions(linear.matrix, estimates.user, estimates.covariance, linear.constants)
     columns = functions.columns(level, alternative, linear.targets, family)
     notes = _transform(columns, statements)
-    facts = [*covariance_facts(estimates.covariance.label), *(family.facts(len(linear.labels)) if family else [])]
+    facts = [
+        *covariance_facts(estimates.covariance.label),
+        *estimates.covariance.selection_facts,
+        *(family.facts(len(linear.labels)) if family else []),
+    ]
     if statements.linear:
         title = effects_title("Linear functions of the coefficients", scales)
     else:

@@ -1,277 +1,23 @@
-"""Draw bootstrap resamples, and turn their estimates into standard errors, intervals and tests."""
+"""Check a request for the bootstrap, and draw its resamples."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from betahat.arrays import Array, label_index, row_norms, series, unit_vectors
-from betahat.errors import BetahatError, check_choice, check_count, check_probability, quietly, warn
-from betahat.inference.covariance import Covariance
-from betahat.inference.distributions import Test
-from betahat.inference.estimates import Estimates
-from betahat.inference.functions import Columns
-from betahat.inference.hypothesis import read_hypothesis
+from betahat.arrays import Array
+from betahat.errors import BetahatError, check_choice, check_count, warn
 from betahat.inference.sandwich.clusters import Clustering
-from betahat.inference.statements import read_statements
-from betahat.present.summary import Summarised, Summary, estimate_grid
-from betahat.present.table import result_table
 from betahat.resampling.draws import ParametricResampler, Resampler
-from betahat.resampling.intervals import bca_interval, expanded_interval, normal_score, spread
-from betahat.resampling.linear import LinearResampler
+from betahat.resampling.results import Bootstrap, Original
 from betahat.resampling.scheme import Scheme
-from betahat.resampling.wild_test import WildTests
 from betahat.runtime.random_streams import root_seed
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-METHODS = {
-    "null-imposed": "tests with the null imposed, and the intervals that agree",
-    "expanded": "percentile intervals, rescaled for a small sample",
-    "percentile": "percentile intervals",
-    "bca": "BCa intervals",
-}
-_MOST_WORK = 2e9
-"""The levels of a large factor get no tests with the null imposed where these would go through more values."""
-_ALLOWANCE = 0.75
-"""The share of the sandwich's allowance for few df, in 1 / df, that expanded percentiles take.
-
-The draws' own skewness and bias make up the rest: with all of it, tests reject 2% of true nulls in small samples.
-"""
 KINDS = ("pairs", "residual", "wild")
 _TOLERATED_FAILURES = 0.05
-
-
-@dataclass(frozen=True, repr=False)
-class BootstrapTest(Test):
-    """Its p-value and critical values come from the statistic's own bootstrap distribution."""
-
-    draws: Array = field(default_factory=lambda: np.empty(0), compare=False)
-
-    def critical_value(self, alpha: float = 0.05) -> float:
-        """Where the test starts to reject at level `alpha`."""
-        check_probability("alpha", alpha)
-        return float(np.quantile(self.draws, 1 - alpha))
-
-
-class _Reference(NamedTuple):
-    """What the fit's default sandwich tells of each coefficient."""
-
-    dfs: Array
-    known: Array
-    """Whether the resampled units show how it varies."""
-    se: Array | None
-    """Where the sandwich is corrected for leverage. Resamples are not, and may spread too little or too much."""
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Bootstrap(Summarised):
-    """The result of a fit's `bootstrap`."""
-
-    _estimates: Estimates
-    _coef: Array
-    _draws: Array
-    _scheme: Scheme
-    _sandwich: Callable[[], Covariance]
-    """The fit's default robust covariance for the same units."""
-
-    @property
-    def _names(self) -> Any:
-        return label_index(self._estimates.names, "term")
-
-    @property
-    def draws(self) -> pd.DataFrame:
-        """A row of coefficients for each resample; NaN where it could not estimate one."""
-        import pandas as pd
-
-        return pd.DataFrame(self._draws, columns=self._names, copy=True)
-
-    @property
-    def failures(self) -> int:
-        """The resamples that lost some coefficient, as by losing a factor level, or whose fit failed."""
-        return int(np.isnan(self._draws[:, np.isfinite(self._coef)]).any(axis=1).sum())
-
-    def _se(self) -> Array:
-        counts = np.count_nonzero(~np.isnan(self._draws), axis=0)
-        shifted = self._draws - self._coef
-        centred = np.nan_to_num(shifted - np.nansum(shifted, axis=0) / np.maximum(counts, 1))
-        return np.where(counts > 1, row_norms(centred.T) / np.sqrt(np.maximum(counts - 1, 1)), np.nan)
-
-    @property
-    def se(self) -> pd.Series[float]:
-        """The standard deviation of each coefficient's draws."""
-        return series(self._se(), self._names, "se")
-
-    @property
-    def vcov(self) -> pd.DataFrame:
-        """The covariance matrix of the draws."""
-        return self.draws.cov()
-
-    @cached_property
-    def _accelerations(self) -> Array:
-        """From the jackknife's skewness. Resampled errors leave the design fixed, and get bias correction alone."""
-        if self._scheme.kind != "pairs":
-            return np.zeros(len(self._coef))
-        with np.errstate(all="ignore"):
-            left_out = (self._scheme.jackknife() - self._coef) / self._se()
-            gaps = np.nan_to_num(np.nansum(left_out, axis=0) / np.count_nonzero(~np.isnan(left_out), axis=0) - left_out)
-            return np.asarray(np.nan_to_num((gaps**3).sum(axis=0) / (6 * (gaps**2).sum(axis=0) ** 1.5)))
-
-    @cached_property
-    def _reference(self) -> _Reference:
-        scheme, root, width = self._scheme, self._estimates.user.root, len(self._coef)
-        if scheme.kind == "residual":
-            df = min(self._estimates.covariance.df, scheme.count - 1)
-            return _Reference(np.full(width, df, np.float64), np.ones(width, bool), None)
-        with quietly(), suppress(BetahatError):
-            covariance = self._sandwich()
-            se, dfs = (
-                covariance.se(root),
-                np.minimum(np.full(width, covariance.dfs(root), np.float64), scheme.count - 1),
-            )
-            dfs = 1 / (_ALLOWANCE / dfs + (1 - _ALLOWANCE) / (scheme.count - 1))
-            return _Reference(dfs, ~np.isnan(se), None if covariance.df_rule is None else se)
-        return _Reference(np.full(width, scheme.count - 1.0), np.ones(width, bool), None)
-
-    @cached_property
-    def _wild(self) -> WildTests | None:
-        scheme = self._scheme
-        if scheme.kind == "wild" and isinstance(scheme.resampler, LinearResampler):
-            return WildTests(scheme.resampler, scheme, len(self._draws))
-        return None
-
-    def _wild_tests(self) -> WildTests:
-        if self._wild is None:
-            raise BetahatError(
-                'A test with the null imposed needs least squares and kind="wild". Otherwise use table().'
-            )
-        return self._wild
-
-    def _untested_levels(self, method: str) -> Array:
-        if method != "null-imposed":
-            return np.empty(0, np.intp)
-        levels = self._wild_tests().levels
-        return levels if len(levels) * self._wild_tests().work > _MOST_WORK else levels[:0]
-
-    @cached_property
-    def _inflation(self) -> float:
-        """Resampled residuals are too small by the factor that CR1 and HC1 correct, unless they were rescaled."""
-        scheme, n = self._scheme, self._scheme.resampler.size
-        df = scheme.resampler.df(self._estimates)
-        if scheme.kind in ("residual", "parametric"):
-            return 1.0
-        return math.sqrt(scheme.count / (scheme.count - 1) * ((n - 1) / df if scheme.kind == "wild" else 1))
-
-    def _inference(self, j: int, level: float, method: str) -> tuple[float, float, float]:
-        """A coefficient's limits and p-value."""
-        if method == "null-imposed":
-            loadings = unit_vectors(np.array([j]), len(self._coef)) @ self._estimates.user.root
-            function = self._wild_tests().single(loadings[0], self._coef[j])
-            return *function.limits(level), function.p_value()
-        draws = self._draws[~np.isnan(self._draws[:, j]), j]
-        if method == "expanded":
-            (dfs, _, se), width = self._reference, spread(draws)
-            return expanded_interval(
-                draws, level, se[j] / width if se is not None and width else self._inflation, dfs[j]
-            )
-        corrections = (normal_score(draws, self._coef[j]), self._accelerations[j]) if method == "bca" else (0, 0)
-        return bca_interval(draws, level, *corrections)
-
-    def _columns(self, level: float, method: str) -> Columns:
-        check_probability("level", level)
-        se, estimable = self._se(), self._estimates.estimable
-        lower, upper = np.where((se == 0) & estimable, [self._coef] * 2, np.nan)
-        p_value, tested = np.full(len(se), np.nan), (se > 0) & estimable
-        statistic = self._coef / np.where(tested, se, np.nan)
-        if method in ("null-imposed", "expanded"):
-            tested &= self._reference.known
-        tested[self._untested_levels(method)] = False
-        for j in np.flatnonzero(tested).tolist():
-            lower[j], upper[j], p_value[j] = self._inference(j, level, method)
-        return {
-            "estimate": self._coef,
-            "se": se,
-            "df": self._reference.dfs if method == "expanded" else np.full(len(se), np.inf),
-            "statistic": statistic,
-            "p_value": p_value,
-            "lower": lower,
-            "upper": upper,
-            "estimable": estimable,
-        }
-
-    def _method(self, method: str | None) -> str:
-        check_choice("method", method, (*METHODS, None))
-        return method or ("expanded" if self._wild is None else "null-imposed")
-
-    def table(self, level: float = 0.95, method: str | None = None) -> pd.DataFrame:
-        """The estimate table, with intervals and the p-values that agree with them.
-
-        Parameters
-        ----------
-        level
-            The confidence level.
-        method
-            "null-imposed" inverts `test`, and is the default after a wild bootstrap of least squares. "expanded", the
-            default otherwise, widens the percentiles for a small sample. "percentile" and "bca" are Efron's intervals.
-        """
-        method = self._method(method)
-        columns = self._columns(level, method)
-        facts = [f"{level * 100:g}% limits and p-values: {METHODS[method]}"]
-        return result_table(columns, self._names, self._title(), facts=facts, notes=self._notes(method), level=level)
-
-    def test(self, hypothesis: Any) -> Test:
-        """The wild bootstrap test with the null imposed, on the CR1 (without clusters HC1) Wald statistic.
-
-        With so few clusters that all patterns of signs number no more than the resamples, each is used once.
-
-        Parameters
-        ----------
-        hypothesis
-            Text such as "x1 = x2 = 0", or `(T, t0)`.
-        """
-        wild, estimates, count = self._wild_tests(), self._estimates, self._scheme.count
-        statements = read_statements(hypothesis, estimates.names, estimates.user.coef).only_equalities("test()")
-        tested = read_hypothesis(estimates, statements.untransformed(estimates.user.general_solution))
-        if tested.df >= count:
-            raise BetahatError(f"{count} clusters cannot test {tested.df} restrictions at once. Test fewer.")
-        observed, draws, p_value = wild.joint(tested)
-        factor, df = tested.df * self._inflation**2, self._scheme.resampler.df(estimates)
-        degrees = (tested.df, df if self._scheme.codes is None else count - 1)
-        return BootstrapTest(observed / factor, degrees, p_value, draws=draws / factor)
-
-    def _title(self) -> str:
-        scheme = self._scheme
-        units = f"{scheme.count:,} {'rows' if scheme.codes is None else 'clusters'}"
-        return f"{scheme.kind.capitalize()} bootstrap: {len(self._draws):,} resamples of {units}"
-
-    def _notes(self, method: str) -> list[str]:
-        notes = [self._failure_note()] if self.failures else []
-        if method in ("null-imposed", "expanded") and not self._reference.known[np.isfinite(self._coef)].all():
-            notes.append("A coefficient that rests on one row or cluster alone has no p-value or limits.")
-        if self._estimates.covariance.selection is not None:
-            notes.append("The resamples keep the chosen terms, so these p-values and limits ignore the search.")
-        if len(self._untested_levels(method)):
-            notes.append("The levels of the large factor are too many to test each. Use test() for those that matter.")
-        return notes
-
-    def summary(self) -> Summary:
-        """What printing shows: the default table."""
-        method = self._method(None)
-        grid = estimate_grid("term", self._estimates.names, self._columns(0.95, method))
-        return Summary(self._title(), [f"Inference: {METHODS[method]}"], grid, notes=self._notes(method))
-
-    def _failure_note(self) -> str:
-        return (
-            f"{self.failures:,} of {len(self._draws):,} resamples lost a factor level or could not be fitted. "
-            'Each coefficient uses those that determine it. Pool rare levels, or for least squares use kind="wild".'
-        )
 
 
 def _check_validity(resampler: Resampler, kind: str, clustered: bool) -> None:
@@ -303,30 +49,21 @@ def _units(resampler: Resampler, cluster: Any) -> tuple[Array | None, int]:
 
 
 def bootstrap(
-    make: Callable[[], Resampler],
-    estimates: Estimates,
-    coef: Array,
-    reps: int,
-    kind: str,
-    cluster: Any,
-    seed: Any,
-    sandwich: Callable[[], Covariance],
+    make: Callable[[], Resampler], original: Original, reps: int, kind: str, cluster: Any, seed: Any
 ) -> Bootstrap:
-    """What `Fit.bootstrap` does. `make` gives the model's resampler, and `sandwich` its default robust covariance."""
+    """What `Fit.bootstrap` does. `make` gives the model's resampler."""
     check_count("reps", reps, 2)
     check_choice("kind", kind, (*KINDS, "parametric"))
     resampler = make()
     _check_validity(resampler, kind, cluster is not None)
     (codes, count), errors = _units(resampler, cluster), resampler.residuals
-    if (df := resampler.df(estimates)) < 1:
+    if (df := resampler.df(original.estimates)) < 1:
         raise BetahatError("There are as many parameters as rows, so there is nothing to resample. Use fewer terms.")
     if kind == "residual" and errors is not None:
         errors = (errors - errors.mean() if resampler.mean_zero_errors else errors) * math.sqrt(count / df)
     scheme = Scheme(resampler, kind, codes, count, errors, root_seed(seed))
     draws = scheme.batches(reps, scheme.draw)
-    result = Bootstrap(
-        estimates, coef, np.where(np.isfinite(coef) & np.isfinite(draws), draws, np.nan), scheme, sandwich
-    )
+    result = Bootstrap(original, np.where(np.isfinite(original.coef) & np.isfinite(draws), draws, np.nan), scheme)
     if result.failures > _TOLERATED_FAILURES * reps:
-        warn(result._failure_note())
+        warn(result.failure_note())
     return result

@@ -7,7 +7,6 @@ A node orders its free columns by the cost of dropping them; child i drops the i
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from betahat.linalg.triangular import invert_upper
 _BATCH_VALUES = 150_000
 _QUEUE_VALUES = 20_000_000
 _MARGIN = 1e-9
-_FEW_COLUMNS = 17
+"""Limits are raised by this share, so that rounding cannot prune a model that ties with the best so far."""
 
 
 class _Nodes(NamedTuple):
@@ -78,9 +77,6 @@ def search_columns(triangle: Array, limits: Array | None, report: Callable[[floa
     count, root = len(triangle) - 1, invert_upper(triangle[:-1, :-1])
     inverse = root @ root.T
     slopes, least = root @ triangle[:-1, -1], triangle[-1, -1] ** 2
-    if count <= _FEW_COLUMNS:
-        best = enumerate(_try_all(inverse, slopes, least))
-        return [mask for size, (mask, rss) in best if limits is None or rss < limits[size] * (1 + _MARGIN)]
     top = (inverse, slopes, np.arange(count), 2**count - 1, count, least)
     # Every node's inverse is at most this diagonal matrix, so dropping columns costs at least Σ slope² / cap.
     spreads = np.sqrt(inverse.diagonal())
@@ -96,32 +92,6 @@ def search_columns(triangle: Array, limits: Array | None, report: Callable[[floa
         for children in _expand(queues.pop(), caps, limits, found):
             queues.push(children)
     return list(found.values())
-
-
-def _try_all(inverse: Array, slopes: Array, rss: float) -> Iterator[tuple[int, float]]:
-    """The best subset of each size, from 0. Among few columns, bounds would cost more than they save.
-
-    Each column in turn doubles the models, along the last axis, and shrinks their matrices by a row and a column.
-    """
-    count = len(slopes)
-    models = np.empty((count + 1, count + 1, 1))
-    models[:-1, :-1, 0], models[-1, :-1, 0], models[:-1, -1, 0], models[-1, -1] = inverse, slopes, slopes, -rss
-    for left in range(count, 0, -1):
-        pivots, row, kept = models[0, 0], models[0, 1:], models[1:, 1:]
-        models = np.empty((left, left, 2, row.shape[1]))
-        models[:, :, 1] = kept
-        dropped = np.multiply(row[:, None], row / pivots, out=models[:, :, 0])
-        np.subtract(kept, dropped, out=dropped)
-        models = models.reshape(left, left, -1)
-    for masks in _masks_by_size(count):
-        negated = models[0, 0].take(masks)
-        yield int(masks[place := negated.argmax()]), -negated[place]
-
-
-@cache
-def _masks_by_size(count: int) -> list[Array]:
-    sizes = np.bitwise_count(np.arange(2**count))
-    return [np.flatnonzero(sizes == size) for size in range(count + 1)]
 
 
 def _backward_path(inverse: Array, slopes: Array, rss: float) -> Iterator[tuple[int, float]]:

@@ -120,7 +120,7 @@ def select(
     check_probability("alpha", alpha)
     if method == "exhaustive" and criterion == "p_value":
         raise BetahatError('P-values judge steps, not whole models. Use method="stepwise", "forward" or "backward".')
-    design = build_design(formula, data, weights=weights, freq=freq, intercept=intercept)
+    design = build_design(formula, data, weights=weights, freq=freq, intercept=intercept, keep_references=True)
     full, plan = fit_design(design.in_column_order()), design.plan
     if full.df_resid < (3 if criterion == "aicc" else 1) and (method in ("stepwise", "backward") or criterion == "cp"):
         raise BetahatError(

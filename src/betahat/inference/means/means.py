@@ -84,7 +84,11 @@ class Means(Summarised):
         return [self._cells[row][len(self.by) :] for row in rows]
 
     def _method(self, family: Adjustment | None = None, parts: Sequence[Columns] = ()) -> list[str]:
-        facts = [*self._facts, *covariance_facts(self._functions.covariance.label)]
+        facts = [
+            *self._facts,
+            *covariance_facts(self._functions.covariance.label),
+            *self._functions.covariance.selection_facts,
+        ]
         if family is None:
             return facts
         sizes = {int(np.count_nonzero(~np.isnan(part["p_value"]))) for part in parts}

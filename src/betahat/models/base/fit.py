@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from betahat.resampling.bootstrap import Bootstrap
+    from betahat.resampling.results import Bootstrap
 
 # The methods that only some models have, and what a model needs for them.
 _OPTIONAL_METHODS = {
@@ -46,7 +46,9 @@ _OPTIONAL_METHODS = {
         ("influence", "dfbetas", "vif", "condition_indices", "plot_added_variable"),
         "a fit by weighted least squares, such as lm() or glm() with the same terms",
     ),
-    **dict.fromkeys(("diagnose", "criteria"), "a least-squares fit, such as lm() with the same terms"),
+    **dict.fromkeys(
+        ("diagnose", "criteria", "rss_at", "loglik_at"), "a least-squares fit, such as lm() with the same terms"
+    ),
 }
 
 
@@ -308,14 +310,32 @@ class Fit(Summarised):
     def bootstrap(
         self, reps: int = 999, kind: str = "pairs", cluster: Any = None, seed: int | None = None
     ) -> Bootstrap:
-        """Refit on `reps` resamples: "pairs", "residual" or "wild", of rows or of whole clusters."""
+        """Fit the model again on resampled data, for standard errors, intervals and tests.
+
+        Parameters
+        ----------
+        reps
+            The number of resamples.
+        kind
+            "pairs" draws rows, "residual" draws residuals, and "wild" flips their signs.
+        cluster
+            A column or an array. Whole clusters are then drawn or flipped.
+        seed
+            Decides the resamples. By default they differ each time.
+
+        Examples
+        --------
+        >>> fit.bootstrap(1999, kind="wild", cluster="school", seed=1).table()
+        """
         from betahat.resampling.bootstrap import bootstrap
+        from betahat.resampling.results import Original
 
         self.require_inference("The bootstrap")
         if not isinstance(self, Resamplable):
             self.refuse("bootstrap()", "a model that can be fitted again on resampled rows")
         sandwich = partial(_default_sandwich, self, cluster)
-        return bootstrap(self.resampler, self.estimates, self.coef_array(), reps, kind, cluster, seed, sandwich)
+        original = Original(self.estimates, self.coef_array(), sandwich, large_terms(self.term_columns()))
+        return bootstrap(self.resampler, original, reps, kind, cluster, seed)
 
     def plot_coefficients(
         self,

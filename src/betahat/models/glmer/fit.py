@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from betahat.resampling.bootstrap import Bootstrap
     from betahat.resampling.draws import Resampler
+    from betahat.resampling.results import Bootstrap
 
 _LATENT_VARIANCES = {"logit": math.pi**2 / 3, "probit": 1.0, "cloglog": math.pi**2 / 6}
 """Those of the logistic, normal and extreme-value errors whose distribution functions are the inverse links."""

@@ -68,7 +68,7 @@ class Fits(Summarised, Mapping[Any, Fit]):
         if self._joint is None:
             raise BetahatError(
                 'manova() needs several responses, as in lm("cbind(y1, y2) ~ x", data), with the classical covariance '
-                "and without by= or restrict=."
+                "and without by=, restrict=, sampling_weights= or absorbed effects."
             )
         return self._joint()
 

@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from betahat.resampling.bootstrap import Bootstrap
     from betahat.resampling.draws import Resampler
+    from betahat.resampling.results import Bootstrap
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
