@@ -15,6 +15,8 @@ nav:
       - robust-covariances.md
       - restrictions-and-gls.md
       - anova-and-means.md
+      - designed-experiments.md
+      - mixed-models.md
       - choosing-and-checking.md
       - many-fits.md
   - Other estimators:

@@ -22,6 +22,7 @@ MODELS = {
     "absorbed lm": (bh.lm, "y ~ x + a | g", {}),
     "absorbed glm": (bh.glm, "count ~ x + a | g", {"family": "poisson"}),
     "gls": (bh.gls, "y ~ x + a", {"cov": bh.Exchangeable("g", 0.3)}),
+    "lmer": (bh.lmer, "y ~ x + a + (1 | g)", {}),
     "iv": (bh.iv, "y ~ a | x ~ near + nearer", {}),
     "glm": (bh.glm, "count ~ x + a", {"family": "poisson"}),
     "glmer": (bh.glmer, "count ~ x + a + (1 | g)", {"family": "poisson"}),

@@ -29,6 +29,8 @@ MODELS = {
     "gls-exchangeable": lambda d: bh.gls("y ~ x", d, cov=bh.Exchangeable("firm")),
     "gls-groups": lambda d: bh.gls("y ~ x + g", d, cov=bh.GroupVariances("g")),
     "gls-power": lambda d: bh.gls("y ~ x + g", d, cov=bh.PowerVariance("w")),
+    "gls-combined": lambda d: bh.gls("y ~ x", d, cov=[bh.Exchangeable("firm"), bh.GroupVariances("g")]),
+    "lmer": lambda d: bh.lmer("y ~ x + (x | g) + (1 | flag)", d, df="kenward-roger"),
     "iv": lambda d: bh.iv("y ~ g | x ~ z + count", d, method="liml", weights="w"),
     "ridge": lambda d: bh.ridge("y ~ x + g", d),
     "glm": lambda d: bh.glm("flag ~ x + g", d, family="binomial"),

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from mixed.mixed_data import close, school
 
+import betahat as bh
 from betahat.design.build import build_design
 from betahat.models.linear.solver import fit_design
-from betahat.models.mixed import coupling
+from betahat.models.mixed import coupling, cross_products
 from betahat.models.mixed.problem import Problem
 from betahat.models.mixed.terms import random_groupings
 from betahat.models.reml.parameters import lower_triangle
@@ -61,3 +62,13 @@ def test_sparse_crossing_matches_the_dense_formulas(monkeypatch, share):
     monkeypatch.setattr(coupling, "_SMALL", 0)
     data = school(120).assign(k=np.random.default_rng(0).integers(30, size=120))
     check_against_dense("(x | c) + (z | k) + (1 | m)", data, 0)
+
+
+def test_levels_that_fall_apart_match_the_dense_formulas(monkeypatch):
+    data, formula = school(120), "y ~ x + (1 | b) + (1 | b:f) + (x | c)"
+    expected = bh.lmer(formula, data)
+    monkeypatch.setattr(cross_products, "_PART_EFFECTS", 10)
+    check_against_dense(formula[8:], data, 0)
+    fit, new = bh.lmer(formula, data), data.assign(c=np.roll(data.c, 1))
+    assert len(fit.problem.products.parts) > 3
+    close(fit.predict(new, "prediction"), expected.predict(new, "prediction"), 1e-5)

@@ -227,7 +227,7 @@ def test_rows_that_the_levels_fit_exactly_are_refused():
 
 
 def test_crossed_levels_beyond_the_limit_are_refused_with_their_size(rng):
-    data = {"y": rng.normal(size=33_000), "a": np.arange(33_000) // 3, "b": np.arange(33_000) % 10_500}
+    data = {"y": rng.normal(size=33_000), "a": np.arange(33_000) // 3, "b": (np.arange(33_000) + 1) // 3 % 10_500}
     with pytest.raises(bh.DataError, match=r"b has 10,500 levels.*limit of 10,000"):
         bh.lmer("y ~ (1 | a) + (1 | b)", data)
 

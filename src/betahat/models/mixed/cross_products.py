@@ -9,7 +9,7 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array
+from scipy.sparse import coo_array, csgraph
 
 from betahat.arrays import EPS, Array
 from betahat.linalg.crosstab import CrossTabs
@@ -19,6 +19,7 @@ from betahat.models.mixed.coupling import Coupling
 from betahat.models.reml.parameters import spans_of
 
 _ROUNDING = 64 * EPS  # of a Gram matrix, relative to its largest entries
+_PART_EFFECTS = 128  # a speed threshold: the crossed effects that are factored together, where the levels fall apart
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,46 @@ class CrossProducts:
         return grouped_sums(parents, count, values.reshape(-1, len(parents))).reshape(*values.shape[:-1], count)
 
     @cached_property
+    def parts(self) -> list[tuple[list[Array], CrossProducts]]:
+        """Sets of levels that share no row with one another, with their own products; none if there is only one.
+
+        The connected sets are gathered into parts of a size that is quick to factor.
+        """
+        if self.other_effects[-1].stop < 2 * _PART_EFFECTS:
+            return []
+        spans, links = spans_of(self.sizes), self.links.items()
+        rows = np.concatenate([spans[t].start + link.first for (t, _), link in links])
+        columns = np.concatenate([spans[u].start + link.second for (_, u), link in links])
+        graph = coo_array((np.ones(len(rows), bool), (rows, columns)), (spans[-1].stop,) * 2)
+        count, sets = csgraph.connected_components(graph, directed=False)
+        effects = np.array(
+            [len(g) * np.bincount(sets[at], minlength=count) for g, at in zip(self.grams, spans, strict=True)]
+        )
+        # A set lacks a grouping only where some columns are all 0. It joins the first set that has them all.
+        is_whole = effects.all(axis=0)
+        starts = np.cumsum(own := effects[1:].sum(axis=0) * is_whole) - own
+        labels, part_of = np.unique(starts * is_whole // _PART_EFFECTS, return_inverse=True)
+        if len(labels) == 1:
+            return []
+        levels = [_members(part_of[sets[span]], len(labels)) for span in spans]
+        pairs = {pair: _members(part_of[sets[spans[pair[0]]][link.first]], len(labels)) for pair, link in links}
+        return [
+            self._part([own[j] for own in levels], {pair: own[j] for pair, own in pairs.items()})
+            for j in range(len(labels))
+        ]
+
+    def _part(self, levels: list[Array], pairs: dict[tuple[int, int], Array]) -> tuple[list[Array], CrossProducts]:
+        links = {
+            (t, u): Link(
+                levels[t].searchsorted(link.first[at]), levels[u].searchsorted(link.second[at]), link.values[..., at]
+            )
+            for ((t, u), link), at in zip(self.links.items(), pairs.values(), strict=True)
+        }
+        return levels, CrossProducts(
+            [own.take(at, axis=-1) for own, at in zip(self.grams, levels, strict=True)], (), links
+        )
+
+    @cached_property
     def other_effects(self) -> list[slice]:
         """Where each grouping after the first has its effects, among those of all such groupings."""
         return spans_of([grams[0].size for grams in self.grams[1:]])
@@ -201,3 +242,8 @@ class CrossProducts:
         explained = flat(coefficients) @ flat(self.sums[0]).T
         values, vectors = np.linalg.eigh(np.eye(len(explained)) - explained)
         return (vectors * np.where(values > _ROUNDING, values, 0)) @ vectors.T, coefficients
+
+
+def _members(codes: Array, count: int) -> list[Array]:
+    """For each code, the places that have it."""
+    return np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes, minlength=count))[:-1])

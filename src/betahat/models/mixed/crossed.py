@@ -54,7 +54,6 @@ class Crossed(Elimination):
         if failed:
             raise np.linalg.LinAlgError
         self.log_det += 2 * float(np.log(self._factor.diagonal()).sum())
-        self.reduce_basis()
 
     def _congruent(self, maps: Sequence[Array], matrix: Array) -> Array:
         """T matrix T' in place, where T applies each grouping's map at each of its levels."""

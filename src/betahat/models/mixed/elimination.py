@@ -27,7 +27,6 @@ class Elimination(ABC):
     """A `RowCovariance` for random effects."""
 
     log_det: float
-    gram: Array
 
     def __init__(self, products: CrossProducts, directions: Sequence[Array], theta: Array) -> None:
         self.products, self.directions = products, directions
@@ -59,22 +58,31 @@ class Elimination(ABC):
     def conditional_variances(self, codes: Sequence[Array], columns: Sequence[Array]) -> Array:
         """Var(z'b | y) / σ² with β known, for rows z given by each grouping's codes and its q x n columns."""
 
-    def reduce_basis(self) -> None:
-        """Set `gram`, once `forward` works."""
-        before, self._partial = self.forward(self.products.sums)
-        parts = zip(before, self.covariances, self._partial, strict=True)
+    def _only_blocks(self) -> Array:
+        """K, where there is one grouping only."""
+        return self.forward([self.products.grams[0].swapaxes(0, 1)])[1][0]
+
+    @cached_property
+    def _forward_basis(self) -> tuple[list[Array], list[Array]]:
+        return self.forward(self.products.sums)
+
+    @cached_property
+    def gram(self) -> Array:
+        """S'Σ⁻¹S."""
+        before, after = self._forward_basis
+        parts = zip(before, self.covariances, after, strict=True)
         first, *later = (flat(sums) @ flat(mapped(covariance, own)).T for sums, covariance, own in parts)
         gram = np.eye(len(first)) - first
         if np.linalg.eigvalsh(gram)[0] < _MILD_SHRINKAGE:
             within, coefficients = self.products.within_first
-            gram = within + flat(coefficients) @ flat(self._partial[0]).T
+            gram = within + flat(coefficients) @ flat(after[0]).T
         gram = gram - sum(later)
-        self.gram = (gram + gram.T) / 2
+        return np.asarray((gram + gram.T) / 2)
 
     @cached_property
     def scores(self) -> list[Array]:
         """Z'Σ⁻¹S by grouping. Γ times it gives the predicted effects."""
-        return self.backward(self._partial)
+        return self.backward(self._forward_basis[1])
 
     def _times_k(self, place: int, vectors: Array) -> list[Array]:
         return self.backward(self.forward(self.products.times(place, vectors))[1])
@@ -88,7 +96,12 @@ class Elimination(ABC):
         """tr(mix' U'EᵢKEⱼU mix), where U is `scores`."""
         result = np.zeros((self.spans[-1].stop,) * 2)
         step = max(1, _BATCH_VALUES // (len(result) * sum(own[0].size for own in self.scores)))
+        if not mix.size:
+            return result
         mixed = [(mix.T @ flat(own)).reshape(-1, *own.shape[1:]) for own in self.scores]
+        if len(mixed) == 1:  # K is block diagonal.
+            squares, (each,) = np.einsum("cil,cjl->ijl", mixed[0], mixed[0]), self.directions
+            return paired_traces(self._only_blocks(), squares, each, each)
         for start in range(0, mix.shape[1], step):
             parts = zip(self.directions, mixed, strict=True)
             moved = [mapped(each[:, None], own[start : start + step]) for each, own in parts]
@@ -127,7 +140,7 @@ class Independent(Elimination):
 
     def __init__(self, products: CrossProducts, directions: Sequence[Array]) -> None:
         super().__init__(products, directions, np.zeros(sum(map(len, directions))))
-        self.log_det, self.gram, self._partial = 0.0, np.eye(len(products.sums[0])), list(products.sums)
+        self.log_det = 0.0
 
     def forward(self, sums: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         return list(sums), list(sums)

@@ -58,7 +58,6 @@ class Nested(Elimination):
             if rows.shape[1] > q:
                 lost = product(transposed(rows[:, q:]), left_product(covariance, shrunk[:, q:]))
                 update = self.products.to_parents(place, -lost if update is None else update[q:, q:] - lost)
-        self.reduce_basis()
 
     def forward(self, sums: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         before, after, carried = [], [], None

@@ -15,6 +15,7 @@ from betahat.design.design import Design
 from betahat.errors import ConvergenceError, DataError, NotIdentifiedError, listing
 from betahat.linalg.crosstab import CrossTabs
 from betahat.linalg.rows import Block
+from betahat.models.mixed.apart import Apart
 from betahat.models.mixed.blocks import flat
 from betahat.models.mixed.cross_products import CrossProducts
 from betahat.models.mixed.crossed import Crossed
@@ -29,9 +30,8 @@ from betahat.runtime.memory import require_memory
 
 MOST_CROSSED_EFFECTS = 10_000
 """Outside the largest of crossed groupings. They are factored as one dense matrix."""
-_FEW_LEVELS = 30
+_FEW_LEVELS = 10
 """With fewer levels of equal size, or as little information, the likelihood may have several maxima."""
-_FEW_ROWS = 1000  # for each of which the same holds, and further searches cost little
 _EXACT_FIT = 1e7  # a search that fails with the variances so far above σ² was on its way to σ = 0
 _NO_RESIDUAL = 1e-4  # effective residual df: with fewer, σ² has vanished beside the other variances
 _WITHIN_REACH = 20.0  # of the best deviance: in a large model, a start further away is not searched from
@@ -80,7 +80,8 @@ class Problem:
 
     def covariance(self, theta: Array) -> Elimination:
         """Σ at θ."""
-        return (Nested if self.products.is_nested else Crossed)(self.products, self.directions, theta)
+        kind = Nested if self.products.is_nested else Apart if self.products.parts else Crossed
+        return kind(self.products, self.directions, theta)
 
     @cached_property
     def model(self) -> Model:
@@ -97,13 +98,14 @@ class Problem:
         """Refuse crossed groupings whose dense matrix is beyond the limit, or beyond memory."""
         if self.products.is_nested:
             return
-        count, (first, *others) = self.products.other_effects[-1].stop, self.groupings
+        counts = [own.other_effects[-1].stop for _, own in self.products.parts or [([], self.products)]]
+        count, (first, *others) = max(counts), self.groupings
         sizes = listing(f"{own.label} has {own.levels.size:,} levels" for own in others)
         what = f"A model with {count:,} crossed effects beside those of {first.label} ({sizes})"
         remedy = "Pool levels, fit a sample of them, or absorb a factor with lm('y ~ x | a + b')."
         if count > MOST_CROSSED_EFFECTS:
             raise DataError(f"{what} is beyond the limit of {MOST_CROSSED_EFFECTS:,}. {remedy}")
-        require_memory((len(self.directions[0]) + 5) * count**2, what, remedy)
+        require_memory((len(self.directions[0]) + 5) * np.square(counts).sum(), what, remedy)
 
     def check_determined(self, independent: Likelihood, with_residual: bool = True) -> None:
         """Raise where the design leaves some variance undetermined, and say why.
@@ -159,12 +161,14 @@ class Problem:
         return highest(self.model, ([*point[:place], replace(held, held=True), *point[place + 1 :]], likelihood))
 
     def _other_starts(self, point: Sequence[Any]) -> Iterator[list[Parameters]]:
-        """Points far from a maximum, in the variances of those groupings that have few levels or few rows."""
-        has_few = []
+        """Points far from a maximum, in the matrices that may have another: singular ones, or those of few levels."""
+        is_singular, has_few = any(block.rank < block.size for block in point), []
         for grouping, grams in zip(self.groupings, self.products.grams, strict=True):
             sizes = np.trace(grams)
-            few = self.nobs < _FEW_ROWS or sizes.sum() ** 2 < _FEW_LEVELS * (sizes @ sizes)
-            has_few += [few] * len(grouping.components)
+            # The number of equal levels that carry as much information. Very unequal ones can disagree.
+            effective = sizes.sum() ** 2 / (sizes @ sizes)
+            is_unequal = effective < min(len(sizes) / 2, 4 * _FEW_LEVELS)
+            has_few += [is_singular or is_unequal or effective < _FEW_LEVELS] * len(grouping.components)
         inside = [SemiDefinite.of(b.matrix + b.unit / 10 * np.eye(b.size), b.unit) for b in point]
         for place in np.flatnonzero(has_few).tolist():
             for block in _far_from(point[place], self.nobs / self.groupings[0].levels.size):

@@ -25,8 +25,10 @@ class RowCovariance(Protocol):
     """Σ at one value of θ, reduced to what the likelihood needs. None of it is n x n."""
 
     log_det: float
-    gram: Array
-    """S'Σ⁻¹S."""
+
+    @property
+    def gram(self) -> Array:
+        """S'Σ⁻¹S."""
 
     def slopes(self) -> tuple[Array, Array]:
         """The traces tr(Σ⁻¹Σᵢ), and the matrices S'Σ⁻¹ΣᵢΣ⁻¹S: the derivatives of `log_det` and of minus `gram`."""
