@@ -93,6 +93,17 @@ def test_exact_fits():
         assert_allclose([fit.coef, fit.se], [[1, 2], [0, 0]], atol=1e-9)
 
 
+def test_rounding_in_an_exact_fit_is_not_significant():
+    for seed in range(10):
+        x = np.column_stack([np.ones(30), np.random.default_rng(seed).normal(size=(30, 2))])
+        y = x @ [0.3, 1.7, 0]
+        for fit in (
+            bh.z_estimate(lambda t, _, x=x, y=y: x * (y - x @ t)[:, None], [0, 0, 0]),
+            bh.m_estimate(lambda t, _, x=x, y=y: (y - x @ t) ** 2, [0, 0, 0]),
+        ):
+            assert not fit.table().p_value.iloc[2] < 0.05
+
+
 @pytest.mark.parametrize("tau", [0.5, 0.15])
 def test_the_check_loss_is_minimised_and_gets_no_errors(tau):
     fit = bh.m_estimate(lambda t, _: (Y - X @ t) * (tau - (X @ t > Y)), [100, -50], None)

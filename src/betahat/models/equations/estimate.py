@@ -20,6 +20,7 @@ from betahat.inference.sandwich.scores import Scores
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import HeldRows
 from betahat.models.base.fit import Fit
+from betahat.models.equations.differences import nudged
 from betahat.models.equations.minimum import minimise
 from betahat.models.equations.objective import Objective
 from betahat.models.equations.parameters import named_start, read_bounds
@@ -29,6 +30,8 @@ from betahat.models.equations.sandwich_df import SandwichDf
 if TYPE_CHECKING:
     from betahat.resampling.draws import Resampler
 
+_ROUNDING = 1e-14
+"""Scores are rounding if a change of the parameters by this share changes them by more than their size."""
 _NO_DERIVATIVE = "The {} no usable derivative at the estimate, so there is no sandwich covariance. Use bootstrap()."
 
 
@@ -217,10 +220,22 @@ def z_estimate(
     with np.errstate(all="ignore"):
         function, first = UserFunction(psi, data, "psi", len(names)).checked(values)
         root, count = RootFinder(function, mean_jacobian, values, names, first).solve(), len(first)
-        influence = None if root.inverse is None else (root.inverse / -count).dot(function(root.point).T)
+        influence = None if root.inverse is None else _influence(function, root.point, root.inverse / -count)
     note = _NO_DERIVATIVE.format("equations jump, and have")
     fields = {"iterations": root.iterations, "objective": None, "_function": function, "_bounds": None}
     return _fit(names, root.point, influence, note, count, **fields)
+
+
+def _influence(function: UserFunction, point: Array, gain: Array) -> Array:
+    """Each row's part in the estimate's error. Where the fit is exact it is mere rounding, and is taken as 0."""
+    influence = gain.dot(function(point).T)
+    rounding = gain.dot(function(nudged(point, _ROUNDING)).T)
+    rounding -= influence
+    # A nudge that moves a row across a jump of ψ shows in few rows, and rounding in most.
+    some = slice(None, None, 1 + influence.shape[1] // 1000)
+    is_exact = (row_norms(influence) <= row_norms(rounding)) & (np.median(np.abs(rounding[:, some]), axis=1) > 0)
+    influence[is_exact] = 0
+    return np.asarray(influence)
 
 
 def _mean_jacobian(jacobian: Callable[[Array, Any], Any], data: Any, theta: Array) -> Array:

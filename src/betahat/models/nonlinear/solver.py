@@ -19,7 +19,7 @@ from betahat.linalg.least_squares import length
 from betahat.linalg.triangular import invert_upper, triangle_of
 from betahat.models.equations.parameters import not_identified
 
-_PRECISION = 1e-8
+_PRECISION = 3e-9
 """The length of a step, in standard errors, that need not be taken."""
 _LEAST_GAIN = 1e-14
 """The relative fall in the sum of squares that can still be told from rounding."""
