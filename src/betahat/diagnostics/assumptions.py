@@ -44,6 +44,8 @@ ADVICE = {
     "shapiro_wilk": f"the errors are not normal. {_SHAPE}",
     "jarque_bera": f"the errors are skewed or heavy-tailed. {_SHAPE}",
 }
+_CONSTANT = 1e-12
+"""Fitted values that vary by a smaller share of their size are constant but for rounding."""
 
 
 class Diagnosis(ResultTable):
@@ -153,7 +155,7 @@ class _Checks:
         columns[0, 0], columns[0, 1:] = 0, self.errors[:-1]
         fitted = self.fitted - self.fitted.mean() if self.solved.centred else self.fitted.copy()
         size = max(fitted.max(), -fitted.min())
-        fitted *= 1 / size if size > 1e-12 * (abs(self.fitted[0]) + self.residual_size) else 0
+        fitted *= 1 / size if size > _CONSTANT * (abs(self.fitted[0]) + self.residual_size) else 0
         np.multiply(fitted, fitted, out=columns[1])
         np.multiply(fitted, columns[1], out=columns[2])
         if not self.plain:

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _CONSTANT = 1e-14
 """A column whose spread is a smaller share of its length is constant to within rounding."""
+_ORTHOGONAL = 1e-8
+"""Unit vectors with a smaller inner product are orthogonal but for rounding."""
 
 
 def _geometry(schema: Schema, factor: Cholesky) -> Estimates:
@@ -80,7 +82,7 @@ def inflation(design: Design, factor: Cholesky) -> pd.DataFrame:
             side = np.r_[1 : span.start, span.stop : layout.width] if turn else np.array(span)
             own = orthonormal_basis(columns[:, side], complement=False)[0]
             apart = directions(side)
-            if np.abs(overlap := apart.T @ constant).max(initial=0) > 1e-8:
+            if np.abs(overlap := apart.T @ constant).max(initial=0) > _ORTHOGONAL:
                 apart = apart @ orthonormal_basis(overlap)[1]
             sines = np.linalg.svd(apart.T @ own, compute_uv=False)
             factors.append(np.exp(-2 * np.log(sines).sum()) if len(sines) == own.shape[1] > 0 else np.inf)

@@ -20,6 +20,8 @@ from betahat.linalg.matrices import QuadraticForm
 from betahat.linalg.rows import Block, HeldRows, Rows
 
 COLUMNS = ("leverage", "std_residual", "student_residual", "cooks_d", "dffits")
+_PERFECT = 1e-14
+"""Where leaving out a row leaves a smaller share of the RSS, the rest fit perfectly."""
 
 
 class _RowParts(NamedTuple):
@@ -56,6 +58,8 @@ class Deletion:
 
     @staticmethod
     def of_least_squares(solved: LeastSquares) -> Deletion:
+        """For a fit of independent rows."""
+
         def of_block(block: Block) -> tuple[Array | None, Array, Array]:
             weights, residuals = block.weights_per_copy(), solved.residuals(block)
             residuals = residuals if weights is None else residuals * np.sqrt(weights)
@@ -83,6 +87,7 @@ class Deletion:
         return Deletion(rows, of_block, identity, norm, solved.df, solved.sigma, leverage=leverage)
 
     def residuals(self) -> Array:
+        """The weighted residuals, or those of the deviance."""
         return self.rows.collect(lambda block: self.of_block(block)[1])
 
     def _parts(self, block: Block, squares: Array) -> _RowParts:
@@ -95,7 +100,7 @@ class Deletion:
         if rest.min(initial=1) <= LEVERAGE_ONE:
             leverage[rest <= LEVERAGE_ONE], rest[rest <= LEVERAGE_ONE] = 1, np.nan
         left = 1 - np.square(residuals / self.residual_norm) / rest
-        left[left < 1e-14] = 0
+        left[left < _PERFECT] = 0
         without = np.sqrt(left) * (self.residual_norm / math.sqrt(self.df - 1) if self.df > 1 else math.nan)
         return _RowParts(weights, leverage, rest, residuals, pearson, without)
 
@@ -120,6 +125,7 @@ class Deletion:
         return found
 
     def dfbetas(self, user_root: Operator) -> Array:
+        """Coefficients x rows: the change from leaving out the row, in standard errors."""
         directions = unit_rows(to_dense(user_root), row_norms(user_root))
 
         def of_block(block: Block) -> Array:

@@ -20,6 +20,8 @@ _FEW_ROWS = 50
 _CROWDED = 0.25
 """The χ² laws ignore a shift of about r^1.5 / n standard deviations, which is harmless up to here."""
 _BATCH_VALUES = 2**20
+_TIE = 1e-9
+"""Statistics within this share of each other are equal."""
 
 
 def draws_needed(rows: int, rank: int) -> int:
@@ -42,9 +44,9 @@ def simulated(
 
 def p_value(statistic: float, draws: Array) -> float:
     """The chance of a statistic at least as large."""
-    if len(draws) >= ENOUGH_TO_COUNT or draws.std() <= 1e-9 * draws.mean():
+    if len(draws) >= ENOUGH_TO_COUNT or draws.std() <= _TIE * draws.mean():
         # Some designs fix a statistic, which then ties with every draw to within rounding.
-        return float((np.count_nonzero(draws >= statistic * (1 - 1e-9)) + 1) / (len(draws) + 1))
+        return float((np.count_nonzero(draws >= statistic * (1 - _TIE)) + 1) / (len(draws) + 1))
     scale = draws.var(ddof=1) / draws.mean()
     return float(special.gammaincc(draws.mean() / scale, statistic / scale))
 

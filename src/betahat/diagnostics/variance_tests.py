@@ -25,6 +25,12 @@ _LEAST_PIVOT = 1e-11
 _SINGLE_PRECISION_ROWS = 100_000  # from here on float32 finds the coefficients, and float64 what they explain
 _PANEL_ROWS = 400
 _PANELS_AT_ONCE = 10
+_SPANNED = 1e-9
+"""The columns span the constant where they leave less of its squared length."""
+_EQUAL_SQUARES = 1e-20
+"""Squared standardised residuals with a smaller variance are all the same."""
+_VANISHING = 1e-6
+"""A product with a smaller mean square, as of two exclusive dummies, is not scaled up to length 1."""
 
 
 class VarianceTests:
@@ -44,7 +50,7 @@ class VarianceTests:
         self.ones = self.root.T @ totals
         self.outside = self.nobs - self.ones @ self.ones
         """The squared length of the part of the constant that the columns do not span."""
-        self.spans_constant = self.outside <= 1e-9 * self.nobs
+        self.spans_constant = self.outside <= _SPANNED * self.nobs
         self.width = factor.rank - self.spans_constant
 
     def _obstacle(self, df: int) -> str | None:
@@ -52,7 +58,7 @@ class VarianceTests:
             return "the model has no terms that the variance could depend on"
         if df >= self.design.count - 1:
             return "the auxiliary regression has as many columns as there are rows"
-        if self.total <= 1e-20 * self.nobs:
+        if self.total <= _EQUAL_SQUARES * self.nobs:
             return "all residuals have the same size"
         return None
 
@@ -140,7 +146,7 @@ class VarianceTests:
 
         moments, cross = self.design.reduce(products)
         gram = _gram_of_products(moments, len(cross))
-        norms = np.sqrt(np.maximum(gram.diagonal(), 1e-6 * self.nobs))
+        norms = np.sqrt(np.maximum(gram.diagonal(), _VANISHING * self.nobs))
         return gram / np.outer(norms, norms), cross[np.triu_indices(len(cross))] / norms, norms
 
 

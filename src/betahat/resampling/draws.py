@@ -45,6 +45,7 @@ class Resampler:
 
     @property
     def size(self) -> int:
+        """The number of rows that are resampled, each counted as often as its frequency says."""
         return self.rows.count if self.copies is None else len(self.copies)
 
     def df(self, estimates: Estimates) -> int:
@@ -62,10 +63,12 @@ class Resampler:
         return found
 
     def with_counts(self, counts: Array) -> Array:
+        """The coefficients for each row of `counts`, which say how often each row of the data is drawn."""
         every = np.arange(self.size)
         return self._each(lambda drawn: self._on_rows(every.repeat(drawn.astype(np.intp))), counts)
 
     def with_errors(self, errors: Array) -> Array:
+        """The coefficients for each row of `errors`, which take the place of the standardised residuals."""
         assert self._on_errors is not None
         return self._each(self._on_errors, errors)
 

@@ -38,9 +38,11 @@ class Scheme:
         return np.concatenate(list(in_waves("Resampling", batch, range(0, reps, step), self.resampler.batched)))
 
     def on_rows(self, values: Array) -> Array:
+        """From resamples x units to resamples x rows."""
         return values if self.codes is None else values.take(self.codes, axis=1)
 
     def signs(self, rng: np.random.Generator, reps: int) -> Array:
+        """Resamples x units of -1 and 1, equally likely."""
         octets = rng.integers(256, size=(reps, -(-self.count // 8)), dtype=np.uint8)
         return np.asarray(2.0 * np.unpackbits(octets, axis=1, count=self.count) - 1)
 
@@ -57,6 +59,7 @@ class Scheme:
         return counts
 
     def draw(self, rng: np.random.Generator, reps: int) -> Array:
+        """The coefficients of so many resamples."""
         if isinstance(self.resampler, ParametricResampler):
             return self.resampler.simulated(rng, reps)
         if self.kind == "pairs":

@@ -36,6 +36,8 @@ _SCAN = np.concatenate([np.arange(0.125, 6, 0.25), np.geomspace(6.125, _LARGEST,
 """Where peaks are looked for, on both sides. RSS is a sum of exponentials in x with rates up to 2, so it is smooth."""
 _SAMPLE_ROWS = 1000
 _MOST_PEAKS = 4
+_PRECISION = 1e-12
+"""Of the x at a confidence limit."""
 
 
 @dataclass(frozen=True)
@@ -186,5 +188,5 @@ class Profile:
         ceiling = self(self.best) + drop
         start = side * max(side * x for value, x in self._peaks if value < ceiling)
         step = side * _REACH / math.sqrt(self.nobs)
-        found = root_beyond(lambda x: min(self._at(x) - ceiling, 1e300), start, step, side * _LARGEST, 1e-12)
+        found = root_beyond(lambda x: min(self._at(x) - ceiling, 1e300), start, step, side * _LARGEST, _PRECISION)
         return side * math.inf if found is None else found / self._spread

@@ -21,6 +21,8 @@ from betahat.selection.criterion import Criterion
 MOST_TERMS = 60
 MOST_AWKWARD_TERMS = 30
 _MOST_INFLATION = 1e7  # the variance inflation up to which updating an inverse Gram matrix keeps 9 digits
+_AT_FLOOR = 1e-6
+"""A limit this near the least RSS that rounding allows is that of a perfect fit, which nothing can beat."""
 
 
 def best_of_each_size(
@@ -118,7 +120,7 @@ class _Search:
         limits = None
         if self.best:
             limits = self.criterion.rss_at(self.scores[len(fixed) + sizes], rank + sizes)
-            limits[limits <= candidates.floor * (1 + 1e-6)] = 0
+            limits[limits <= candidates.floor * (1 + _AT_FLOOR)] = 0
         triangle = triangle_of(rest.take([*candidates.columns(terms), -1], axis=1))
         models = []
         for mask in search_columns(triangle, limits, lambda done: self.report(self.done + share * done, "")):

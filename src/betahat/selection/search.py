@@ -31,6 +31,7 @@ class Search:
 
     @cached_property
     def criterion(self) -> Criterion:
+        """With the full model's variance, which Mallows' Cp needs."""
         candidates = self.candidates
         least = max(candidates.matrix[-1, -1] ** 2, candidates.floor)
         variance = least / candidates.df if candidates.df else math.nan

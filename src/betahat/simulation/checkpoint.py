@@ -15,6 +15,8 @@ _SYNC_SECONDS = 1.0
 
 
 class Checkpoint:
+    """Opens or creates the file, and holds what it has `finished` by cell and replication."""
+
     def __init__(self, path: Any, settings: dict[str, Any]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise BetahatError(f'checkpoint={path!r} must be the path of a file, such as "study.jsonl".')
@@ -51,6 +53,7 @@ class Checkpoint:
             raise BetahatError(f"The checkpoint {self.path!r} is damaged. Delete it to start afresh.") from error
 
     def refusal(self, reason: str) -> BetahatError:
+        """The error for a file that another study wrote."""
         return BetahatError(
             f"The checkpoint {self.path!r} belongs to a different study: {reason}. Give another path, or delete it."
         )

@@ -37,6 +37,7 @@ class Errors:
 
     @staticmethod
     def of(given: Any) -> Errors:
+        """Read the argument `errors` of `simulate`."""
         if callable(given):
             return Errors("user-drawn", function=given)
         named = isinstance(given, str) or (isinstance(given, tuple | list) and given and isinstance(given[0], str))
@@ -53,6 +54,7 @@ class Errors:
 
     @property
     def independent(self) -> bool:
+        """Whether the errors are also of equal variance."""
         return self.structure is None and self.kind != "heteroskedastic"
 
     def draw(self, rng: np.random.Generator, size: int, reps: int) -> Array:
@@ -84,6 +86,7 @@ class Errors:
         return np.asarray(spreads / np.sqrt(np.square(spreads).mean(axis=-1, keepdims=True)))
 
     def covariance(self, design: Design, columns: Array) -> Whitening | None:
+        """That of the errors on this design, whose `columns` are given; None where they are `independent`."""
         if self.structure is None:
             return None if self.independent else Scaling(self.spreads(columns), {})
         if not isinstance(self.structure, Structure):

@@ -68,6 +68,7 @@ class Projector:
         return int(self.basis.shape[-1] - self.basis.shape[-2])
 
     def least_squares(self, y: Array) -> Fitted:
+        """The fit of each column of `y`."""
         effects = apply(self.basis, y)
         residuals = apply(self.basis.mT, -effects)
         residuals += y

@@ -46,9 +46,11 @@ class Arm:
 
     @property
     def label(self) -> str:
+        """The cell and the estimator, in words."""
         return ", ".join([*(f"{name}={value}" for name, value in self.cell.items()), self.estimator])
 
     def losses(self, over: tuple[float, float] | None) -> dict[str, float]:
+        """This arm's row of `Study.losses`."""
         count, total, square = self.tally.distance * bool(self.parameters)
         row: dict[str, float] = {}
         row["distance"], row["distance_mcse"] = mean_with_error(count, total, square)

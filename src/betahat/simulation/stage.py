@@ -99,6 +99,7 @@ class Stage:
 
     @cached_property
     def random_effects(self) -> list[RandomEffects]:
+        """Of the true model, for each grouping."""
         return RandomEffects.of(self.true, self.scenario.random_cov)
 
     @cached_property

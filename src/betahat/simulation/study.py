@@ -27,6 +27,8 @@ from betahat.simulation.tally import Draws, Tally
 
 Place = tuple[int, int]
 """A cell of the grid and a replication."""
+_SAME_ANSWER = (1e-9, 1e-14)
+"""The relative and absolute difference that another BLAS may make to a replication."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,11 @@ class Experiment:
     jobs: int | None
 
     def data(self, place: Place) -> Any:
+        """The data set of one replication."""
         return self.generate(stream(self.seed, *place), **self.cells[place[0]])
 
     def run(self, place: Place) -> list[Answer]:
+        """Each estimator's answer in one replication."""
         data, truth = self.data(place), self.truths[place[0]]
         # Each estimator gets its own copy, so that one which sorts or centres in place cannot affect the next
         # or, where the generator hands out the same design each time, a later replication.
@@ -207,7 +211,7 @@ def _resumed(path: Any, experiment: Experiment) -> Checkpoint:
 def _agree(old: Answer, new: Answer) -> bool:
     if isinstance(old, str) or isinstance(new, str):
         return isinstance(old, str) and isinstance(new, str)
-    return list(old) == list(new) and all(np.allclose(old[key], new[key], 1e-9, 1e-14, equal_nan=True) for key in old)
+    return list(old) == list(new) and all(np.allclose(old[key], new[key], *_SAME_ANSWER, equal_nan=True) for key in old)
 
 
 def _arm(experiment: Experiment, cell: int, name: str, answers: list[Answer]) -> Arm:

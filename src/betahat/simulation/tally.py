@@ -44,6 +44,7 @@ class Draws:
 
     @property
     def given_rows(self) -> Array:
+        """`given` for each parameter."""
         return np.full(len(self.estimate), self.given)
 
     @staticmethod
@@ -94,6 +95,7 @@ class Tally:
 
     @property
     def count(self) -> Array:
+        """The number of finite estimates of each parameter."""
         return np.asarray(self.sums[0])
 
     @staticmethod

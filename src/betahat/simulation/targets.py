@@ -98,6 +98,7 @@ class Targets:
 
     @cached_property
     def names(self) -> list[str]:
+        """Of all rows, in the table's order."""
         return [*self.coefficients, *self.labels, *self.variances, *["F"] * (self.equations is not None)]
 
     @cached_property

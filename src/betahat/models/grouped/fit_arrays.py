@@ -20,6 +20,11 @@ from betahat.models.grouped.solver import Solved
 from betahat.models.linear.fit import LinearFit
 from betahat.runtime.progress import progress
 
+_SAME_FIT = 1e-7
+"""A fit made again differs from the batched one by less than this share of the response's spread."""
+_SAME_COEFFICIENT = 1e-9
+"""And by less than this share of a coefficient, which matters for a large intercept."""
+
 
 @dataclass(frozen=True)
 class Options:
@@ -58,6 +63,7 @@ class FitArrays:
 
     @staticmethod
     def blank(schema: Schema, count: int) -> FitArrays:
+        """For so many fits, none of which is made yet."""
         return FitArrays.of(schema, Solved.blank(len(schema.names), count), np.zeros((3, count)))
 
     @staticmethod
@@ -75,6 +81,7 @@ class FitArrays:
         return FitArrays(parts[0].names, solved, reasons=reasons, **arrays(parts))
 
     def put_many(self, places: Array | slice, solved: Solved, counts: Array) -> None:
+        """Store the batched solver's results at these places."""
         self.solved.put(places, solved)
         self.nobs[places], self.log_weights[places] = counts[1].round(), counts[2]
 
@@ -106,8 +113,10 @@ class FitArrays:
     def agrees(self, place: int, fit: LinearFit) -> bool:
         """Whether a fit made later from the rows equals the one here. If not, the rows have changed."""
         solved, coef = self.solved, self.solved.coef[:, place]
-        slack = 1e-7 * (solved.residual_norm[place] + abs(solved.explained_norm[place])) + 100 * solved.noise[place]
-        moved = np.abs(fit.coef_array() - coef) > slack * solved.spreads[:, place] + 1e-9 * np.abs(coef)
+        slack = (
+            _SAME_FIT * (solved.residual_norm[place] + abs(solved.explained_norm[place])) + 100 * solved.noise[place]
+        )
+        moved = np.abs(fit.coef_array() - coef) > slack * solved.spreads[:, place] + _SAME_COEFFICIENT * np.abs(coef)
         same_error = abs(fit.solved.residual_norm - solved.residual_norm[place]) <= slack
         return bool(fit.nobs == self.nobs[place] and same_error and not moved.any())
 
@@ -117,9 +126,11 @@ class FitArrays:
         return df, self.solved.residual_norm / np.sqrt(np.where(df > 0, df, np.nan))
 
     def standard_errors(self) -> Array:
+        """Coefficients x fits."""
         return np.asarray(self.solved.spreads * np.where(self.at_boundary, np.nan, self._sigma[1]))
 
     def columns(self, level: float, alternative: str) -> Columns:
+        """The columns of all the estimate tables, end to end."""
         solved, dfs = self.solved, np.where(self.nobs > 0, self._sigma[0], np.nan).repeat(len(self.names))
         parts = solved.coef, self.standard_errors(), solved.spreads * solved.noise, solved.estimable
         coef, se, noise, estimable = (part.T.ravel() for part in parts)
@@ -127,6 +138,7 @@ class FitArrays:
 
     @np.errstate(all="ignore")
     def stats(self) -> Columns:
+        """The columns of `Fits.stats`."""
         solved, n, (df, sigma) = self.solved, self.nobs, self._sigma
         scale = np.hypot(solved.explained_norm, solved.residual_norm)
         explained = solved.explained_norm / scale * np.abs(solved.explained_norm / scale)

@@ -29,6 +29,7 @@ from betahat.linalg.cholesky import MILD_GROWTH, factorise, prior_weights
 from betahat.linalg.matrices import DenseMatrix
 from betahat.linalg.rows import Block, MappedRows
 from betahat.linalg.triangular import factor_and_inverse
+from betahat.models.grouped.solver import SAFE_LENGTHS
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
 from betahat.present.table import result_table
@@ -99,7 +100,7 @@ class JointResponses:
         factor, effects = solved[0].factor, np.array([each.effects for each in solved])
         coef = np.array([each.coef for each in solved])
         sizes = np.hypot(np.sqrt(totals.diagonal()), row_norms(coef * factor.norms))
-        if factor.is_mild and all_between(sizes, 1e-140, 1e140):
+        if factor.is_mild and all_between(sizes, *SAFE_LENGTHS):
             _, kept, inverse = factor_and_inverse(totals - effects @ effects.T, sizes / MILD_GROWTH)
             if kept.all() and row_norms(to_dense(inverse).T * sizes).max() <= MILD_GROWTH:
                 return to_dense(inverse)

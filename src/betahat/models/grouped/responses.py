@@ -25,7 +25,9 @@ from betahat.models.grouped.fit_arrays import FitArrays, Options, row_counts
 from betahat.models.grouped.joint import JointResponses, too_many_responses
 from betahat.models.grouped.solver import (
     FEW_PROBLEMS,
+    NEARLY_ALL,
     REFINED_GROWTH,
+    SAFE_LENGTHS,
     Problems,
     Solved,
     solve_many,
@@ -107,7 +109,7 @@ class _SharedDesign:
         few = values.shape[1] <= FEW_PROBLEMS
         self.limit = GRAM_GROWTH if few else REFINED_GROWTH
         # Columns that add up to a constant unannounced change R², and are rare: a single fit finds them.
-        hidden_constant = not self.centred and self.ones @ self.ones > (1 - 1e-6) * self.weight
+        hidden_constant = not self.centred and self.ones @ self.ones > NEARLY_ALL * self.weight
         self.trusted = not hidden_constant and not (few and factor.growth > GRAM_GROWTH)
 
     def _targets(self, chosen: Any) -> tuple[Array, Array]:
@@ -135,7 +137,12 @@ class _SharedDesign:
             effects -= np.outer(self.ones, self.ones @ effects / self.weight)
         explained = row_norms(effects.T) * (len(basis) > self.centred)
         noise = EPS * (np.abs(shifts) * math.sqrt(self.weight) + 2 * np.sqrt(total))
-        accurate = (left * self.limit**2 >= total) & (left > noise**2) & (total > 1e-280) & (total < 1e280)
+        accurate = (
+            (left * self.limit**2 >= total)
+            & (left > noise**2)
+            & (total > SAFE_LENGTHS[0] ** 2)
+            & (total < SAFE_LENGTHS[1] ** 2)
+        )
         shared = geometry.user.spreads[:, None], geometry.estimable[:, None], np.array(len(basis))
         coef = geometry.without_aliased(coef.T).T
         return Solved(coef, *shared, np.sqrt(np.abs(left)), explained, noise, accurate & self.trusted)

@@ -21,6 +21,10 @@ REFINED_GROWTH = 2.0**14
 """The cancellation up to which about 12 digits are kept, once residuals have been taken from the rows."""
 _SOLVE_ERROR = 1e-11
 """The relative error of a sound solution, with a margin."""
+SAFE_LENGTHS = (1e-140, 1e140)
+"""Between these, a length's square neither overflows nor loses digits."""
+NEARLY_ALL = 1 - 1e-6
+"""Columns that explain this share of the constant may span it, which only a single fit can tell."""
 
 
 def suits_batch(width: int, count: int) -> bool:
@@ -44,11 +48,13 @@ class Solved:
 
     @staticmethod
     def blank(width: int, count: int) -> Solved:
+        """For so many problems, none of which is solved yet."""
         (coef, spreads), (residual, explained, noise) = np.full((2, width, count), np.nan), np.full((3, count), np.nan)
         estimable, rank = np.zeros((width, count), bool), np.zeros(count, np.int64)
         return Solved(coef, spreads, estimable, rank, residual, explained, noise, np.zeros(count, bool))
 
     def put(self, places: Array | slice | int, part: Solved) -> None:
+        """Store the solutions of some of the problems."""
         for name, values in vars(part).items():
             getattr(self, name)[..., places] = values
 
@@ -68,11 +74,13 @@ class Problems:
     """What has further been taken from each column of [Z y], where Z's first is the intercept."""
 
     def take(self, chosen: Array) -> Problems:
+        """Some of the problems."""
         arrays = (values[..., chosen] for values in (self.grams, self.totals, self.rows, self.shifts))
         return Problems(self.schema, *arrays, None if self.centres is None else self.centres[:, chosen])  # type: ignore[call-arg]
 
     @property
     def norms(self) -> Array:
+        """The lengths of the columns of [Z y]."""
         return np.asarray(np.sqrt(self.grams.diagonal().T))
 
     @property
@@ -122,8 +130,8 @@ def _judged(problems: Problems, found: BatchedCholesky, tolerances: Array, limit
     if not (all_kept := np.count_nonzero(kept) == kept.size):
         accurate = np.where(kept, accurate, lengths + 4 * EPS**0.5 * found.cancelled <= allowed)
     sound = problems.rows > 0
-    if not all_between(norms[-1], 1e-140, 1e140):
-        sound &= (norms[-1] == 0) | ((norms[-1] > 1e-140) & (norms[-1] < 1e140))
+    if not all_between(norms[-1], *SAFE_LENGTHS):
+        sound &= (norms[-1] == 0) | ((norms[-1] > SAFE_LENGTHS[0]) & (norms[-1] < SAFE_LENGTHS[1]))
 
     theta, root, aliased = -found.residuals[:width, width], found.root[:width, :width], ~kept[:width]
     coef = problems.to_user(theta if constant is None else theta + constant[:, None] * problems.levels)
@@ -141,7 +149,7 @@ def _judged(problems: Problems, found: BatchedCholesky, tolerances: Array, limit
     residual, total, rank = lengths[width] * kept[width], norms[-1] ** 2, np.add.reduce(kept[:width], dtype=np.int64)
     if constant is None:
         # Columns that add up to a constant unannounced change R², and are rare: a single fit finds them.
-        sound &= np.square(np.einsum("ijb,ib->jb", root, totals[:width])).sum(axis=0) < (1 - 1e-6) * totals[-1]
+        sound &= np.square(np.einsum("ijb,ib->jb", root, totals[:width])).sum(axis=0) < NEARLY_ALL * totals[-1]
     else:
         total = total - totals[width] ** 2 / totals[-1]
         sound &= (total * REFINED_GROWTH >= norms[-1] ** 2) | (norms[-1] <= allowed[width])
