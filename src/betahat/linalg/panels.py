@@ -17,10 +17,6 @@ _SQUARED_ROUNDING = 1e-9
 AnyMatrix = TypeVar("AnyMatrix", Operator, Symmetric)
 
 
-def _blocks(matrix: Operator | Symmetric) -> BlockMatrix:
-    return matrix if isinstance(matrix, BlockMatrix) else Bordered.of(matrix)
-
-
 def symmetric_form(matrix: Any, eliminated: Array | None) -> Symmetric:
     """A sparse or dense Gram matrix as an array, or as an arrowhead where some columns are to be `eliminated`."""
     is_dense = isinstance(matrix, np.ndarray)
@@ -33,12 +29,12 @@ def symmetric_form(matrix: Any, eliminated: Array | None) -> Symmetric:
 
 def panel_of(matrix: Operator | Symmetric) -> Array:
     """The columns that are dense: all those of an array."""
-    return _blocks(matrix).panel
+    return matrix.panel if isinstance(matrix, BlockMatrix) else matrix
 
 
 def panel_places(matrix: Operator | Symmetric) -> Array:
     """The positions of the columns that are dense."""
-    return _blocks(matrix).rest
+    return matrix.rest if isinstance(matrix, BlockMatrix) else np.arange(matrix.shape[1])
 
 
 def single_rows(matrix: Operator) -> Array:
@@ -71,7 +67,7 @@ def map_panel(change: Callable[[Array], Array], matrix: Operator) -> Operator:
 
 def take_columns(matrix: Operator | Symmetric, places: Array) -> Array:
     """Some columns, as an array."""
-    return _blocks(matrix).take_columns(places)
+    return matrix.take_columns(places) if isinstance(matrix, BlockMatrix) else matrix.take(places, axis=1)
 
 
 def take_rows(matrix: Operator, places: Array) -> Array:
