@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from betahat.arrays import Array
 from betahat.data.columns import Chunk, Column
 from betahat.data.source import Source
 from betahat.data.table import Table
-from betahat.design.absorption import Absorption
 from betahat.design.centring import Centring
 from betahat.design.checksum import Checksum
 from betahat.design.first_pass import RowCounts
@@ -27,6 +26,9 @@ from betahat.linalg.least_squares import Moments
 from betahat.linalg.rows import Block, HeldRows, Result, Rows, as_array
 from betahat.runtime.memory import require_memory
 from betahat.runtime.threads import add
+
+if TYPE_CHECKING:
+    from betahat.design.absorption import Absorption
 
 _FEW_ROWS = 100_000  # speed: so few rows are kept as blocks for an iteration, whatever their columns cost
 

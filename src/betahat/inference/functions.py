@@ -16,7 +16,6 @@ from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import ALTERNATIVES, t_critical, t_tail
 from betahat.inference.estimates import Space
 from betahat.inference.multiplicity.adjust import Adjustment, adjusted
-from betahat.inference.truncated import conditional_columns
 from betahat.linalg.bordered import Operator, to_dense
 from betahat.linalg.matrices import DenseMatrix
 
@@ -94,6 +93,8 @@ def estimate_columns(
     )
     if covariance.selection is None:
         return columns
+    from betahat.inference.truncated import conditional_columns
+
     return conditional_columns(columns, to_dense(loadings), covariance, nulls, level, alternative, adjust)
 
 

@@ -14,7 +14,6 @@ from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates, Space
 from betahat.inference.functions import UNDEFINED_VARIANCE, LinearFunctions
 from betahat.inference.statements import Statements
-from betahat.inference.truncated import conditional_p_value
 from betahat.linalg.echelon import TYPED_PRECISION, echelon
 from betahat.linalg.triangular import qr, solve_upper_transposed
 
@@ -100,6 +99,8 @@ class Hypothesis:
         test = Test.wald(statistic if self.consistent else math.nan, self.df, df)
         if covariance.selection is None or not math.isfinite(test.statistic):
             return test
+        from betahat.inference.truncated import conditional_p_value
+
         return replace(test, p_value=conditional_p_value(self.step, self.df, statistic, df, covariance))
 
 

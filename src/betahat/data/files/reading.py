@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from betahat.data.files.inspection import describe
 from betahat.data.files.options import FileOptions
 from betahat.data.files.paths import matching_files
 from betahat.data.files.source import FileSource
@@ -43,6 +42,8 @@ class Files:
         return text
 
     def _descriptions(self, rows: int | None) -> Iterator[str]:
+        from betahat.data.files.inspection import describe
+
         yield describe(FileSource(self.paths, self.options, ()), rows)
 
     def __repr__(self) -> str:

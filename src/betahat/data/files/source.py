@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
 import os
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,14 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from betahat.data.columns import Chunk, Column, as_categories, is_missing, join_columns
-from betahat.data.files.columnar import FeatherFile, ParquetFile
-from betahat.data.files.delimited import DelimitedFile
 from betahat.data.files.file import File, Shared
 from betahat.data.files.header import Header
 from betahat.data.files.options import FileOptions, option
 from betahat.data.files.paths import partition_column, partition_keys
-from betahat.data.files.spreadsheet import Spreadsheet
-from betahat.data.files.statistical import READERS, StatisticalFile
 from betahat.data.files.text import ZIP_START
 from betahat.data.streaming import Batch, Streamed, Work
 from betahat.errors import BetahatError, DataError, suggestion
@@ -27,19 +23,28 @@ from betahat.runtime.forks import with_polars
 
 SMALL_BYTES = 2**25
 """Files up to this size are parsed once and kept."""
-_STARTS: dict[bytes, type[File]] = {b"PAR1": ParquetFile, b"ARROW1\0": FeatherFile, b"\xd0\xcf\x11\xe0": Spreadsheet}
+_DELIMITED, _SPREADSHEET, _PARQUET = "delimited.DelimitedFile", "spreadsheet.Spreadsheet", "columnar.ParquetFile"
+_BY_START = {b"PAR1": _PARQUET, b"ARROW1\0": "columnar.FeatherFile", b"\xd0\xcf\x11\xe0": _SPREADSHEET}
+_BY_SUFFIX = {
+    **dict.fromkeys([".parquet", ".pq"], _PARQUET),
+    **dict.fromkeys([".dta", ".sav", ".zsav", ".por", ".sas7bdat", ".xpt"], "statistical.StatisticalFile"),
+}
 
 
 def _reader_of(path: str) -> type[File]:
-    """By the file's first bytes where they tell, since many an .xls is really text."""
-    suffix = os.path.splitext(path)[1].lower()
+    """By the file's first bytes where they tell, since many an .xls is really text. Only that reader is imported."""
     with open(path, "rb", buffering=0) as file:
         start = file.read(8)
+    name = _BY_SUFFIX.get(os.path.splitext(path)[1].lower(), _DELIMITED)
+    name = next((reader for magic, reader in _BY_START.items() if start.startswith(magic)), name)
     if start.startswith(ZIP_START):
+        import zipfile
+
         with zipfile.ZipFile(path) as archive:
-            return DelimitedFile if {"[Content_Types].xml", "mimetype"}.isdisjoint(archive.namelist()) else Spreadsheet
-    by_name = StatisticalFile if suffix in READERS else ParquetFile if suffix in (".parquet", ".pq") else DelimitedFile
-    return next((reader for magic, reader in _STARTS.items() if start.startswith(magic)), by_name)
+            name = _DELIMITED if {"[Content_Types].xml", "mimetype"}.isdisjoint(archive.namelist()) else _SPREADSHEET
+    module, reader = name.split(".")
+    found: type[File] = getattr(importlib.import_module(f"betahat.data.files.{module}"), reader)
+    return found
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from betahat.data.files.spellings import SECONDS_A_DAY
 from betahat.data.streaming import Batch, Work, batch_rows
 from betahat.errors import DataError, import_extra, listing, warn
 
-READERS = {
+_READERS = {
     ".dta": ("Stata", "read_dta"),
     ".sav": ("SPSS", "read_sav"),
     ".zsav": ("SPSS", "read_sav"),
@@ -84,7 +84,7 @@ class StatisticalFile(File):
     def __init__(self, path: str, shared: Shared) -> None:
         super().__init__(path, shared)
         stem, suffix = os.path.splitext(path)
-        self._program, self._reader = READERS[suffix.lower()]
+        self._program, self._reader = _READERS[suffix.lower()]
         _, about = self._load(metadataonly=True)
         self._columns, self._count = about.column_names, about.number_rows
         self._formats, self._types = about.original_variable_types, about.readstat_variable_types

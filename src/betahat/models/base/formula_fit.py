@@ -22,11 +22,8 @@ from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import warn_of_undefined
 from betahat.inference.means.averaging import Margins, margins_of
-from betahat.inference.means.means import Means
-from betahat.inference.means.reference_grid import ReferenceGrid, as_names
 from betahat.inference.prediction import COLUMNS, NewError, Predictor, new_rows
 from betahat.inference.scales import Scale, Scales
-from betahat.inference.smearing import smeared
 from betahat.inference.tables import columns_by_term, prediction_table
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.rows import Block
@@ -43,6 +40,7 @@ if TYPE_CHECKING:
 
     from betahat.inference.effects.average import Effects
     from betahat.inference.effects.variables import Variable
+    from betahat.inference.means.means import Means
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -119,6 +117,8 @@ class FormulaFit(Fit):
             return scales.response
         if not scales.has_additive_errors:
             self.refuse('scale="mean"', "errors that add to the transformed response, as those of lm() do")
+        from betahat.inference.smearing import smeared
+
         return smeared(scales.response, self.design, self.block_residuals, of_new_row)
 
     def new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
@@ -235,6 +235,9 @@ class FormulaFit(Fit):
         >>> bh.lm("log(y) ~ dose * sex", trial).means("dose", by="sex", scale="response").pairs()
         """
         check_choice("scale", scale, ("link", "response", None))
+        from betahat.inference.means.means import Means
+        from betahat.inference.means.reference_grid import ReferenceGrid, as_names
+
         within, shown, scales = as_names(by), as_names(factors), self.scales()
         grid = ReferenceGrid(self.design.schema, self.margins(), (*within, *shown), at, weights)
         back, ratio = scales.named(scale), scales.ratio if scale == "response" else None
@@ -254,6 +257,9 @@ class FormulaFit(Fit):
         at, weights
             As for `means`.
         """
+        from betahat.inference.means.means import Means
+        from betahat.inference.means.reference_grid import ReferenceGrid, as_names
+
         grid, linear = (
             ReferenceGrid(self.design.schema, self.margins(), as_names(by), at, weights),
             self.scales().linear,
@@ -292,6 +298,7 @@ class FormulaFit(Fit):
         check_probability("level", level)
         from betahat.inference.effects.table import effects_table
         from betahat.inference.effects.variables import chosen_variables
+        from betahat.inference.means.reference_grid import as_names
 
         shown, within, design = self.scales().named(scale), as_names(by), self.design
         given = None if variables is None else as_names(variables)
