@@ -96,6 +96,17 @@ def test_an_edge_among_counts_of_any_size(large):
     assert_allclose(line.fitted, (x - x[0]) * np.floor(x).sum() / (x - x[0]).sum())
 
 
+def test_an_edge_beside_a_large_factor(absorbing, rng):
+    absorbing(2)
+    g = np.arange(200) % 10
+    y = (1 + rng.poisson(3, 200)) * (g != 4)
+    fit = bh.glm("y ~ 0 + C(g)", {"g": g, "y": y}, family="poisson", link="identity")
+    means = np.bincount(g, y) / 20
+    assert_allclose([fit.coef, fit.se], [means, np.where(means, np.sqrt(means / 20), np.nan)], atol=1e-9)
+    contrasts = bh.glm("y ~ C(g)", {"g": g, "y": y}, family="poisson", link="identity")
+    assert contrasts.anova().deviance.iloc[0] == pytest.approx(contrasts.null_deviance - fit.deviance)
+
+
 def test_the_profile_of_a_pinned_mean_starts_at_the_edge():
     fit = bh.glm("y ~ 0 + g", {"g": list("aabb"), "y": [3, 5, 0, 0]}, family="poisson", link="identity")
     assert_allclose(fit.profile_intervals().iloc[1], [0, stats.chi2.ppf(0.95, 1) / 4], atol=1e-6)

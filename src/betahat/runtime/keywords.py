@@ -13,7 +13,10 @@ _ELSEWHERE = {
     **dict.fromkeys(("cluster", "clusters"), "Clusters are given after the fit, as in fit.robust(cluster={value})."),
     **dict.fromkeys(("robust", "vcov", "cov_type", "se", "se_type", "vce"), _COVARIANCE),
     "strata": "Strata are given after the fit, as in fit.robust(cluster='unit', strata={value}).",
-    **dict.fromkeys(("family", "link"), "For a generalised linear model use glm(formula, data, family=, link=)."),
+    **dict.fromkeys(
+        ("family", "link"),
+        "For a generalised linear model use glm(formula, data, family=, link=), or glmer with random terms.",
+    ),
     **dict.fromkeys(
         ("absorb", "fe", "fixef", "fixed_effects"), "Absorbed effects follow a bar: 'y ~ x | firm + year'."
     ),

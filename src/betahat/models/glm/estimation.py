@@ -14,6 +14,7 @@ from betahat.design.design import Design
 from betahat.errors import ConvergenceError, DataError
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
+from betahat.linalg.bordered import to_dense
 from betahat.linalg.cholesky import Cholesky
 from betahat.linalg.matrices import DenseMatrix
 from betahat.linalg.rows import Block, Rows
@@ -85,7 +86,7 @@ class Estimated:
             information = pinned * likelihood.outcome.rows(block, eta)[2]
             return int(np.count_nonzero(information)), DenseMatrix(block.x.times(root)).gram(information)
 
-        root = np.asarray(factor.root)
+        root = to_dense(factor.root)
         count, gram = likelihood.rows.reduce(products)
         span = split_by_rank(gram)[0]
         return count, span @ span.T
