@@ -131,6 +131,8 @@ class Bootstrap(Summarised):
     @cached_property
     def _reference(self) -> _Reference:
         scheme, root, width = self._scheme, self._original.estimates.user.root, len(self._original.coef)
+        if scheme.kind == "parametric":
+            return _Reference(np.full(width, self._original.estimates.covariance.dfs(root)), np.ones(width, bool), None)
         if scheme.kind == "residual":
             df = min(self._original.estimates.covariance.df, scheme.count - 1)
             return _Reference(np.full(width, df, np.float64), np.ones(width, bool), None)
