@@ -45,7 +45,7 @@ CHOLESKY = Struct(
 DF_RULE = OneOf(
     cluster_quartic=Struct(Quartic, {"total": Numbers("pairs"), "form": Numbers("pairs", "pairs"), "is_ordered": FLAG}),
     by_coefficient=Struct(CoefficientDf, {"dfs": Numbers("coefficients")}, unsaved=lambda design: {"root": None}),
-    estimated=Struct("EstimatedDf", {"changes": Numbers("sources", "free", "free"), "usual": NUMBER}),
+    estimated=Struct("EstimatedDf", {"changes": Numbers("changes", "free", "free"), "usual": NUMBER}),
     wishart=Struct(Wishart, {"df": NUMBER}),
 )
 
