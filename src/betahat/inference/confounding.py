@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.design.absorption import Absorption
 from betahat.design.design import Design
 from betahat.errors import listing
 from betahat.inference.estimates import Estimates
 from betahat.linalg.grouping import cell_codes, grouped_sums
 from betahat.linalg.panels import take_columns, take_rows
 from betahat.linalg.rows import Block
+
+if TYPE_CHECKING:
+    from betahat.design.absorption import Absorption
 
 _MOST_LINES = 8
 _EMPTY = 1e-12

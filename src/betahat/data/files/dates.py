@@ -48,6 +48,7 @@ def date_formats(cells: Sequence[str], given: str | None) -> list[str]:
     forms = [
         template.format(*match.groups())
         for cell in {cells[0], cells[len(cells) // 2], cells[-1]}
+        if len(cell) > 5 and any(map(str.isdigit, cell[:40]))
         for shape, templates in _SHAPES.items()
         if (match := re.fullmatch(shape + _ANY_TIME, cell, re.IGNORECASE))
         for template in templates

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.design.absorption import Absorption
 from betahat.design.design import Design
 from betahat.inference.covariance import Covariance
 from betahat.linalg.bordered import Bordered, Operator, Symmetric, check_dense, to_dense
@@ -17,6 +17,9 @@ from betahat.linalg.cholesky import MILD_GROWTH
 from betahat.linalg.matrices import DenseMatrix, Matrix
 from betahat.linalg.rotation import Rotation
 from betahat.linalg.rows import Block, Rows
+
+if TYPE_CHECKING:
+    from betahat.design.absorption import Absorption
 
 LEVERAGE_ONE = 1e-10
 """A leverage within this of 1 is 1."""
