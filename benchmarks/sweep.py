@@ -363,6 +363,12 @@ SWEEP = [
         {"R step": R(f"AIC(step(lm({CROSSED}, d), trace = 0))")},
     ),
     *job(
+        "manova",
+        frames(),
+        lambda d: bh.lm("cbind(y, x1, x2) ~ x3 + a + b", d).manova(type=1).statistic,
+        {"R manova": R("summary(manova(cbind(y, x1, x2) ~ x3 + a + b, d))$stats[1:3, 3]")},
+    ),
+    *job(
         "boxcox",
         frames(errors="positive"),
         lambda d: bh.boxcox(BASE, d).lmbda,
@@ -503,6 +509,25 @@ SWEEP = [
             )
         },
         1e-2,
+    ),
+    *job(
+        "simulate: F under a wrong model",
+        frames(),
+        Python(
+            lambda d: bh.simulate(
+                "y ~ x1 + x2", d, coef=[1, 0, 1], fit="y ~ x1", hypothesis="x1 = 0", reps=500, seed=1
+            ).table(),
+            lambda table: table["mean"].iloc[-1],
+        ),
+        {
+            "R loop": R(
+                "mean(replicate(500, {m <- .lm.fit(X, 1 + d$x2 + rnorm(nrow(X)));"
+                " m$effects[2]^2 / sum(m$residuals^2) * (nrow(X) - 2)}))",
+                setup="X <- cbind(1, d$x1)",
+            )
+        },
+        0.25,
+        SIZES[:2],
     ),
     *job(
         "simulate: logit",

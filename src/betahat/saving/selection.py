@@ -55,6 +55,7 @@ class _Selection:
         (rows, columns), widths = candidates.matrix.shape, candidates.widths
         agrees = min(widths, default=0) >= 0 and sum(widths) == len(candidates.tolerances) == columns - 1
         require(agrees and 0 < rows <= columns and candidates.df >= 0, "its search does not match its candidates")
+        require(event.search.is_feasible, "its search has too many terms")
         require(np.isfinite(candidates.matrix).all() and np.isfinite(event.embedding).all(), "a number is missing")
         return event
 

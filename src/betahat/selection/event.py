@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from betahat.arrays import Array
+from betahat.runtime.progress import progress
 from betahat.selection.rivals import unbeaten_intervals
 from betahat.selection.search import Search
 from betahat.selection.stepwise_line import same_end_intervals
@@ -60,7 +61,8 @@ class SelectionEvent:
         intervals_of = unbeaten_intervals if search.method == "exhaustive" else same_end_intervals
         for start in range(0, len(directions), step):
             lines, own = self.embedding @ directions[start : start + step].T, nulls[start : start + step] / unit
-            found += intervals_of(search, self.chosen, lines, own, self.sigma / unit)
+            with progress("Allowing for the search") as report:
+                found += intervals_of(search, self.chosen, lines, own, self.sigma / unit, report)
         moves = np.zeros((len(found), max(map(len, found)), 2))
         for padded, intervals in zip(moves, found, strict=True):
             padded[: len(intervals)] = intervals * unit

@@ -16,7 +16,6 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.linalg.batched import without_first_columns
 from betahat.linalg.triangular import triangle_of
-from betahat.runtime.progress import progress
 from betahat.selection.candidates import Model, quadratic_terms
 from betahat.selection.criterion import TIE
 from betahat.selection.exhaustive import best_of_each_size
@@ -67,7 +66,14 @@ class _TooManyError(Exception):
     """Branch and bound has used up its budget."""
 
 
-def unbeaten_intervals(search: Search, chosen: frozenset[int], lines: Array, nulls: Array, sigma: float) -> list[Array]:
+def unbeaten_intervals(
+    search: Search,
+    chosen: frozenset[int],
+    lines: Array,
+    nulls: Array,
+    sigma: float,
+    report: Callable[[float | None, str], None],
+) -> list[Array]:
     """For each column d of `lines`, the intervals of s in which the `chosen` terms have the best score."""
     candidates, model = search.candidates, search.candidates.fit(chosen)
     score = search.criterion.score(model.rss, model.rank) - TIE
@@ -86,7 +92,7 @@ def unbeaten_intervals(search: Search, chosen: frozenset[int], lines: Array, nul
             [beaten, *(_wins(sums, limits[ranks]) for sums, ranks in _subsets(search, lines, limits, known))]
         )
     except _TooManyError:
-        beaten = _probed(search, chosen, lines, np.column_stack([nulls, 0 * nulls]), sigma, beaten, wins_of)
+        beaten = _probed(search, chosen, lines, np.column_stack([nulls, 0 * nulls]), sigma, beaten, wins_of, report)
     return [_complement(beaten[beaten[:, 0] == line, 1:]) for line in range(lines.shape[1])]
 
 
@@ -176,26 +182,26 @@ def _probed(
     sigma: float,
     beaten: Array,
     wins_of: Callable[[Iterable[Model]], Array],
+    report: Callable[[float | None, str], None],
 ) -> Array:
     """`beaten`, with the wins of the rivals that the search itself finds at some points of each line.
 
     It runs where no rival is known to win yet: just beyond the ends of the known intervals, and at the `_PROBES`.
     """
     candidates, seen = search.candidates, {chosen}
-    with progress("Allowing for the search") as report:
-        for line, own in enumerate(centres):
-            tried, probes = {0.0}, np.add.outer(own, sigma * _PROBES).ravel()
-            while True:
-                free = _complement(beaten[beaten[:, 0] == line, 1:])
-                ends = (free + _NUDGE * sigma * np.array([1, -1])).ravel()
-                points = np.append(ends[np.abs(ends[:, None] - own).min(axis=1) < sigma * _PROBES.max()], probes)
-                points = points[((free[:, :1] < points) & (points < free[:, 1:])).any(axis=0)]
-                if (s := next((point for point in points.tolist() if point not in tried), None)) is None:
-                    break
-                matrix = np.column_stack([candidates.matrix[:, :-1], candidates.matrix[:, -1] + s * lines[:, line]])
-                found = best_of_each_size(replace(candidates, matrix=matrix), search.criterion, search.keep, chosen)
-                beaten = np.vstack([beaten, wins_of(rival for rival in found if rival.terms not in seen)])
-                seen.update(rival.terms for rival in found)
-                tried.add(s)
-            report((line + 1) / len(centres), "")
+    for line, own in enumerate(centres):
+        tried, probes = {0.0}, np.add.outer(own, sigma * _PROBES).ravel()
+        while True:
+            free = _complement(beaten[beaten[:, 0] == line, 1:])
+            ends = (free + _NUDGE * sigma * np.array([1, -1])).ravel()
+            points = np.append(ends[np.abs(ends[:, None] - own).min(axis=1) < sigma * _PROBES.max()], probes)
+            points = points[((free[:, :1] < points) & (points < free[:, 1:])).any(axis=0)]
+            if (s := next((point for point in points.tolist() if point not in tried), None)) is None:
+                break
+            matrix = np.column_stack([candidates.matrix[:, :-1], candidates.matrix[:, -1] + s * lines[:, line]])
+            found = best_of_each_size(replace(candidates, matrix=matrix), search.criterion, search.keep, chosen)
+            beaten = np.vstack([beaten, wins_of(rival for rival in found if rival.terms not in seen)])
+            seen.update(rival.terms for rival in found)
+            tried.add(s)
+        report((line + 1) / len(centres), "")
     return beaten

@@ -9,7 +9,7 @@ from functools import cached_property
 from betahat.errors import check_choice
 from betahat.selection.candidates import Candidates, Model
 from betahat.selection.criterion import CRITERIA, TIE, Criterion
-from betahat.selection.exhaustive import best_of_each_size
+from betahat.selection.exhaustive import MOST_TERMS, best_of_each_size
 from betahat.selection.stepwise import walk
 
 METHODS = ("exhaustive", "stepwise", "forward", "backward")
@@ -36,6 +36,11 @@ class Search:
         least = max(candidates.matrix[-1, -1] ** 2, candidates.floor)
         variance = least / candidates.df if candidates.df else math.nan
         return Criterion(self.criterion_name, candidates.nobs, variance, self.alpha)
+
+    @property
+    def is_feasible(self) -> bool:
+        """Whether the method takes this many terms."""
+        return self.method != "exhaustive" or len(self.candidates.spans) - len(self.keep) <= MOST_TERMS
 
     def run(self) -> tuple[list[Model], int]:
         """The best model of each size, or those along the path, and the place of the chosen one."""

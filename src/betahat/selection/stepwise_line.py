@@ -6,6 +6,7 @@ take different steps, and the places where the outcome changes are then narrowed
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -19,9 +20,16 @@ _GRID = np.sinh(np.concatenate([np.arange(-4.5, -2.6, 0.25), np.arange(-39, 40) 
 _REFINEMENTS, _PARTS = 3, 128
 
 
-def same_end_intervals(search: Search, chosen: frozenset[int], lines: Array, nulls: Array, sigma: float) -> list[Array]:
+def same_end_intervals(
+    search: Search,
+    chosen: frozenset[int],
+    lines: Array,
+    nulls: Array,
+    sigma: float,
+    report: Callable[[float | None, str], None],
+) -> list[Array]:
     """For each column d of `lines`, the intervals of s in which the search ends in the `chosen` terms."""
-    count, ends_there = lines.shape[1], _Walks(search, chosen, lines)
+    count, ends_there = lines.shape[1], _Walks(search, chosen, lines, report)
     grid = np.sort(np.hstack([np.tile(sigma * _GRID, (count, 1)), nulls[:, None] + sigma * _GRID]))
     inside = ends_there(np.arange(count), grid) | (grid == 0)
     owners, places = np.nonzero(inside[:, 1:] != inside[:, :-1])
@@ -41,7 +49,10 @@ def same_end_intervals(search: Search, chosen: frozenset[int], lines: Array, nul
 class _Walks:
     """The search on many responses at once."""
 
-    def __init__(self, search: Search, chosen: frozenset[int], lines: Array) -> None:
+    def __init__(
+        self, search: Search, chosen: frozenset[int], lines: Array, report: Callable[[float | None, str], None]
+    ) -> None:
+        self._report = report
         self._search, self._chosen, self._lines = search, chosen, lines
         self._neighbours = cache(self._neighbours_of)
 
@@ -55,6 +66,7 @@ class _Walks:
         may_cycle = search.method == "stepwise" and search.criterion_name == "p_value"
         while waiting:
             present, waiting = waiting, {}
+            self._report(None, "")
             paths += [np.zeros(len(s), np.int64)] if may_cycle else []
             for terms, parts in present.items():
                 points, (models, ranks, drops, (a, b, c)) = np.concatenate(parts), self._neighbours(terms)
