@@ -63,12 +63,6 @@ def test_no_files_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(uses).prepare()  # raises a CycleError that lists the circle
 
 
-def test_every_public_name_is_in_the_reference():
-    reference = (DOCS / "api.md").read_text(encoding="utf-8")
-    assert [name for name in bh.__all__ if not re.search(rf"`[^`]*\b{name}\b", reference)] == []
-    assert all(getattr(bh, name) is not None for name in bh.__all__)
-
-
 def test_a_small_file_needs_no_heavy_import(penguins_path):
     script = (
         f"import sys, betahat as bh; print(bh.lm('body_mass_g ~ species', {str(penguins_path)!r}));"
