@@ -15,7 +15,7 @@ import numpy as np
 
 from betahat.arrays import EPS, Array
 from betahat.errors import ConvergenceError
-from betahat.linalg.absorb.direct import MOST_ENTRIES, BorderedBand, Ordering
+from betahat.linalg.absorb.direct import MOST_ENTRIES, DirectSolver
 from betahat.linalg.absorb.equations import LevelEquations
 from betahat.runtime.threads import in_threads, worker_count
 
@@ -71,7 +71,7 @@ class LevelSolver:
     def __init__(self, equations: LevelEquations, rounding: float, direct: bool = False) -> None:
         self.equations = equations
         self.rounding = rounding
-        self._factor: BorderedBand | None = None
+        self._factor: DirectSolver | None = None
         self._impatient = direct
 
     @property
@@ -153,11 +153,11 @@ class LevelSolver:
         columns = self._advance(columns, 0 if is_small else patience * _FIRST_STEPS)
         if columns and self._factor is None and equations.schur_cost[1] <= MOST_ENTRIES:
             columns = self._advance(columns, 0 if is_small else patience * equations.schur_cost[0] / step_cost)
-            matrix = equations.scaled_schur(dense=is_small) if columns else None
-            if columns and (ordering := Ordering.of(matrix)).entries <= MOST_ENTRIES:
-                columns = self._advance(columns, patience * ordering.operations / _FACTOR_SPEED / step_cost)
-                self._factor = _factorised(matrix, ordering, self.rounding) if columns else None
-            del matrix
+            direct = DirectSolver(equations.scaled_schur(dense=is_small), self.rounding) if columns else None
+            if direct is not None and direct.ordering.entries <= MOST_ENTRIES:
+                columns = self._advance(columns, patience * direct.ordering.operations / _FACTOR_SPEED / step_cost)
+                self._factor = direct if columns and direct.factorise() else None
+            del direct
         if self._factor is not None:
             self._each(self._refine, columns)
         elif self._advance(columns, _MOST_STEPS):
@@ -220,13 +220,3 @@ class LevelSolver:
                 return
             previous = square
         raise self._failure()
-
-
-def _factorised(matrix: Any, ordering: Ordering, ridge: float) -> BorderedBand | None:
-    """A ridge of the size of rounding makes the singular matrix definite, whatever its null space."""
-    for multiple in (1, 30, 1000):
-        try:
-            return BorderedBand(matrix, ordering, multiple * ridge)
-        except np.linalg.LinAlgError:
-            continue
-    return None
