@@ -68,6 +68,18 @@ def test_each_shape_gets_its_method_and_the_planted_effects(shape):
     assert solver.is_direct == (shape == "chain")
 
 
+def test_a_tree_of_levels_with_very_uneven_weights():
+    rng, later = np.random.default_rng(2), np.arange(1, 20_000)
+    ends = np.column_stack([later, (rng.random(len(later)) * later).astype(int)]).ravel()
+    terms = [term(np.tile(later.repeat(2), 2)), term(np.tile(ends, 2))]
+    weights = np.tile(10 ** rng.uniform(-3, 3, len(ends)), 2)
+    # Each row has a twin, and the effects can fit every pair's mean.
+    y, solver = rng.normal(size=(2, len(ends))), solver_of(terms, weights)
+    effects = solver.solve(np.hstack([t.cross([y.ravel()], weights) for t in terms]), 1e-10).effects[0]
+    fitted = sum(t.times(effects[span]) for t, span in zip(terms, solver.equations.spans, strict=True))
+    np.testing.assert_allclose(fitted, np.tile(y.mean(axis=0), 2), atol=1e-6)
+
+
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_singletons_are_those_of_repeated_counting(count):
     rng = np.random.default_rng(count)

@@ -154,7 +154,8 @@ def too_large(term: str, columns: str) -> str:
     return (
         f"The term {term} makes the design too large: {columns} columns, and the limit is {MAX_COLUMNS:,}, "
         f"or {MAX_LEVELS:,} where all but a few belong to one factor with repeated levels. "
-        "Leave out identifiers, pool rare levels, or lower the order of the interactions."
+        "Leave out identifiers, pool rare levels, or lower the order of the interactions. "
+        "lm, glm and iv absorb factors of any size after a bar, as in 'y ~ x | worker + firm'."
     )
 
 

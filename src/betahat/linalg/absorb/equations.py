@@ -6,8 +6,9 @@ What is left is the Schur complement S over the other terms' levels (Abowd, Cree
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
+import operator
+from collections.abc import Callable, Sequence
+from functools import cached_property, reduce
 from itertools import accumulate, combinations, pairwise
 from typing import Any
 
@@ -72,7 +73,10 @@ def _slices(widths: Sequence[int]) -> list[slice]:
 
 
 class LevelEquations:
-    """A = D'WD. A full vector runs over every term's columns in turn, and a reduced one leaves out the largest term."""
+    """A = D'WD. A full vector runs over every term's columns in turn, and a reduced one leaves out the largest term.
+
+    Products use `dot`, which unlike `@` lets other threads run when its result is small.
+    """
 
     def __init__(self, tabs: CrossTabs) -> None:
         self.terms = [LevelBlocks(blocks) for blocks in tabs.blocks]
@@ -108,17 +112,21 @@ class LevelEquations:
         """D'W1."""
         return np.concatenate([term.blocks[0].ravel() for term in self.terms])
 
+    def _each_other(self, task: Callable[[int], Array]) -> list[Array]:
+        """`task` of each other term. A single right-hand side leaves threads free for this."""
+        terms = list(self.others)
+        return in_threads(task, terms) if self.product_cost > _BATCH_VALUES else list(map(task, terms))
+
     def _to_largest(self, reduced: Array) -> Array:
-        parts = [self.tables[self.largest, t] @ reduced[span] for t, span in self.others.items()]
-        return np.asarray(sum(parts[1:], parts[0])) if parts else np.zeros(self.terms[self.largest].width)
+        parts = self._each_other(lambda t: self.tables[self.largest, t].dot(reduced[self.others[t]]))
+        return reduce(operator.iadd, parts) if parts else np.zeros(self.terms[self.largest].width)
 
     def eliminate(self, sums: Array) -> tuple[Array, float]:
         """The reduced right-hand side, and the sum of squares that the largest term explains alone."""
         own = sums[self.spans[self.largest]]
         means = self.terms[self.largest].solve(own)
-        reduced = np.empty(self.size)
-        for t, span in self.others.items():
-            reduced[span] = sums[self.spans[t]] - self.tables[t, self.largest] @ means
+        parts = self._each_other(lambda t: sums[self.spans[t]] - self.tables[t, self.largest].dot(means))
+        reduced = np.concatenate([np.zeros(0), *parts])
         return reduced, float(np.dot(own, means))
 
     def back_substitute(self, sums: Array, reduced: Array) -> Array:
@@ -134,13 +142,15 @@ class LevelEquations:
     def schur_times(self, reduced: Array) -> Array:
         """S v, without forming S."""
         means = self.terms[self.largest].solve(self._to_largest(reduced))
-        product = np.empty(self.size)
-        for t, span in self.others.items():
-            product[span] = self.terms[t].times(reduced[span]) - self.tables[t, self.largest] @ means
-            for u, other in self.others.items():
+
+        def of_term(t: int) -> Array:
+            product = self.terms[t].times(reduced[self.others[t]]) - self.tables[t, self.largest].dot(means)
+            for u, span in self.others.items():
                 if u != t:
-                    product[span] += self.tables[t, u] @ reduced[other]
-        return product
+                    product += self.tables[t, u].dot(reduced[span])
+            return np.asarray(product)
+
+        return np.concatenate(self._each_other(of_term))
 
     def precondition(self, reduced: Array) -> Array:
         """One symmetric Gauss-Seidel sweep over the other terms, as if the largest were not there.
@@ -150,10 +160,10 @@ class LevelEquations:
         order, parts = list(self.others), dict[int, Array]()
         linked = {pair for pair, table in self.tables.items() if not isinstance(table, np.ndarray)}
         for place, t in enumerate(order):
-            earlier = (self.tables[t, u] @ parts[u] for u in order[:place] if (t, u) in linked)
+            earlier = (self.tables[t, u].dot(parts[u]) for u in order[:place] if (t, u) in linked)
             parts[t] = self.terms[t].solve(reduced[self.others[t]] - sum(earlier))
         for place, t in reversed(list(enumerate(order))):
-            if later := [self.tables[t, u] @ parts[u] for u in order[place + 1 :] if (t, u) in linked]:
+            if later := [self.tables[t, u].dot(parts[u]) for u in order[place + 1 :] if (t, u) in linked]:
                 parts[t] -= self.terms[t].solve(sum(later[1:], later[0]))
         return np.concatenate([parts[t] for t in order])
 

@@ -14,6 +14,7 @@ from betahat.arrays import Array
 from betahat.linalg.absorb.equations import LevelEquations
 from betahat.linalg.absorb.solver import LevelSolver
 from betahat.linalg.grouping import grouped_grams
+from betahat.runtime.threads import in_threads
 
 _NULL_PIVOT = 1e-10
 """In S scaled to a diagonal of at most 1, rounding leaves pivots of about 1e-12, and one linking row far more."""
@@ -25,6 +26,7 @@ _SPARE_PROBES = 3
 # Speed thresholds. They depend on the numbers of levels alone, so that the rank does not depend on the source.
 _EXACT_SIZE = 1500
 _EXACT_WORK = 4e9
+_WORTH_THREADS = 1e6
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,12 @@ def _components(rows: Array, partner: Array, columns: Array, size: int) -> tuple
 
 def connected_sets(equations: LevelEquations) -> list[ConnectedSets]:
     """Those of each pair of terms."""
-    return [ConnectedSets.of(equations, t, u) for t, u in combinations(range(len(equations.terms)), 2)]
+    pairs = list(combinations(range(len(equations.terms)), 2))
+
+    def of_pair(pair: tuple[int, int]) -> ConnectedSets:
+        return ConnectedSets.of(equations, *pair)
+
+    return in_threads(of_pair, pairs) if equations.product_cost > _WORTH_THREADS else list(map(of_pair, pairs))
 
 
 def spanning_tree(pairs: Sequence[ConnectedSets], terms: Sequence[int]) -> list[tuple[ConnectedSets, int]]:

@@ -8,9 +8,10 @@ taken out, so each step corrects them only for the change in the weights, and on
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,7 +104,7 @@ class Problem:
 
         return fold(quietly, self.runs)
 
-    def side_by_side(self, task: Callable[[Any], Array], items: Any) -> list[Array]:
+    def side_by_side(self, task: Callable[[Any], Any], items: Any) -> list[Any]:
         """`task` of each item, where that goes over all rows."""
         return in_threads(task, items) if len(self.runs) > 1 else [task(item) for item in items]
 
@@ -245,22 +246,28 @@ class Newton:
             return float(weights.sum())
         return self.deviance + (1e3 * EPS / ACCURACY) ** 2 * float(np.square(self.linear) @ weights)
 
-    def _damped_solver(self, gradient: Array) -> tuple[LevelSolver, Array]:
-        """With more weight on the rows of a level whose own step would be too long. Near the maximum there is none."""
+    def _damped_equations(self) -> tuple[Array, LevelSolver, Array]:
+        """The effects' gradient, and their solver with its weights.
+
+        The rows of a level whose own step would be too long get more weight. Near the maximum there is none.
+        """
         problem, weights = self.problem, self.information
-        solver = problem.solver(weights, self._is_direct)
+        tasks = (
+            partial(problem.solver, weights, self._is_direct),
+            partial(level_sums, problem.terms, [self.scores], None),
+        )
+        solver, (gradient,) = problem.side_by_side(operator.call, tasks)
         pairs = zip(solver.equations.terms, solver.equations.spans, strict=True)
         far = [np.abs(gradient[span][: own.size]) > _LONGEST_LEVEL_STEP * own.blocks[0, 0] for own, span in pairs]
         if not problem.is_unitless or not any(marks.any() for marks in far):
-            return solver, weights
+            return gradient, solver, weights
         rows = np.logical_or.reduce([marks[term.codes] for marks, term in zip(far, problem.terms, strict=True)])
         weights = np.where(rows, np.maximum(weights, np.abs(self.scores) / _LONGEST_LEVEL_STEP), weights)
-        return problem.solver(weights, self._is_direct), weights
+        return gradient, problem.solver(weights, self._is_direct), weights
 
     def _step(self) -> Step:
         problem = self.problem
-        gradient = np.concatenate(problem.side_by_side(lambda term: term.cross([self.scores])[0], problem.terms))
-        solver, weights = self._damped_solver(gradient)
+        gradient, solver, weights = self._damped_equations()
         unit = math.sqrt(self._scale(weights)) or 1.0
         # The effects' part of the step is at least this long, and is needed to its square.
         least = solver.equations.explained_by_one(gradient) / unit
