@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from betahat.simulation.regression import simulate
     from betahat.simulation.study import study
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each part is imported at first use, so that a small job starts quickly.
 _HOMES = {
