@@ -65,6 +65,14 @@ def test_equals_r():
     assert_allclose([*fit.coef, *fit.se, fit.sigma, fit.aic], wanted, rtol=1e-6)
 
 
+def test_runs_of_rows_change_nothing(monkeypatch):
+    formula, options = 'size ~ a * exp(b * x) + c * (g == "b")', {"start": dict.fromkeys("abc", 1), "weights": "w"}
+    whole = bh.nls(formula, trial(), **options)
+    monkeypatch.setattr("betahat.models.nonlinear.mean_function._RUN_ROWS", 44)
+    in_runs = bh.nls(formula, trial(), **options)
+    assert_allclose([in_runs.coef, in_runs.se], [whole.coef, whole.se], rtol=1e-8)
+
+
 def test_a_straight_line_equals_lm():
     data = trial().assign(x=lambda d: d.x.mask(d.index == 4))
     fit, line = bh.nls("y ~ a + b * x", data, start={"a": 0, "b": 0}, weights="w"), bh.lm("y ~ x", data, weights="w")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from betahat.models.nonlinear.solver import Residuals
 
 _DIFFERENCE_STEP = 1e-6
 """The relative step of a central difference, which then has about 10 correct digits."""
+_RUN_ROWS = 32_000  # whose intermediate values stay in cache
 
 
 @dataclass(frozen=True)
@@ -62,14 +64,19 @@ class MeanFunction:
         """The least-squares problem of fitting these responses."""
         roots = 1.0 if weights is None else np.sqrt(weights)
 
-        def with_slopes(point: Array) -> Array:
-            rows = self.with_slopes(point)
-            rows[-1] -= y
-            return rows if weights is None else rows * roots
+        @np.errstate(all="ignore")
+        def with_slopes(run: slice, point: Array) -> Array:
+            rows = self.take(run).with_slopes(point)
+            rows[-1] -= y[run]
+            return rows if weights is None else rows * np.sqrt(weights[run])
 
-        return Residuals(with_slopes, self.size, 4 * EPS * length(y * roots), self.names)
+        runs = [slice(start, start + _RUN_ROWS) for start in range(0, self.size, _RUN_ROWS)]
+        blocks = [partial(with_slopes, run) for run in runs] if len(runs) > 1 else []
+        return Residuals(partial(with_slopes, slice(None)), self.size, 4 * EPS * length(y * roots), self.names, blocks)
 
-    def take(self, rows: Array) -> MeanFunction:
+    def take(self, rows: Array | slice) -> MeanFunction:
         """The function on some of its rows."""
         columns = {name: column[rows] for name, column in self.columns.items()}
-        return MeanFunction(self.formula, self.names, columns, len(rows))
+        return MeanFunction(
+            self.formula, self.names, columns, len(range(self.size)[rows] if isinstance(rows, slice) else rows)
+        )

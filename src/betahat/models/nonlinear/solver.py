@@ -18,6 +18,7 @@ from betahat.errors import ConvergenceError
 from betahat.linalg.least_squares import length
 from betahat.linalg.triangular import invert_upper, triangle_of
 from betahat.models.equations.parameters import not_identified
+from betahat.runtime.threads import in_threads
 
 _PRECISION = 3e-9
 """The length of a step, in standard errors, that need not be taken."""
@@ -56,6 +57,14 @@ class Residuals:
     rounding: float
     """The length of residuals that rounding alone can cause."""
     names: Sequence[str]
+    blocks: Sequence[Callable[[Array], Array]] = ()
+    """For many rows: `with_slopes` of each run of them."""
+
+    def triangle(self, point: Array) -> Array:
+        """The R of a QR decomposition of the Jacobian with the residuals beside it."""
+        if not self.blocks:
+            return triangle_of(self.with_slopes(point).T)
+        return triangle_of(np.vstack(in_threads(lambda block: triangle_of(block(point).T), self.blocks)))
 
     @np.errstate(all="ignore")
     def minimise(self, start: Array) -> CurveSolution:
@@ -104,7 +113,7 @@ class Residuals:
 
         @lru_cache(maxsize=3)
         def factor(*point: float) -> Array:
-            return triangle_of(self.with_slopes(np.array(point)).T)
+            return self.triangle(np.array(point))
 
         first = factor(*start)
         if not len(start) or not np.isfinite(first).all() or not (unit := length(first[:, -1])):
