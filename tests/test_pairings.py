@@ -79,6 +79,7 @@ METHODS = {
     "pairs bootstrap, of clusters": lambda fit: fit.bootstrap(9, cluster="g", seed=1).se,
     "residual and wild bootstrap": lambda fit: [fit.bootstrap(9, kind, seed=1).se for kind in ("residual", "wild")],
     "`influence`, `vif`": lambda fit: [*fit.influence().cooks_d, *fit.vif().gvif],
+    "`rss_at`, `loglik_at`": lambda fit: [fit.rss_at(fit.coef), fit.loglik_at(fit.coef, 1)],
     "`diagnose`": lambda fit: fit.diagnose().p_value,
 }
 

@@ -71,8 +71,8 @@ def best_moves(criterion: Criterion, rss: Array, ranks: Sequence[int], drops: in
     # Among moves to the same rank, every criterion prefers the least RSS.
     rows, least = np.empty((len(by_rank), count), np.intp), np.empty((len(by_rank), count))
     for place, alike in enumerate(by_rank.values()):
-        least[place] = (own := rss[alike]).min(axis=0)
-        rows[place] = np.take(alike, (own <= least[place] * (1 + _SAME_RSS)).argmax(axis=0))
+        least[place] = (own := rss[index := np.array(alike)]).min(axis=0)
+        rows[place] = index[(own <= least[place] * (1 + _SAME_RSS)).argmax(axis=0)]
     reached, every = np.array(list(by_rank))[:, None], np.arange(count)
     if criterion.name != "p_value":
         scores = criterion.score(least, reached)

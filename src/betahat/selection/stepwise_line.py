@@ -7,7 +7,7 @@ take different steps, and the places where the outcome changes are then narrowed
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -15,9 +15,19 @@ from betahat.arrays import Array
 from betahat.selection.search import Search
 from betahat.selection.stepwise import best_moves, first_terms, movable
 
-_GRID = np.sinh(np.concatenate([np.arange(-4.5, -2.6, 0.25), np.arange(-39, 40) / 15, np.arange(2.75, 4.6, 0.25)]))
-"""In units of σ, about the data and about the hypothesis: steps of 0.07 at first, then longer ones out to 45."""
-_REFINEMENTS, _PARTS = 3, 128
+_FINEST, _COARSEST, _FARTHEST = 1 / 15, 0.4, 45
+"""The grid's steps near the data and the hypothesis, and its reach from them, in units of σ."""
+_REMEMBERED_MODELS = 4096
+_PARTS = (6, 16, 128, 128)
+"""Into how many parts each round cuts the step that holds an edge: few while its points still take many paths."""
+
+
+def _grid(terms: int) -> Array:
+    """Steps grow with the distance. Beyond 20 terms they start longer, as each point takes a path of its own."""
+    step = min(_FINEST * max(terms / 20, 1) ** 3, _COARSEST)
+    near = np.arange(0, 2.6, step)
+    half = np.sinh(np.append(near, np.arange(np.arcsinh(_FARTHEST), near[-1], -max(step, 0.25))[::-1]))
+    return np.concatenate([-half[:0:-1], half])
 
 
 def same_end_intervals(
@@ -30,13 +40,14 @@ def same_end_intervals(
 ) -> list[Array]:
     """For each column d of `lines`, the intervals of s in which the search ends in the `chosen` terms."""
     count, ends_there = lines.shape[1], _Walks(search, chosen, lines, report)
-    grid = np.sort(np.hstack([np.tile(sigma * _GRID, (count, 1)), nulls[:, None] + sigma * _GRID]))
+    steps = sigma * _grid(len(search.candidates.spans) - len(search.keep))
+    grid = np.sort(np.hstack([np.tile(steps, (count, 1)), nulls[:, None] + steps]))
     inside = ends_there(np.arange(count), grid) | (grid == 0)
     owners, places = np.nonzero(inside[:, 1:] != inside[:, :-1])
     # Each edge lies between a point inside and one outside.
     kept, lost = (grid[owners, places + (inside[owners, places] == end)] for end in (False, True))
-    for _ in range(_REFINEMENTS):
-        points = kept[:, None] + (lost - kept)[:, None] * np.linspace(0, 1, _PARTS + 1)
+    for parts in _PARTS:
+        points = kept[:, None] + (lost - kept)[:, None] * np.linspace(0, 1, parts + 1)
         first = np.pad(ends_there(owners, points[:, 1:-1]), ((0, 0), (0, 1))).argmin(axis=1)
         kept, lost = points[np.arange(len(first)), first], points[np.arange(len(first)), first + 1]
     edges = (kept + lost) / 2
@@ -54,7 +65,7 @@ class _Walks:
     ) -> None:
         self._report = report
         self._search, self._chosen, self._lines = search, chosen, lines
-        self._neighbours = cache(self._neighbours_of)
+        self._neighbours = lru_cache(_REMEMBERED_MODELS)(self._neighbours_of)
 
     def __call__(self, lines: Array, shifts: Array) -> Array:
         """Whether it ends in the chosen model, for a row of `shifts` along each of these `lines`."""
@@ -69,26 +80,33 @@ class _Walks:
             self._report(None, "")
             paths += [np.zeros(len(s), np.int64)] if may_cycle else []
             for terms, parts in present.items():
-                points, (models, ranks, drops, (a, b, c)) = np.concatenate(parts), self._neighbours(terms)
-                own, t = owners[points], s[points]
+                points = np.concatenate(parts)
+                used = np.flatnonzero(np.bincount(owners[points]))
+                moved, ranks, drops, (a, b, c) = self._neighbours(terms, tuple(used.tolist()))
+                own, t = used.searchsorted(owners[points]), s[points]
                 rss = np.maximum(a[:, :1] + t * (2 * b[:, own] + t * c[:, own]), search.candidates.floor)
                 steps = best_moves(search.criterion, rss, ranks, drops)
                 if may_cycle:
-                    paths[-1][points], targets = hash(terms), np.array([hash(model) for model in models])[steps]
-                    steps[np.any([path[points] == targets for path in paths], axis=0)] = 0
-                found[points[steps == 0]] = terms == self._chosen
+                    paths[-1][points] = hash(terms)
                 for step in np.flatnonzero(np.bincount(steps)).tolist():
-                    if step and self._may_reach(models[step]):
-                        waiting.setdefault(models[step], []).append(points[steps == step])
+                    going, reached = points[steps == step], terms ^ {moved[step - 1]} if step else terms
+                    if not step:
+                        found[going] = terms == self._chosen
+                    elif self._may_reach(reached):
+                        if may_cycle:
+                            back = np.any([path[going] == hash(reached) for path in paths], axis=0)
+                            found[going[back]], going = terms == self._chosen, going[~back]
+                        if len(going):
+                            waiting.setdefault(reached, []).append(going)
         return found.reshape(shifts.shape)
 
     def _may_reach(self, terms: frozenset[int]) -> bool:
         method = self._search.method
         return method == "stepwise" or (terms <= self._chosen if method == "forward" else terms >= self._chosen)
 
-    def _neighbours_of(self, terms: frozenset[int]) -> tuple[list[frozenset[int]], list[int], int, Array]:
-        """The model and its moves as `best_moves` takes them, with the `quadratic_terms` of their RSS."""
+    def _neighbours_of(self, terms: frozenset[int], lines: tuple[int, ...]) -> tuple[list[int], list[int], int, Array]:
+        """The terms that can move, and for `best_moves` the ranks, the drops and the `quadratic_terms` of the RSS."""
         search = self._search
         leaving, entering = movable(search.candidates, terms, search.method, search.keep)
-        ranks, sums = search.candidates.neighbours(terms, leaving, entering, self._lines)
-        return [terms, *(terms ^ {term} for term in (*leaving, *entering))], ranks, len(leaving), sums.mT
+        ranks, sums = search.candidates.neighbours(terms, leaving, entering, self._lines[:, lines])
+        return [*leaving, *entering], ranks, len(leaving), sums.mT
