@@ -5,8 +5,8 @@ theme:
   name: material
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
-extra_css: [site/style.css]
-hooks: [docs/site/figures.py]
+extra_css: [assets/style.css]
+hooks: [docs/assets/figures.py]
 exclude_docs: |
   *.py
   __pycache__/
@@ -14,7 +14,7 @@ validation:
   omitted_files: warn
   anchors: warn
 markdown_extensions:
-  - toc: {permalink: true, toc_depth: 3}
+  - toc: {permalink: true, toc_depth: 4}
   - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
 plugins:
@@ -29,6 +29,8 @@ plugins:
             docstring_section_style: list
             members_order: source
             separate_signature: true
+            line_length: 100
+            show_overloads: false
             show_bases: false
             show_labels: false
             show_attribute_values: false

@@ -46,6 +46,11 @@ def compare(fit_a: Fit, fit_b: Fit) -> Test:
     Mixed models with the same random terms get the F test of the larger. With the same fixed terms they get the ratio
     of their own likelihoods, where one fit may be an `lm`; one effect added to q others has ½χ²(q) + ½χ²(q + 1).
     Fits of `glmer` always get the likelihood ratio, also against a `glm`. Fits of `nls` get the F test.
+
+    Parameters
+    ----------
+    fit_a, fit_b
+        Two fits to the same rows and response, of which one is a special case of the other.
     """
     if MixedFit in (kinds := {type(fit_a), type(fit_b)}) and kinds <= {MixedFit, LinearFit}:
         return _compare_mixed(fit_a, fit_b)

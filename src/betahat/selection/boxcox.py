@@ -49,7 +49,7 @@ class BoxCox(Summarised):
         return self._profile.limit(-1, drop), self._profile.limit(1, drop)
 
     def test(self, value: float) -> Test:
-        """The likelihood-ratio test of λ = value: 0 is the logarithm, and 1 no transform."""
+        """The likelihood-ratio test of λ = `value`. The value 0 is the logarithm, and 1 is no transform."""
         _check_power("value", value)
         statistic = self._profile(value) - self._profile(self._profile.best)
         if statistic < -_TIE * self._profile.nobs:
@@ -60,14 +60,20 @@ class BoxCox(Summarised):
         return Test.chi_square(max(statistic, 0), 1)
 
     def predict(self, new: Any = None, interval: str | None = None, level: float = 0.95, weights: Any = None) -> Any:
-        """The median response on its original scale, not the mean; with `interval`, a table."""
+        """Predict the response on its original scale. The predictions are medians, not means.
+
+        Parameters
+        ----------
+        new, interval, level, weights
+            As in a fit's `predict`. The limits are transformed back too.
+        """
         steps = (*box_cox_steps(self.lmbda), Fractional(self._unit, 0))
         scale = Scale(self._profile.label, steps, "Back-transformed from the Box-Cox scale, which gives medians")
         predictor, source = self.fit.predictor(new, interval, level, weights, None)
         return self.fit.predictions(replace(predictor, scale=scale), source, interval)
 
     def save(self, path: Any) -> None:
-        """Write `fit`, the regression on the transformed scale."""
+        """Write `fit`, the regression on the transformed scale, to the JSON file `path`."""
         self.fit.save(path)
 
     def summary(self) -> Summary:
@@ -83,7 +89,7 @@ class BoxCox(Summarised):
         return Summary(f"Box-Cox transformation of {self._profile.label}", facts, notes=notes)
 
     def plot(self, level: float = 0.95, ax: Axes | None = None) -> Figure:
-        """The profile log-likelihood, with the interval."""
+        """Plot the profile log-likelihood of λ, with its interval at `level`, into `ax` or a new figure."""
         from betahat.present.plots import profile_plot
 
         low, high = limits = self.interval(level)

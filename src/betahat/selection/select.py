@@ -71,7 +71,7 @@ class Selection(Summarised):
         return Summary(self._title(), grid=grid, statistics=[f"* Chosen: {self.best.formula}"])
 
     def plot(self, ax: Axes | None = None) -> Figure:
-        """The criterion along the path, or by number of terms."""
+        """Plot the criterion at each step of the search, or for each number of terms, into `ax` or a new figure."""
         from betahat.present.plots import selection_path
 
         name, path = "bic" if self.criterion == "p_value" else self.criterion, self.table()

@@ -141,7 +141,13 @@ class Study(Summarised):
         return self._table(frame, "Failed replications")
 
     def losses(self, over: tuple[float, float] | None = None) -> pd.DataFrame:
-        """The mean `distance` ‖θ̂ - θ₀‖; for estimated functions, the mean integrated squared error `ise` on a range."""
+        """Each estimator's mean `distance` ‖θ̂ - θ₀‖ from the truth, or its mean integrated squared error `ise`.
+
+        Parameters
+        ----------
+        over
+            For estimates that are functions, the range (a, b) over which to integrate the squared error.
+        """
         import pandas as pd
 
         if over is not None and not (np.shape(over) == (2,) and -np.inf < over[0] < over[1] < np.inf):
@@ -152,10 +158,17 @@ class Study(Summarised):
         return self._table(frame, "Mean losses")
 
     def plot(self, kind: str | None = None, parameter: str | None = None, ax: Any = None) -> Figure:
-        """Sampling distributions of the "estimate", "t" or "F" statistic over their theoretical densities.
+        """Plot sampling distributions over their theoretical densities, or a measure of performance along the grid.
 
-        Or "coverage", "rejection" (the power), "bias" or "rmse" over the grid, which is the default where there is one.
-        `parameter` picks one row of the table; with a joint hypothesis, "F" shows that test's statistic by default.
+        Parameters
+        ----------
+        kind
+            "estimate", "t" or "F" for a distribution. "coverage", "rejection" (the power), "bias" or "rmse" for a
+            measure along the grid. The default is such a measure where there is a grid.
+        parameter
+            One row of the table. With a joint hypothesis, "F" shows that test's statistic by default.
+        ax
+            The matplotlib axes to draw into. By default a new figure is made.
         """
         from betahat.present.canvas import MOST_PANELS
         from betahat.present.study_plots import distributions, over_grid

@@ -123,7 +123,15 @@ class Means(Summarised):
         return self.table().summary()
 
     def plot(self, level: float = 0.95, ax: Axes | None = None) -> Figure:
-        """The means with their intervals at this confidence `level`; with a second variable, an interaction plot."""
+        """Plot the means with their intervals. With a second variable, this is an interaction plot.
+
+        Parameters
+        ----------
+        level
+            The confidence level.
+        ax
+            The matplotlib axes to draw into. By default a new figure is made.
+        """
         from betahat.present.plots import means_plot
 
         quantity = self._shown.quantity if self._covariate is None else f"slope in {self._covariate}"

@@ -68,12 +68,17 @@ class AbsorbedEffects(_Fit):
         """Estimated marginal means, as for any fit, at the average of the absorbed effects over the rows.
 
         A robust covariance says nothing of that average, so only contrasts of the means then have standard errors.
+
+        Parameters
+        ----------
+        factors, by, at, weights, scale
+            As in `FormulaFit.means`.
         """
         found = super().means(factors, by, at, weights, scale)
         return found.with_functions(self.level_effects.at_average, "The absorbed effects are averaged over the rows")
 
     def plot(self, ax: Any = None) -> Figure:
-        """The model's usual plot; or residuals against fitted values, where leverages are out of reach."""
+        """Draw the model's usual plot into `ax`, or only its residuals where the leverages cannot be computed."""
         from betahat.present.residual_plots import residual_scatter
 
         if self.design.absorbed.no_leverage:

@@ -85,7 +85,15 @@ class Diagnostics(ABC):
         return residual_panels(fitted, deletion.residuals(), self.influence(), deletion.rank, ax, scale)
 
     def plot_added_variable(self, column: str | None = None, ax: Any = None) -> Figure:
-        """The response against a column, both adjusted for all other columns; by default for each column."""
+        """Plot the response against a column, both adjusted for all other columns. The slope is that coefficient.
+
+        Parameters
+        ----------
+        column
+            A coefficient's name. By default each of the first 12 columns gets a panel.
+        ax
+            The matplotlib axes to draw into. By default a new figure is made.
+        """
         from betahat.present.canvas import MOST_PANELS
         from betahat.present.residual_plots import added_variables
 

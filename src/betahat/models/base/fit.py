@@ -256,7 +256,15 @@ class Fit(Summarised):
         return read_hypothesis(self.estimates, linear).test(self.estimates.covariance)
 
     def confidence_region(self, what: Any, level: float = 0.95) -> ConfidenceRegion:
-        """The ellipsoid that covers all the functions in `what` at once."""
+        """The joint confidence ellipsoid of several linear functions of the coefficients.
+
+        Parameters
+        ----------
+        what
+            The functions, written as for `estimate`.
+        level
+            The probability that the region covers all of them at once.
+        """
         self.require_inference("A confidence region")
         return confidence_region(self.estimates, self.statements(what), level)
 
@@ -373,11 +381,11 @@ class Fit(Summarised):
         return coefficients_plot(table, self.term_columns(), axis, keep, drop, labels, ax)
 
     def plot(self, ax: Any = None) -> Figure:
-        """The coefficients with their intervals."""
+        """Plot the coefficients with their intervals, into `ax` or a new figure."""
         return self.plot_coefficients(ax=ax)
 
     def save(self, path: Any) -> None:
-        """Write the fit to a JSON file that holds no rows of the data. `betahat.load` reads it."""
+        """Write the fit to the JSON file `path`, without any rows of the data. `betahat.load` reads it."""
         from betahat.saving.files import write_fit
 
         write_fit(self, path)

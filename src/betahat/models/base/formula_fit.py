@@ -324,20 +324,39 @@ class FormulaFit(Fit):
         return block.weights if self.has_sampling_weights else block.freq
 
     def anova(self, type: int = 2) -> pd.DataFrame:
-        """A Wald test for each term, of type 1, 2 or 3."""
+        """A Wald test for each term of the formula.
+
+        Parameters
+        ----------
+        type
+            1 tests each term after the terms before it. 2 tests it after all terms that do not contain it. 3 tests
+            its contrasts of equally weighted cell means, with covariates at zero.
+        """
         self.require_inference("An ANOVA table")
         return wald_table(self.design.schema.layout, self.estimates, type, self.margins)
 
     def plot_fit(
         self, x: str | None = None, by: str | None = None, level: float = 0.95, ax: Axes | None = None
     ) -> Figure:
-        """The fitted curve in `x` over the data, with its bands, for each level of `by`."""
+        """Plot the fitted curve over the data, with its bands. Other variables are held as in `means`.
+
+        Parameters
+        ----------
+        x
+            The numeric variable along the horizontal axis.
+        by
+            A factor, each of whose levels gets its own curve.
+        level
+            The confidence level of the bands.
+        ax
+            The matplotlib axes to draw into. By default a new figure is made.
+        """
         from betahat.models.base.curve_plot import plot_curve
 
         return plot_curve(self, x, by, level, ax)
 
     def plot(self, ax: Any = None) -> Figure:
-        """Residuals against fitted values."""
+        """Plot the residuals against the fitted values, into `ax` or a new figure."""
         from betahat.present.residual_plots import residual_scatter
 
         return residual_scatter(self.fitted, self.residuals, ax)

@@ -132,7 +132,15 @@ class EquationFit(Fit):
         )
 
     def robust(self, kind: str | None = None, cluster: Any = None, lags: int | None = None, **options: Any) -> Self:
-        """The same fit with another sandwich, as for any fit. With nothing named, its own is the default one."""
+        """The same fit with another sandwich covariance. With nothing named, it keeps its own.
+
+        Parameters
+        ----------
+        kind, cluster, lags
+            As in `Fit.robust`.
+        **options
+            `time`, `group` and `strata`, as in `Fit.robust`.
+        """
         if self.covariance_kind == "sandwich" and all(
             value is None for value in (kind, cluster, lags, *options.values())
         ):
@@ -155,6 +163,7 @@ class EquationFit(Fit):
         return Resampler(self._rows(np.empty((0, self.nobs))), len(names), refit)
 
     def save(self, path: Any) -> None:
+        """Raise an error and leave `path` alone, since a file cannot hold the Python function that defines the fit."""
         raise BetahatError(
             "This fit is defined by a Python function, which a saved file cannot hold. Save its table()."
         )

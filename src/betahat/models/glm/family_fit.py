@@ -51,6 +51,7 @@ class FamilyFit(InformationCriteria, FormulaFit):
 
     @property
     def aliased(self) -> list[str]:
+        """The names of the columns that depend on earlier ones. Those that diverge are in `separated` instead."""
         return [self.estimates.names[j] for j in self.estimates.aliased.tolist() if j not in self._limits]
 
     def coef_array(self) -> Array:

@@ -74,7 +74,7 @@ class GlsFit(LinearFit):
         return result_table(columns, label_index(tuple(known.labels), known.name), "Covariance of a group's errors")
 
     def save(self, path: Any) -> None:
-        """Write the fit to a JSON file that holds no rows of the data. `betahat.load` reads it."""
+        """Write the fit to the JSON file `path`, without any rows of the data. `betahat.load` reads it."""
         known = self._over_time
         # The times of a single series would be its rows, so `cov_matrix` is kept only for groups.
         if self.design.has_rows and getattr(self.cov and parts_of(self.cov)[0], "group", None):
@@ -82,7 +82,7 @@ class GlsFit(LinearFit):
         LinearFit.save(replace(self, _over_time=known), path)
 
     def sigma2_interval(self, level: float = 0.95) -> tuple[float, float]:
-        """The confidence interval of σ², from a χ² on Satterthwaite's df where the covariance was estimated."""
+        """The interval of σ² at this `level`, from a χ² on Satterthwaite's df where the covariance was estimated."""
         if self._sigma_df is None:
             return super().sigma2_interval(level)
         check_probability("level", level)
@@ -90,7 +90,7 @@ class GlsFit(LinearFit):
         return self._sigma_df * self.sigma2 / high, self._sigma_df * self.sigma2 / low
 
     def test_sigma2(self, value: float, alternative: str = "two-sided") -> Test:
-        """The χ² test of σ² = value, on the df of `sigma2_interval`."""
+        """The χ² test of σ² = `value` against the `alternative`, on the df of `sigma2_interval`."""
         test = super().test_sigma2(value, alternative)
         if self._sigma_df is None:
             return test

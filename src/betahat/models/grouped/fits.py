@@ -44,7 +44,10 @@ def _made(fits: list[Fit | str], place: int) -> Fit:
 
 
 class Fits(Summarised, Mapping[Any, Fit]):
-    """`fits[key]` is one fit. One that could not be made has NaN rows in the tables, and its reason in `stats()`."""
+    """A collection of fits, one for each group, response or quantile. It is a mapping, so `fits[key]` is one fit.
+
+    A fit that could not be made has NaN rows in the tables, and its reason in `stats()`.
+    """
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -127,7 +130,13 @@ class Fits(Summarised, Mapping[Any, Fit]):
         group: str | None = None,
         strata: str | None = None,
     ) -> Fits:
-        """Each fit with a sandwich covariance. The options are those of a single fit's `robust`, by column name."""
+        """The same collection, with a sandwich covariance for each fit.
+
+        Parameters
+        ----------
+        kind, cluster, lags, time, group, strata
+            As in `Fit.robust`. Columns are given by name.
+        """
         return self.changed_by(lambda fit: fit.robust(kind, cluster, lags, time=time, group=group, strata=strata))
 
     def changed_by(self, change: Callable[[Fit], Fit]) -> Fits:
@@ -211,13 +220,13 @@ class Fits(Summarised, Mapping[Any, Fit]):
         )
 
     def plot(self, level: float = 0.95, ax: Any = None) -> Figure:
-        """Each coefficient with its interval against the keys, such as τ."""
+        """Plot each coefficient against the keys, with its interval at `level`, into `ax` or a new figure."""
         from betahat.present.plots import coefficient_paths
 
         return coefficient_paths(self.table(level), level, ax)
 
     def save(self, path: Any) -> None:
-        """Refuses, since a file holds one fit."""
+        """Raise an error, since a file holds one fit. Use `fits[key].save(path)`."""
         raise BetahatError("A file holds one fit. Use fits[key].save(path), or write fits.table() as a table.")
 
     def summary(self) -> Summary:

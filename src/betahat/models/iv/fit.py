@@ -106,7 +106,13 @@ class IvFit(FormulaFit):
         group: Any = None,
         strata: Any = None,
     ) -> Self:
-        """As `Fit.robust`. The first stages, the diagnostics and Anderson and Rubin's test get the same covariance."""
+        """The same fit with a sandwich covariance, which the first stages and the instruments' tests then use too.
+
+        Parameters
+        ----------
+        kind, cluster, lags, time, group, strata
+            As in `Fit.robust`.
+        """
         fit = super().robust(kind, cluster, lags, time=time, group=group, strata=strata)
         request = Request(kind, cluster, lags, time, group, strata).checked(self.has_sampling_weights)
         return replace(fit, instrument_tests=self.instrument_tests.under(request))

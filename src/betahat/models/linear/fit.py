@@ -89,6 +89,7 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
 
     @property
     def adj_r2(self) -> float:
+        """R² adjusted for the number of coefficients: 1 - (1 - R²)(n - 1)/(n - r), with n for n - 1 if uncentred."""
         return self.solved.adj_r2
 
     @property
@@ -103,6 +104,7 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
 
     @property
     def loglik(self) -> float:
+        """The maximum of the normal log-likelihood. It is NaN with sampling weights."""
         return math.nan if self.has_sampling_weights else self.solved.loglik(self.design.counts.log_weights)
 
     @property
@@ -157,12 +159,20 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
         return self.design.counts.log_weights
 
     def sigma2_interval(self, level: float = 0.95) -> tuple[float, float]:
-        """The confidence interval of σ², from RSS / σ² ~ χ²(n - r)."""
+        """The confidence interval of σ² at this `level`, from RSS / σ² ~ χ²(n - r). It assumes normal errors."""
         self._require_chi_square("sigma2_interval()")
         return self.solved.sigma2_interval(level)
 
     def test_sigma2(self, value: float, alternative: str = "two-sided") -> Test:
-        """The chi-square test of σ² = value."""
+        """The χ² test of the error variance σ². It assumes normal errors.
+
+        Parameters
+        ----------
+        value
+            The variance under the null hypothesis.
+        alternative
+            "two-sided", "less" or "greater".
+        """
         self._require_chi_square("test_sigma2()")
         return self.solved.test_sigma2(value, alternative)
 
@@ -177,7 +187,14 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
         return criteria(self.solved, self.loglik, self.aic, self.bic, self.parameter_count, self.deletion)
 
     def anova(self, type: int = 2) -> pd.DataFrame:
-        """Each term's sum of squares and F test: in order (1), after all not containing it (2), or balanced (3)."""
+        """The analysis of variance: each term's sum of squares and F test.
+
+        Parameters
+        ----------
+        type
+            1 tests each term after the terms before it. 2 tests it after all terms that do not contain it. 3 tests
+            its contrasts of equally weighted cell means, with covariates at zero.
+        """
         solved, layout = self.solved, self.design.schema.layout
         self.require_inference("An ANOVA table")
         residual = (solved.residual_norm, solved.df)
@@ -210,7 +227,7 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
         return np.asarray(values * self.design.collect(lambda block: block.weighted(np.ones(block.size))))
 
     def project(self, v: Any) -> Any:
-        """Mv: the projection of a vector, or of each column of a matrix, onto the space of fitted values."""
+        """Project `v` onto the space of fitted values. It is a vector, or a matrix, with a row for each row fitted."""
         import pandas as pd
 
         design = self.design.loaded()
@@ -224,7 +241,13 @@ class LinearFit(InformationCriteria, Diagnostics, FormulaFit):
         return design.times(root @ (root.T @ design.cross(self.precision_times(values))))
 
     def blue_weights(self, what: Any) -> Any:
-        """The a for which a'y is the best linear unbiased estimate: a Series, or a column for each of several."""
+        """The weights a for which a'y is the best linear unbiased estimate of a function of the coefficients.
+
+        Parameters
+        ----------
+        what
+            The function, written as for `estimate`. One function gives a Series, and several a column for each.
+        """
         import pandas as pd
 
         statements = self.statements(what)

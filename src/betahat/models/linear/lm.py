@@ -51,13 +51,36 @@ def lm(
     by: Any = None,
     intercept: bool = True,
 ) -> LinearFit | Fits:
-    """Fit a linear model by least squares, from a formula and its data or from arrays `y` and `X`.
+    """Fit a linear model by least squares.
 
-    Effects after a bar, as in "y ~ x | firm + year", are absorbed: they may have millions of levels.
-    `weights` are inverse variances and `freq` counts repeated rows; each is a column name or an array.
-    `sampling_weights` are a survey's: they give the same coefficients as `weights`, with a design-based covariance.
-    `restrict` holds equalities or inequalities, such as "x1 + x2 = 1, x3 >= 0".
-    With `by`, or with several responses, the result is a collection of fits.
+    The result is a `LinearFit`. With `by`, or with several responses, it is a collection of them, a `Fits`.
+
+    Parameters
+    ----------
+    formula
+        A formula in R's notation, such as `"y ~ x + a * b"`. Effects after a bar, as in `"y ~ x | firm + year"`, are
+        absorbed, and may have millions of levels. Or the response itself, as an array.
+    data
+        A pandas, polars or pyarrow table, a dict of arrays, one or several files, a LazyFrame or a Dask DataFrame.
+        Where the response is an array, this is the design matrix X. Incomplete rows are left out and counted.
+    weights
+        The rows' inverse variances: a column's name or an array.
+    sampling_weights
+        A survey's weights. They give the same coefficients as `weights`, with a design-based covariance.
+    freq
+        How many identical rows each row stands for.
+    restrict
+        Linear equalities or inequalities in the coefficients, such as `"x1 + x2 = 1, x3 >= 0"`.
+    by
+        A column, an array or a list of them. Each group gets its own fit.
+    intercept
+        Whether to add a constant column, where the design is given as an array.
+
+    Examples
+    --------
+    >>> fit = lm("y ~ x", {"x": [1, 2, 3, 4], "y": [3.1, 4.9, 7.2, 8.8]})
+    >>> fit.coef.round(2).to_dict()
+    {'Intercept': 1.15, 'x': 1.94}
     """
     several, weights = _has_several_responses(formula), one_kind_of_weights(weights, sampling_weights)
     if by is None and not several:

@@ -247,7 +247,7 @@ class NonlinearFit(InformationCriteria, Fit):
         return profile_table(lower, upper, self.coef_index, level, None)
 
     def compare(self, other: NonlinearFit) -> Test:
-        """The F test of the extra sum of squares. The fit with fewer parameters must be a special case of the other."""
+        """The F test of the extra sum of squares against `other`. One curve must be a special case of the other."""
         small, large = sorted((self, other), key=lambda fit: fit.rank)
         for fit in (small, large):
             fit._refuse_robust("The F test of two fits", "test() on the larger")
@@ -272,10 +272,21 @@ class NonlinearFit(InformationCriteria, Fit):
     def plot_fit(
         self, x: str | None = None, by: str | None = None, level: float = 0.95, ax: Axes | None = None
     ) -> Figure:
-        """The fitted curve in `x` over the data, with its bands at this `level`, for each value of `by`.
+        """Plot the fitted curve over the data, with its bands.
 
-        By default `x` is the first numeric variable, and `by` the model's factor if it has just one. Other numeric
-        variables are held at their means, and other factors at their commonest level.
+        Other numeric variables are held at their means, and other factors at their commonest level.
+
+        Parameters
+        ----------
+        x
+            The variable along the horizontal axis. By default it is the first numeric one.
+        by
+            A variable, each of whose values gets its own curve. By default it is the model's factor, if it has just
+            one.
+        level
+            The confidence level of the bands.
+        ax
+            The matplotlib axes to draw into. By default a new figure is made.
         """
         from betahat.models.nonlinear.plots import plot_mean
 
@@ -289,7 +300,7 @@ class NonlinearFit(InformationCriteria, Fit):
         return plot_mean(mean, y, bands, x, by, level, ax)
 
     def plot(self, ax: Axes | None = None) -> Figure:
-        """The curve over the data where it has one variable, and else residuals against fitted values."""
+        """Plot the curve over the data if it has one variable, and else the residuals, into `ax` or a new figure."""
         from betahat.present.residual_plots import residual_scatter
 
         if len(self.terms) == 1 and isinstance(self._observed[0].columns[self.terms[0]], np.ndarray):

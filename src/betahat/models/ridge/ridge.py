@@ -89,7 +89,7 @@ class Shrinkage:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RidgeFit(FormulaFit):
-    """`se` is the spread of the shrunken estimates. They are biased, so there are no p-values or intervals."""
+    """A ridge regression. Its estimates are biased, so `se` is only their spread and there are no p-values."""
 
     penalty: float
     _shrinkage: Shrinkage
@@ -105,7 +105,7 @@ class RidgeFit(FormulaFit):
         return self._shrinkage.df(self.penalty) + self.design.plan.intercept
 
     def path(self, penalties: Sequence[float] | None = None) -> pd.DataFrame:
-        """A row for each penalty: df, gcv and the coefficients."""
+        """A table with the effective df, the GCV score and the coefficients at each of `penalties`, or along a grid."""
         import pandas as pd
 
         shrinkage, (low, high) = self._shrinkage, self._shrinkage.log_range(5)
@@ -116,7 +116,7 @@ class RidgeFit(FormulaFit):
         return result_table(frame, None, "Ridge coefficients by penalty", most_rows=MOST_DATA_ROWS)
 
     def plot(self, ax: Any = None) -> Figure:
-        """The coefficients, per standard deviation of their columns, along the path."""
+        """Plot the standardised coefficients against the penalty, into `ax` or a new figure."""
         from betahat.present.plots import ridge_trace
 
         standardised = self.path().iloc[:, 2:] * self._shrinkage.sizes
@@ -138,6 +138,7 @@ class RidgeFit(FormulaFit):
         return {"penalty": self.penalty, "effective_df": self.effective_df, "gcv": self.gcv}
 
     def summary(self, level: float = 0.95) -> Summary:
+        """The printed summary. It has no intervals, so `level` has no effect."""
         columns = {"estimate": self.coef.tolist(), "se": self.se.tolist()}
         return replace(super().summary(level), grid=number_grid("term", list(self.estimates.names), columns))
 
@@ -178,9 +179,21 @@ def _shrinkage_of(design: Design, solved: LeastSquares) -> tuple[Shrinkage, Arra
 def ridge(
     formula: Any, data: Any, *, penalty: float | None = None, weights: Any = None, intercept: bool = True
 ) -> RidgeFit:
-    """Minimise RSS + penalty ‖b‖², where b belongs to columns centred and scaled to a mean square of 1.
+    """Fit a ridge regression, which shrinks the coefficients towards 0 to lower their variance.
 
-    Without `penalty`, generalised cross-validation chooses it. The intercept is not penalised.
+    It minimises RSS + penalty ‖b‖², where b holds the coefficients of the columns after they are centred and scaled
+    to a mean square of 1. The intercept is not penalised.
+
+    Parameters
+    ----------
+    formula, data
+        As in `lm`.
+    penalty
+        A number of at least 0. By default, generalised cross-validation chooses it.
+    weights
+        Inverse variances: a column's name or an array.
+    intercept
+        Whether to add a constant column, where the design is given as an array.
     """
     design = build_design(formula, data, weights=weights, intercept=intercept)
     schema, unpenalised, n = design.schema, int(design.plan.intercept), design.counts.nobs
