@@ -238,7 +238,12 @@ SWEEP = [
     *absorbing("lm: many levels, clustered", lambda d: bh.lm(FIXED, d).robust("CR1", "h"), "feols", CLUSTERED),
     *absorbing("lm: many levels, HC1", lambda d: bh.lm(FIXED, d).robust("HC1"), "feols", "vcov = 'hetero'"),
     *absorbing(
-        "lm: two large factors", lambda d: bh.lm(FIXED, d), "feols", "vcov = 'iid'", 1e-4, with_two_large_factors
+        "lm: two large factors",
+        lambda d: bh.lm(f"{formula(4)} | g + a", d),
+        "feols",
+        "vcov = 'iid'",
+        1e-4,
+        with_two_large_factors,
     ),
     *absorbing("glm: many levels", lambda d: bh.glm(FIXED, d, family="poisson"), "fepois", UNADJUSTED, 1e-3),
     *absorbing(

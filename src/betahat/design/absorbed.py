@@ -30,7 +30,9 @@ from betahat.linalg.rows import Block, HeldRows, Result, Rows
 from betahat.runtime.memory import require_memory
 from betahat.runtime.threads import add
 
+# Speed thresholds.
 _BLOCK_VALUES = 2**23
+_LEVEL_ROWS = 2**18
 
 
 class WithinMatrix(DenseMatrix):
@@ -168,13 +170,23 @@ def solver_of(tabs: CrossTabs, terms: AbsorbedTerms, direct: bool = False) -> Le
     return LevelSolver(LevelEquations(tabs), rounding_of_sums(terms.largest_count), direct)
 
 
+def rows_for_levels(design: Design) -> Rows:
+    """The design's rows for a pass that needs only their levels. A table without gaps need not compute its columns."""
+    table = design.in_table()
+    if table is None or design.count < design.counts.given or design.schema.reader.freq is not None:
+        return design
+    whole, nothing = table.chunk(design.part_columns()), np.empty((0, table.size))
+    block = Block(DenseMatrix(nothing), nothing, nothing, range(table.size), extra=whole.columns, index=whole.index)
+    return HeldRows([block.take(slice(start, start + _LEVEL_ROWS)) for start in range(0, table.size, _LEVEL_ROWS)])
+
+
 def absorb(design: Design) -> AbsorbedDesign:
     """Take the formula's absorbed effects out of a design's columns and its target, under its weights.
 
     Rows that are alone in a level are left out. The rows are read for the levels and for their tables, once more if
     there are such rows, and again where the effects leave little of some column. No pass keeps them.
     """
-    terms, width = AbsorbedTerms.find(design, design.parts), design.schema.layout.width
+    terms, width = AbsorbedTerms.find(rows_for_levels(design), design.parts), design.schema.layout.width
     check_dense(width)
     require_memory(
         6 * (width + 1) * terms.spans[-1].stop, "Each column's absorbed effects", remedy="Absorb large factors too."

@@ -178,6 +178,7 @@ class LevelSolver:
 
         The squared error of the fitted values is at most r'r / λ, for the smallest eigenvalue λ that is not 0. The
         search directions' Rayleigh quotients approach it. S is singular, so steps beyond rounding would diverge.
+        Where λ is small, the error gathers in the few rows that link the levels, so less of it is tolerated.
         """
         equations, solution, residual = self.equations, column.solution, column.residual
         direction = equations.precondition(residual)
@@ -186,7 +187,7 @@ class LevelSolver:
         while True:
             column.error = math.sqrt(stiffness * max(square, 0.0))
             scale = explained if column.square is None else column.square - explained
-            if column.error**2 <= max(tolerance**2 * scale, enough**2) or square <= self._noise(column):
+            if column.error**2 <= max(tolerance**2 * scale / stiffness, enough**2) or square <= self._noise(column):
                 return
             yield
             product = equations.schur_times(direction)

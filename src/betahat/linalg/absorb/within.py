@@ -17,9 +17,10 @@ from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Rows
 from betahat.linalg.triangular import factor_and_inverse
 
-TOLERANCE = 1e-10
-"""The relative error asked of a transformed column. It leaves two digits to spare on the 8 that are promised."""
-_ACCEPTED = 1e-9
+TOLERANCE = 1e-9
+"""The relative error asked of a transformed column. The coefficients' error is about its square."""
+_ACCEPTED = 3e-9
+"""Where rounding has stopped the solver with more than this, another pass goes on from the transformed rows."""
 _MOST_PASSES = 8
 
 

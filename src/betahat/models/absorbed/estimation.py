@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.design.absorbed import AbsorbedDesign, absorbers, raw_lengths
+from betahat.design.absorbed import AbsorbedDesign, absorbers, raw_lengths, rows_for_levels
 from betahat.design.absorbed_terms import ALONE, AbsorbedTerms
 from betahat.design.absorption import Absorption
 from betahat.design.design import Design
@@ -65,7 +65,7 @@ def problem_of(design: Design, outcome: Outcome, rows: Block, columns: list[Leve
 
 def estimate_absorbed(whole: Design, outcome: Outcome, find_theta: bool) -> Estimated:
     """Rows that are alone in a level or separated are left out, repeatedly. `whole` has its columns in memory."""
-    label, found = whole.plan.response_label, AbsorbedTerms.of_all_levels(whole, whole.parts)
+    label, found = whole.plan.response_label, AbsorbedTerms.of_all_levels(rows_for_levels(whole), whole.parts)
     every, all_columns = rows_in_memory(whole, found)
     totals = Totals.of(outcome, every, label)
     full = problem_of(whole, outcome, every, all_columns, found.largest_count)
