@@ -81,10 +81,24 @@ def test_a_regressor_that_barely_varies_within_levels_keeps_its_digits(unit):
     d = panel()
     d["tiny"] = np.round(d.x * 64) / 64
     exact = bh.lm("y ~ tiny | firm + year", d)
-    d["tiny"], d["y"] = d.tiny + 2.0**30 * (d.firm - d.year), d.y * unit
+    d["tiny"], d["y"] = d.tiny + 2.0**30 * d.firm - 2.0**15 * d.year, d.y * unit
     fit = bh.lm("y ~ tiny | firm + year", d)
-    assert_allclose([fit.coef.iloc[0] / unit, fit.se.iloc[0] / unit], [exact.coef.iloc[0], exact.se.iloc[0]], 1e-5)
-    assert_allclose(fit.r2, exact.r2, 1e-5)
+    assert_allclose([fit.coef.iloc[0] / unit, fit.se.iloc[0] / unit], [exact.coef.iloc[0], exact.se.iloc[0]], 1e-8)
+    assert_allclose(fit.r2, exact.r2, 1e-8)
+
+
+@pytest.mark.parametrize("unit", [1e-170, 1e170])
+def test_slopes_do_not_depend_on_their_unit(unit):
+    d = panel()
+    fit, expected = (bh.lm("y ~ x | firm[w] + year", data) for data in (d.assign(w=d.w * unit), d))
+    assert_allclose([*fit.se, *fit.effects["firm[w]"] * unit], [*expected.se, *expected.effects["firm[w]"]], 1e-8)
+
+
+def test_levels_of_new_rows_match_as_words_or_numbers():
+    d = panel()
+    numbers, words = bh.lm("y ~ x | firm:region", d), bh.lm("y ~ x | firm", d.astype({"firm": str}))
+    assert_allclose(numbers.predict(d.assign(firm=d.firm.map("{:03d}".format))), numbers.fitted)
+    assert_allclose(words.predict(d.astype({"firm": float})), words.fitted)
 
 
 def test_rows_alone_in_a_level_are_left_out_repeatedly():

@@ -19,6 +19,7 @@ from betahat.linalg.crosstab import LevelColumns
 from betahat.linalg.rows import Block, Rows, as_array
 
 ALONE = "alone in a level"
+_SAFE_EXPONENT = 200
 _BLOCK_ROWS = 2**17  # a speed threshold
 
 
@@ -30,6 +31,8 @@ class AbsorbedTerms:
     levels: Sequence[GroupLevels]
     centres: Sequence[Array]
     """For each term, slopes x levels: what is subtracted from the slopes' variables, so that they cost no digits."""
+    scales: Sequence[Array]
+    """For each term, the powers of two that those differences are multiplied by, so that their squares are safe."""
     largest_count: float = 0.0
     """The rows of the largest level."""
     left_out: dict[str, int] = field(default_factory=dict)
@@ -52,7 +55,10 @@ class AbsorbedTerms:
 
         levels, sums = zip(*(each.total() for each in rows.reduce(tally, least=_BLOCK_ROWS)), strict=True)
         counts = [own[0] for own in sums]
-        return AbsorbedTerms(parts, levels, [own[1:] / own[0] for own in sums], max(map(np.max, counts))), counts
+        centres = [own[1:] / own[0] for own in sums]
+        exponents = [np.frexp(np.abs(own).max(axis=1))[1] for own in centres]
+        scales = [np.ldexp(1.0, -np.clip(own, -1000, 1000) * (np.abs(own) > _SAFE_EXPONENT)) for own in exponents]
+        return AbsorbedTerms(parts, levels, centres, scales, max(map(np.max, counts))), counts
 
     @staticmethod
     def find(rows: Rows, parts: Parts) -> AbsorbedTerms:
@@ -81,8 +87,8 @@ class AbsorbedTerms:
         if not kept[0].any():
             reasons = " and ".join(f"{count:,} {reason}" for reason, count in left_out.items())
             raise DataError(
-                f"No rows are left to estimate from: the effects of {listing(self.labels)} fit every row exactly "
-                f"({reasons}). Absorb fewer or coarser terms."
+                f"No rows are left to estimate from: with the effects of {listing(self.labels)}, every row is fitted "
+                f"exactly ({reasons}). Absorb fewer or coarser terms, or drop a regressor that separates the responses."
             )
         levels = [own.only(marks) for own, marks in zip(self.levels, kept, strict=True)]
         centres = [own[:, marks] for own, marks in zip(self.centres, kept, strict=True)]
@@ -112,7 +118,10 @@ class AbsorbedTerms:
         found = []
         for place, (term, centres) in enumerate(zip(self.parts.absorbed, self.centres, strict=True)):
             codes = self.codes(place, rows)
-            slopes = self.parts.slopes(term, rows) - centres.take(codes, axis=1, mode="clip") if term.slopes else ()
+            slopes = np.empty((0, len(codes)))
+            if term.slopes:
+                slopes = self.parts.slopes(term, rows) - centres.take(codes, axis=1, mode="clip")
+                slopes *= self.scales[place][:, None]
             found.append(LevelColumns(codes, self.levels[place].size, (None, *slopes)))
         return found
 

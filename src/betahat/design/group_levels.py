@@ -27,14 +27,16 @@ def _as_index(levels: Sequence[Any]) -> Any:
     return levels if isinstance(levels, pd.Index) else pd.Index(levels, tupleize_cols=False)
 
 
-def _as_labels(index: Any) -> Any:
+def _of_kinds(index: Any, is_text: Sequence[bool]) -> Any:
+    """The levels as words or as numbers, for each crossed factor. So "6", "006", 6 and 6.0 can be one level."""
     import pandas as pd
 
     if isinstance(index, pd.MultiIndex):
-        return pd.MultiIndex.from_arrays(
-            [_as_labels(v).take(c) for v, c in zip(index.levels, index.codes, strict=True)]
-        )
-    return pd.Index(list(map(level_label, index.tolist())), dtype=object)
+        parts = zip(index.levels, index.codes, is_text, strict=True)
+        return pd.MultiIndex.from_arrays([_of_kinds(values, [kind]).take(codes) for values, codes, kind in parts])
+    if is_text[0]:
+        return pd.Index(list(map(level_label, index.tolist())), dtype=object)
+    return pd.to_numeric(index, errors="coerce")
 
 
 def _is_text(index: Any) -> list[bool]:
@@ -78,9 +80,8 @@ class GroupLevels:
         latest = self._latest
         if latest is None or latest[0] is not groups.levels:
             own, other = self.index, _as_index(groups.levels)
-            # As in any factor, levels match by label, so that "6", 6 and 6.0 are one.
             if len(other) and _is_text(own) != _is_text(other):
-                own, other = _as_labels(own), _as_labels(other)
+                other = _of_kinds(other, _is_text(own))
             latest = self._latest = (groups.levels, np.append(own.get_indexer(other), -1).astype(np.int32))
         return latest[1].take(groups.codes, mode="wrap")
 

@@ -106,7 +106,8 @@ class LevelEffects:
             steps = np.linalg.lstsq(self.relations / scales, estimates.working.coef - named)[0] / scales
             coef += steps @ self.relation_effects
         parts = [coef[span].reshape(-1, levels.size) for span, levels in zip(terms.spans, terms.levels, strict=True)]
-        for part, centres in zip(parts, terms.centres, strict=True):
+        for part, centres, scales in zip(parts, terms.centres, terms.scales, strict=True):
+            part[1:] *= scales[:, None]
             part[0] -= np.einsum("jl,jl->l", part[1:], centres)
         parts[0][0] += schema.constants @ named
         for pair, side in reversed(spanning_tree(self.absorbed.pairs, range(len(parts)))):

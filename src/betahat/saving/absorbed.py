@@ -62,6 +62,7 @@ class GroupLevelsCodec:
 _KEYS: dict[str, Codec] = {
     "levels": Several(GroupLevelsCodec()),
     "centres": Several(_Shaped()),
+    "scales": Several(_Shaped()),
     "left_out": Pairs(TEXT, COUNT),
     "rank": COUNT,
     "absorbers": Pairs(COUNT, TEXT),
@@ -81,6 +82,7 @@ def write_absorbed(design: AbsorbedDesign) -> dict[str, Any]:
     values = {
         "levels": terms.levels,
         "centres": terms.centres,
+        "scales": terms.scales,
         "left_out": terms.left_out,
         "rank": absorbed.rank,
         "absorbers": absorbed.absorbers,
@@ -96,10 +98,11 @@ def write_absorbed(design: AbsorbedDesign) -> dict[str, Any]:
 def read_absorbed(record: Any, reading: Reading, whole: Design, moments: Any) -> AbsorbedDesign:
     """The design that `write_absorbed` described. `moments` are those of its transformed columns."""
     saved = {key: codec.read(record[key], reading) for key, codec in _KEYS.items()}
-    terms = AbsorbedTerms(whole.parts, saved["levels"], saved["centres"], left_out=saved["left_out"])
+    terms = AbsorbedTerms(whole.parts, saved["levels"], saved["centres"], saved["scales"], left_out=saved["left_out"])
     for term, levels, centres in zip(whole.parts.absorbed, terms.levels, terms.centres, strict=True):
         agrees = levels.index.nlevels == len(term.grouping.factors) and centres.shape == (len(term.slopes), levels.size)
         require(agrees, "its absorbed levels do not match its formula")
+    require([own.shape for own in terms.scales] == [own.shape[:1] for own in terms.centres], "a slope has no scale")
     for pair in saved["connected_sets"]:
         for t, labels in zip(pair.terms, pair.labels, strict=True):
             agrees = labels.shape == (terms.levels[t].size,) and labels.min() >= 0 and labels.max() == pair.count - 1

@@ -45,9 +45,12 @@ def level_values(terms: Sequence[LevelColumns], effects: Array) -> Array:
 
 
 def less_effects(terms: Sequence[LevelColumns], values: Array, effects: Array) -> Array:
-    """v - Da, as a new array."""
-    fitted = level_values(terms, effects)
-    return np.subtract(values, fitted, out=fitted)
+    """v - Da, as a new array. The largest term goes first: where it takes nearly all of v, that difference is exact."""
+    starts = np.cumsum([0, *(term.width for term in terms)])
+    for t in sorted(range(len(terms)), key=lambda t: -terms[t].width):
+        fitted = terms[t].times(effects[..., starts[t] : starts[t + 1]])
+        values = np.subtract(values, fitted, out=fitted)
+    return values
 
 
 @dataclass(frozen=True)
