@@ -22,7 +22,8 @@ from betahat.linalg.least_squares import Moments
 from betahat.linalg.matrices import DenseMatrix
 from betahat.linalg.rows import Block, HeldRows, as_array, join
 from betahat.linalg.subspace import Subspace
-from betahat.models.absorbed.newton import Newton, Problem
+from betahat.models.absorbed.newton import Newton
+from betahat.models.absorbed.problem import Problem
 from betahat.models.absorbed.separation import alone_or_pure, maximise_or_separate
 from betahat.models.glm.likelihood import Likelihood, Outcome
 from betahat.models.glm.responses import Tally, Totals

@@ -18,7 +18,8 @@ from betahat.errors import ConvergenceError
 from betahat.linalg.absorb.singletons import partner_sums, without_singletons
 from betahat.linalg.absorb.within import less_effects, level_values
 from betahat.linalg.crosstab import LevelColumns
-from betahat.models.absorbed.newton import ACCURACY, Newton, Problem
+from betahat.models.absorbed.newton import ACCURACY, Newton
+from betahat.models.absorbed.problem import Problem
 from betahat.models.glm.families import Family
 
 _ZERO = 1e-8
