@@ -43,7 +43,8 @@ def to_column(values: Any, name: str) -> Column:
     if isinstance(values, np.ndarray):
         return _from_numpy(values, name)
     if is_instance(values, "pandas", "Series", "Index"):
-        return from_pandas(values.array, name)
+        is_plain = isinstance(values.dtype, np.dtype)
+        return _from_numpy(values.to_numpy(), name) if is_plain else from_pandas(values.array, name)
     if is_instance(values, "pandas.api.extensions", "ExtensionArray"):
         return from_pandas(values, name)
     if is_instance(values, "polars", "Series"):

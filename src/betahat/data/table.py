@@ -48,7 +48,8 @@ class PandasTable(_ConvertedTable):
         )
         self._copies_columns = is_shared and frame.size > _CELLS_COPIED_AT_ONCE
         self._frame = frame.copy(deep=is_shared and not self._copies_columns)
-        names, self._places = _names_and_places(frame.columns)
+        self._labels = frame.columns.tolist()
+        names, self._places = _names_and_places(self._labels)
         super().__init__(names, len(index := frame.index), index)
 
     def head(self, count: int) -> Table:
@@ -60,14 +61,14 @@ class PandasTable(_ConvertedTable):
     def _given(self, name: str) -> Any:
         if self._places[name] < 0:
             raise _repeated_name(name)
-        labels, place = self._frame.columns, self._places[name]
-        values = self._frame[labels[place]] if labels.is_unique else self._frame.iloc[:, place]
+        place, are_unique = self._places[name], len(self._places) == len(self._labels)
+        values = self._frame[self._labels[place]] if are_unique else self._frame.iloc[:, place]
         return values.copy() if self._copies_columns else values
 
 
-def _names_and_places(columns: Any) -> tuple[tuple[str, ...], dict[str, int]]:
+def _names_and_places(labels: list[Any]) -> tuple[tuple[str, ...], dict[str, int]]:
     """A name that occurs twice has the place -1."""
-    names, places = tuple(map(str, columns.tolist())), dict[str, int]()
+    names, places = tuple(map(str, labels)), dict[str, int]()
     for place, name in enumerate(names):
         places[name] = -1 if name in places else place
     return names, places
