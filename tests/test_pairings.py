@@ -1,8 +1,10 @@
-"""Every pairing of model and feature works or is refused as the manual's table says, and the odd ones are right."""
+"""Every pairing of model and feature works or is refused as the manual's tables say, and its answer is checked."""
 
-import inspect
+import re
+from functools import cache, partial
 from pathlib import Path
 
+import dask.dataframe as dd
 import numpy as np
 import pytest
 import statsmodels.api as sm
@@ -24,6 +26,7 @@ MODELS = {
     "gls": (bh.gls, "y ~ x + a", {"cov": bh.Exchangeable("g", 0.3)}),
     "lmer": (bh.lmer, "y ~ x + a + (1 | g)", {}),
     "iv": (bh.iv, "y ~ a | x ~ near + nearer", {}),
+    "absorbed iv": (bh.iv, "y ~ a | g | x ~ near + nearer", {}),
     "glm": (bh.glm, "count ~ x + a", {"family": "poisson"}),
     "glmer": (bh.glmer, "count ~ x + a + (1 | g)", {"family": "poisson"}),
     "rq": (bh.rq, "y ~ x + a", {}),
@@ -35,81 +38,270 @@ MODELS = {
 }
 
 
-def fitted(model, **options):
+close = partial(assert_allclose, rtol=1e-5, atol=1e-9, equal_nan=False)
+
+
+def fitted(model, data=FRAME, response=None, **options):
     function, first, own = MODELS[model]
-    return function(first, FRAME, **own, **options) if isinstance(first, str) else function(first, [0, 0], FRAME)
+    if not isinstance(first, str):
+        return function(first, [0, 0], data, **options)
+    return function(re.sub("^y", response or "y", first), data, **own, **options)
+
+
+@cache
+def plain(model):
+    return fitted(model)
 
 
 def slope(fit):
-    return fit.coef.index[1 if len(fit.coef) == 2 else -3]
+    return "x" if "x" in fit.coef else fit.coef.index[1]
 
 
-def reloaded(fit, folder):
-    fit.save(folder / "fit.json")
-    return bh.load(folder / "fit.json").coef
+def finite(*results):
+    assert all(np.isfinite(np.asarray(result, float)).all() for result in results)
 
 
-OPTIONS = {
-    "`weights=`": {"weights": "w"},
-    "`sampling_weights=`": {"sampling_weights": "w"},
-    "`freq=`": {"freq": "f"},
-    "`restrict=`": {"restrict": "x = 1"},
-    "`by=`": {"by": "c"},
+def same(fit, expected):
+    close([fit.coef, fit.se], [expected.coef, expected.se])
+
+
+# Each check takes a model's name. It raises a BetahatError where the model refuses the feature.
+CHECKS = {}
+
+
+def feature(name):
+    return lambda check: CHECKS.setdefault(name, check)
+
+
+@feature("`weights=`")
+def weights(model):
+    """A row of weight 0 counts for nothing, and other weights matter."""
+    kept = FRAME.index % 7 > 0
+    fit = fitted(model, FRAME.assign(w=FRAME.w * kept), weights="w")
+    same(fit, fitted(model, FRAME[kept], weights="w"))
+    assert not np.allclose(fit.coef, fitted(model, FRAME[kept]).coef)
+
+
+@feature("`sampling_weights=`")
+def sampling_weights(model):
+    fit = fitted(model, sampling_weights="w")
+    close(fit.coef, fitted(model, weights="w").coef)
+    same(fit, fitted(model, FRAME.assign(w=1000 * FRAME.w), sampling_weights="w"))
+
+
+@feature("`freq=`")
+def freq(model):
+    same(fitted(model, freq="f"), fitted(model, FRAME.loc[FRAME.index.repeat(FRAME.f)]))
+
+
+@feature("`restrict=`")
+def restrict(model):
+    fit = fitted(model, restrict="x = 1")
+    close([fit.coef["x"], fit.se["x"]], [1, 0])
+
+
+@feature("`by=`")
+def by(model):
+    level = FRAME.c[0]
+    same(fitted(model, by="c")[level], fitted(model, FRAME[FRAME.c == level]))
+
+
+@feature("`estimate`")
+def estimate(model):
+    fit = plain(model)
+    name = slope(fit)
+    close(fit.estimate(f"exp({name})")[["estimate", "se"]].iloc[0], np.exp(fit.coef[name]) * np.r_[1, fit.se[name]])
+
+
+@feature("`test`")
+def wald_test(model):
+    fit = plain(model)
+    name = slope(fit)
+    close(fit.test(f"{name} = 1").statistic, ((fit.coef[name] - 1) / fit.se[name]) ** 2)
+
+
+@feature("`anova`")
+def anova(model):
+    fit = plain(model)
+    table = fit.anova()
+    assert table.df["a"] == FRAME.a.nunique() - 1
+    # A GLM's is the likelihood ratio, which is only near Wald's statistic.
+    close(table.statistic["x"], fit.test("x").statistic, rtol=0.1 if model.endswith("glm") else 1e-5)
+
+
+@feature("`means`, `slopes`")
+def means(model):
+    fit = plain(model)
+    found = fit.means("a").versus(min(FRAME.a), adjust=None)
+    close([found.estimate, found.se], [fit.coef.filter(like="a["), fit.se.filter(like="a[")])
+    close(fit.slopes("x").table().estimate, fit.coef["x"])
+
+
+@feature("`marginal_effects`")
+def marginal_effects(model):
+    fit = plain(model)
+    found = fit.marginal_effects()
+    above, below = (fit.predict(FRAME.assign(x=FRAME.x + step))[fit.fitted.index] for step in (1e-4, -1e-4))
+    close(found.estimate["x"], (above - below).mean() / 2e-4)
+    finite(found.se)
+
+
+@feature("`ratio=True`")
+def ratio(model):
+    fit = fitted(model, response="log(w)")
+    close(fit.table(ratio=True).estimate, np.exp(fit.coef))
+
+
+@feature("`predict`")
+def predict(model):
+    fit = plain(model)
+    close(fit.predict(FRAME)[fit.fitted.index], fit.fitted)
+
+
+@feature("confidence intervals")
+def confidence_intervals(model):
+    found = plain(model).predict(FRAME, "confidence")
+    close(found.estimate, plain(model).predict(FRAME))
+    assert ((found.lower < found.estimate) & (found.estimate < found.upper)).all()
+
+
+@feature("prediction intervals")
+def prediction_intervals(model):
+    fit = plain(model)
+    close(fit.predict(FRAME, "prediction").se, np.hypot(fit.predict(FRAME, "confidence").se, fit.sigma))
+
+
+@feature('`scale="mean"`')
+def smearing(model):
+    fit = fitted(model, response="log(w)")
+    close(
+        fit.predict(FRAME, scale="mean"),
+        fit.predict(FRAME) if "glm" in model else np.exp(fit.fitted) * np.exp(fit.residuals).mean(),
+    )
+
+
+@feature("`plot_fit`")
+def plot_fit(model):
+    ax = Figure().add_subplot()
+    plain(model).plot_fit("x", ax=ax)
+    assert ax.get_xlabel() == "x"
+    finite(ax.lines[0].get_ydata())
+
+
+def sandwiches(*requests):
+    def check(model):
+        fit = plain(model)
+        for request in requests:
+            found, name = fit.robust(**request), slope(fit)
+            close(found.coef, fit.coef)
+            # The errors are independent and of equal variance, so every sandwich estimates the same thing.
+            assert 0.4 < found.se[name] / fit.se[name] < 2.5
+            finite(found.table()[["se", "p_value"]])
+
+    return check
+
+
+def bootstraps(*requests):
+    def check(model):
+        fit = plain(model)
+        for request in requests:
+            found, name = fit.bootstrap(12, **request, seed=1), slope(fit)
+            assert 0.3 < found.se[name] / fit.se[name] < 3
+            finite(found.se)
+
+    return check
+
+
+CHECKS |= {
+    "`robust()`": sandwiches({}),
+    "CR1": sandwiches({"cluster": "g"}, {"kind": "CR1", "cluster": "g"}),
+    "CR2, CR3": sandwiches({"kind": "CR2", "cluster": "g"}, {"kind": "CR3", "cluster": "g"}),
+    "HC0, HC1": sandwiches({"kind": "HC0"}, {"kind": "HC1"}),
+    "HC2 to HC4": sandwiches({"kind": "HC2"}, {"kind": "HC3"}, {"kind": "HC4"}),
+    "HAC, EWC": sandwiches({"kind": "HAC"}, {"time": "g"}, {"lags": 1, "time": "f", "group": "g"}),
+    "`strata=`": sandwiches({"cluster": "g", "strata": "c"}),
+    "rows": bootstraps({"kind": "pairs"}),
+    "clusters": bootstraps({"kind": "pairs", "cluster": "g"}),
+    "residual, wild": bootstraps({"kind": "residual"}, {"kind": "wild"}),
+    "parametric": bootstraps({"kind": "parametric"}),
 }
-METHODS = {
-    "`estimate`": lambda fit: fit.estimate(f"exp({slope(fit)})").se,
-    "`test`": lambda fit: fit.test(f"{slope(fit)} = 1").p_value,
-    "`predict`": lambda fit: fit.predict(FRAME),
-    "confidence intervals for it": lambda fit: fit.predict(FRAME, "confidence"),
-    "prediction intervals": lambda fit: fit.predict(FRAME, "prediction"),
-    "`means`, `slopes`": lambda fit: [*fit.means("a").pairs().se, *fit.slopes("x").table().se],
-    "`marginal_effects`": lambda fit: fit.marginal_effects()[["estimate", "se"]],
-    "`report`, `plot_coefficients`": lambda fit: [
-        len(bh.report(fit).rows),
-        len(fit.plot_coefficients(ax=Figure().add_subplot()).axes),
-    ],
-    "`anova`": lambda fit: fit.anova().p_value.iloc[:2],
-    "HC0, HC1, CR1, HAC": lambda fit: [f.se for f in (fit.robust("HC1"), fit.robust(cluster="g"), fit.robust("HAC"))],
-    "EWC, HAC by time, strata": lambda fit: [
-        f.se
-        for f in (fit.robust(time="g"), fit.robust(lags=1, time="f", group="g"), fit.robust(cluster="g", strata="c"))
-    ],
-    "HC2 to HC4, CR2, CR3": lambda fit: [fit.robust("HC4").se, fit.robust("CR2", "g").se, fit.robust("CR3", "g").se],
-    "pairs bootstrap, of rows": lambda fit: fit.bootstrap(9, "pairs", seed=1).se,
-    "pairs bootstrap, of clusters": lambda fit: fit.bootstrap(9, cluster="g", seed=1).se,
-    "residual and wild bootstrap": lambda fit: [fit.bootstrap(9, kind, seed=1).se for kind in ("residual", "wild")],
-    "`influence`, `vif`": lambda fit: [*fit.influence().cooks_d, *fit.vif().gvif],
-    "`rss_at`, `loglik_at`": lambda fit: [fit.rss_at(fit.coef), fit.loglik_at(fit.coef, 1)],
-    "`diagnose`": lambda fit: fit.diagnose().p_value,
-}
 
 
-def offered(feature, model, folder):
-    if feature in OPTIONS and not set(OPTIONS[feature]) <= set(inspect.signature(MODELS[model][0]).parameters):
-        return False
-    try:
-        if feature in OPTIONS:
-            result = fitted(model, **OPTIONS[feature]).coef
-        else:
-            result = reloaded(fitted(model), folder) if feature == "`save`" else METHODS[feature](fitted(model))
-    except bh.BetahatError:
-        return False
-    assert np.isfinite(np.asarray(result, float)).all()
-    return True
+@feature("`influence`, `vif`")
+def influence(model):
+    fit = plain(model)
+    found = fit.influence()
+    close(found.leverage.sum(), fit.rank, rtol=0.05 if model == "gls" else 1e-5)
+    finite(found.cooks_d)
+    assert (fit.vif().gvif >= 1).all()
+
+
+@feature("`diagnose`")
+def diagnose(model):
+    assert plain(model).diagnose().p_value.between(0, 1).all()
+
+
+@feature("`rss_at`, `loglik_at`")
+def likelihood(model):
+    fit = plain(model)
+    close(fit.rss_at(fit.coef), fit.rss)
+    assert fit.loglik_at(fit.coef, 1) > fit.loglik_at(fit.coef + 0.1, 1)
+
+
+@feature("`save`")
+def save(model):
+    plain(model).save("fit.json")
+    loaded = bh.load("fit.json")
+    same(loaded, plain(model))
+    close(loaded.predict(FRAME), plain(model).predict(FRAME))
+    assert str(loaded) == str(plain(model))
 
 
 def manual():
+    """The page's answer for each feature and model."""
     page = (Path(__file__).parents[1] / "docs" / "models-and-features.md").read_text(encoding="utf-8")
-    header, _, *rows = (
-        [cell.strip() for cell in line.split("|")[1:-1]] for line in page.splitlines() if line.startswith("|")
-    )
-    return {row[0]: dict(zip((name.strip("`") for name in header[1:]), row[1:], strict=True)) for row in rows}
+    answers = {}
+    for table in re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE):
+        header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+        for model, *cells in rows:
+            answers |= {(name, model.replace("`", "")): cell for name, cell in zip(header[1:], cells, strict=True)}
+    return answers
+
+
+def offered(name, model):
+    try:
+        CHECKS[name](model)
+    except bh.BetahatError:
+        return False
+    return True
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("feature", [*OPTIONS, *METHODS, "`save`"])
-def test_the_table_is_true(feature, model, tmp_path):
-    assert manual()[feature][model] == ("yes" if offered(feature, model, tmp_path) else "no")
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_tables_are_true(name, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert manual()[name, model] == ("yes" if offered(name, model) else "\N{EN DASH}")
+
+
+def test_the_tables_have_no_other_cells():
+    assert set(manual()) == {(name, model) for name in CHECKS for model in MODELS}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_every_model_reports_and_plots(model):
+    fit = plain(model)
+    assert f"{fit.coef[slope(fit)]:.3f}" in bh.report(fit).to_csv()
+    ax = Figure().add_subplot()
+    fit.plot_coefficients(ax=ax)
+    assert slope(fit) in [label.get_text() for label in ax.get_yticklabels()]
+    assert any(panel.has_data() for panel in fit.plot(ax=Figure().add_subplot()).axes)
+
+
+@pytest.mark.parametrize("model", [name for name, (_, first, _) in MODELS.items() if isinstance(first, str)])
+def test_every_formula_model_takes_files_and_dask_frames(model, tmp_path):
+    FRAME.to_csv(tmp_path / "data.csv", index=False)
+    for data in (tmp_path / "data.csv", dd.from_pandas(FRAME, npartitions=3)):
+        same(fitted(model, data), plain(model))
 
 
 def test_weights_with_gls_equal_the_full_covariance():

@@ -300,7 +300,9 @@ class Scales:
 def require_ratio(scales: Scales | None) -> Ratio:
     """The fit's kind of ratio, or the error that says why its coefficients are not ratios."""
     if scales is None or scales.ratio is None:
-        found = "" if scales is None else f", and these coefficients are effects on {scales.linear.quantity}"
+        found = ", in a model that is linear in its coefficients"
+        if scales is not None:
+            found = f", and these coefficients are effects on {scales.linear.quantity}"
         raise BetahatError(
             f'ratio=True needs a log or logit link, or a response such as log(y){found}. Use estimate("exp(x)").'
         )
