@@ -98,12 +98,17 @@ class Profile:
             or hidden_constant(design, self._factor, design.moments) is not None
         )
         self._transform = _Transform(self.log_mean, self._spread, self.spans_constant)
-        self._cells: dict[int, tuple[Array, Array]] = {}
+        self._cells: dict[float, tuple[Array, Array]] = {}
 
-    def _cell(self, cell: int) -> tuple[Array, Array]:
+    def _centre(self, x: float) -> float:
+        """Of a cell that holds x: one that is known already, if possible. A tiny x needs the cell about 0."""
+        known = (centre for centre in self._cells if abs(x - centre) <= _REACH and (not centre or abs(x) > _REACH / 16))
+        return next(known, x if abs(x) > _REACH / 3 else 0.0)
+
+    def _cell(self, centre: float) -> tuple[Array, Array]:
         """The lengths of the series' terms, and their Gram matrix once the design is regressed out."""
-        if cell not in self._cells:
-            centre, factor, logs = 2 * _REACH * cell, self._factor, self._transform.logs
+        if centre not in self._cells:
+            factor, logs = self._factor, self._transform.logs
             rotate = factor.growth > MILD_GROWTH
 
             def products(block: Block) -> tuple[Array, Array]:
@@ -119,8 +124,8 @@ class Profile:
 
             gram, cross = self._design.reduce(in_slices(products, factor.rank if rotate else 1))
             along = cross if rotate else factor.root.T @ cross
-            self._cells[cell] = np.sqrt(gram.diagonal()), gram - along.T @ along
-        return self._cells[cell]
+            self._cells[centre] = np.sqrt(gram.diagonal()), gram - along.T @ along
+        return self._cells[centre]
 
     def _refitted(self, x: float) -> tuple[float, float]:
         """The root of RSS(x) by the solver of `lm`, and how much of it may be rounding."""
@@ -131,11 +136,12 @@ class Profile:
 
     @np.errstate(all="ignore")
     def _at(self, x: float) -> float:
-        cell = round(x / (2 * _REACH))
-        lengths, left = self._cell(cell)
-        step, orders = x - 2 * _REACH * cell, np.arange(1, _TERMS + 1)
+        lengths, left = self._cell(centre := self._centre(x))
+        step, orders = x - centre, np.arange(1, _TERMS + 1)
         series = step ** (orders - 1) / special.factorial(orders)
-        weights = np.concatenate([[self._transform.level(x)], [1 / x, *(series * step / x)] if cell else [0, *series]])
+        weights = np.concatenate(
+            [[self._transform.level(x)], [1 / x, *(series * step / x)] if centre else [0, *series]]
+        )
         rss, size = weights @ left @ weights, np.abs(weights) @ lengths
         if rss < _CANCELLATION * size**2 < np.inf:
             rss = max(self._refitted(x)) ** 2
@@ -178,7 +184,7 @@ class Profile:
         )
 
     def _is_rounding(self, x: float, value: float) -> bool:
-        if value > self.nobs * math.log(_CANCELLATION * self._cell(round(x / (2 * _REACH)))[0].max() ** 2):
+        if value > self.nobs * math.log(_CANCELLATION * self._cell(self._centre(x))[0].max() ** 2):
             return False
         residual, noise = self._refitted(x + math.copysign(_REACH / 6, x))
         return residual < 100 * noise

@@ -84,9 +84,9 @@ def linear_draws(
     parts, rss, df = [_with_reason(draws, _NOT_ESTIMABLE, _asked_for(targets))], fitted.rss, projector.df
     if "sigma2" in targets.variances:
         low, high = np.multiply(chi_square_limits(df, 0.95), targets.variances["sigma2"])
-        unknown = np.broadcast_to(np.nan, (2, len(rss)))
-        covered = np.array([(rss >= low) & (rss <= high), unknown[0]])
-        parts.append(Draws(rss / np.array([[df], [len(fitted.residuals)]]), unknown, covered, unknown))
+        unknown, covered = np.broadcast_to(np.nan, (1, len(rss))), (rss >= low) & (rss <= high)
+        parts.append(Draws(rss[None] / df, unknown, covered[None], unknown))
+        parts.append(Draws(rss[None] / len(fitted.residuals), unknown, unknown, unknown))
     parts += _blank_variances(targets, len(rss), 2 if "sigma2" in targets.variances else 0)
     if (equations := targets.equations) is not None:
         wald = np.nan * rss if projector.tested is None else projector.wald(kind, fitted, equations[:, -1])

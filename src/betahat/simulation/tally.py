@@ -72,6 +72,8 @@ class Draws:
 
 def _count_and_total(values: Array, usable: Array | None) -> tuple[Array, Array]:
     """Of each row's finite values."""
+    if not values.strides[1] and np.isnan(values[:, :1]).all():  # blanks, which take no memory
+        return np.zeros(len(values)), np.zeros(len(values))
     if usable is None:
         totals = np.array([np.count_nonzero(row) for row in values]) if values.dtype == bool else values.sum(axis=1)
         if np.isfinite(totals).all():
