@@ -174,8 +174,14 @@ class Autoregressive(OneParameter):
         lags, both = self._lags, np.empty((2 * len(values), values.shape[1]))
         before = values.take(lags.previous, axis=1, out=both[len(values) :], mode="clip")
         np.subtract(values, before, out=both[: len(values)])
-        is_short = 2 * len(both) * len(lags.gaps) < len(lags.previous)
-        return grouped_grams(lags.kinds, len(lags.gaps), both) if is_short else both
+        if 2 * len(both) * len(lags.gaps) > len(lags.previous):
+            return both
+        # Most rows share one gap, and need no gathering.
+        others = np.flatnonzero(lags.kinds != (usual := lags.counts.argmax()))
+        grams = grouped_grams(lags.kinds[others], len(lags.gaps), both.take(others, axis=1))
+        both[:, others] = 0
+        grams[..., usual] = cross_product(both)
+        return grams
 
     def form(self, summary: Array, coefficients: Array) -> Array:
         k = len(summary) // 2

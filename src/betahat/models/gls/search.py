@@ -64,12 +64,12 @@ def estimate(
     """The highest maximum of the likelihood. The parameters of the correlation come first."""
     count, change = basis.shape[1], np.eye(len(basis))
     if isinstance(variance, VarianceGroups):
-        variances, change = _group_start(variance, basis, reml)
+        variances, change, grams = _group_start(variance, basis, reml)
+        if correlation is None:
+            return _by_group(variance, variances, grams, reml, change)
         basis = combine(change, basis)
     if correlation is None:
-        if isinstance(variance, VarianceGroups):
-            return _by_group(variance, variances, basis, reml, change)
-        assert variance is not None
+        assert isinstance(variance, PowerCurve)
         return Estimate.of(_by_power(variance, basis, reml), change)
     if variance is None:
         return Estimate.of(_correlated(correlation, basis, reml), change)
@@ -214,8 +214,9 @@ def _group_grams(groups: VarianceGroups, basis: Array) -> Array:
     return np.ascontiguousarray(np.moveaxis(grouped_grams(groups.codes, len(groups.labels), basis), -1, 0))
 
 
-def _group_start(groups: VarianceGroups, basis: Array, reml: bool) -> tuple[Intervals, Array]:
-    """Log standard deviations near the maximum for independent rows, and a change of basis that suits them.
+def _group_start(groups: VarianceGroups, basis: Array, reml: bool) -> tuple[Intervals, Array, Array]:
+    """Log standard deviations near the maximum for independent rows, a change of basis that suits them, and the
+    groups' Gram matrices in that basis.
 
     Each variance is in turn its group's residual sum of squares over its share of the degrees of freedom. Where the
     variances drift far apart, the basis is made orthonormal under them, so that a small one keeps its digits.
@@ -244,11 +245,11 @@ def _group_start(groups: VarianceGroups, basis: Array, reml: bool) -> tuple[Inte
         raise ConvergenceError("The group variances did not converge, as when one tends to 0. Pool small groups.")
     # Only the ratios of the variances matter, so the largest is held.
     low = np.maximum(logs - 2 * _TRUSTED_LOGS, _LEAST_LOG_SPREAD)
-    return Intervals.of(logs, low, -_LEAST_LOG_SPREAD).pinning(int(logs.argmax())), change
+    return Intervals.of(logs, low, -_LEAST_LOG_SPREAD).pinning(int(logs.argmax())), change, grams
 
 
-def _by_group(groups: VarianceGroups, start: Intervals, basis: Array, reml: bool, change: Array) -> Estimate:
-    model = Model(partial(ByGroup, _group_grams(groups, basis), np.bincount(groups.codes)), basis.shape[1], reml)
+def _by_group(groups: VarianceGroups, start: Intervals, grams: Array, reml: bool, change: Array) -> Estimate:
+    model = Model(partial(ByGroup, grams, np.bincount(groups.codes)), len(groups.codes), reml)
     if len(groups.labels) > MANY_GROUPS:
         likelihood = Likelihood(model.covariance(start.values), model.nobs, reml)
         lost = round(np.maximum(likelihood.gradient, 0) @ start.at_end / 2)
