@@ -21,6 +21,7 @@ from betahat.models.gls.whitening import Autoregression, Equicorrelation, Lags, 
 FAR = 8.0
 """The end of a parameter's range, on its unbounded scale. A correlation is then within 1e-6 of its limit."""
 _NO_CORRELATION = 1e-100  # stands for 0 under a logarithm
+_RUN_VALUES = 2**16  # a speed threshold: rows are summarised in runs that stay in cache
 
 
 class Correlation(ABC):
@@ -171,16 +172,23 @@ class Autoregressive(OneParameter):
 
     def summarise(self, values: Array) -> Array:
         """For each gap the Gram matrix of the changes and the rows before; or those rows, if the gaps are many."""
-        lags, both = self._lags, np.empty((2 * len(values), values.shape[1]))
-        before = values.take(lags.previous, axis=1, out=both[len(values) :], mode="clip")
-        np.subtract(values, before, out=both[: len(values)])
-        if 2 * len(both) * len(lags.gaps) > len(lags.previous):
-            return both
-        # Most rows share one gap, and need no gathering.
-        others = np.flatnonzero(lags.kinds != (usual := lags.counts.argmax()))
-        grams = grouped_grams(lags.kinds[others], len(lags.gaps), both.take(others, axis=1))
-        both[:, others] = 0
-        grams[..., usual] = cross_product(both)
+        lags, k = self._lags, len(values)
+
+        def stacked(rows: slice) -> Array:
+            before = values.take(lags.previous[rows], axis=1)
+            return np.vstack([values[:, rows] - before, before])
+
+        if 4 * k * len(lags.gaps) > len(lags.previous):
+            return stacked(slice(None))
+        grams, usual = np.zeros((2 * k, 2 * k, len(lags.gaps))), lags.counts.argmax()
+        step = max(_RUN_VALUES // k, 4 * k * len(lags.gaps))
+        for start in range(0, len(lags.previous), step):
+            both, kinds = stacked(slice(start, start + step)), lags.kinds[start : start + step]
+            # Most rows share one gap, and need no gathering.
+            others = np.flatnonzero(kinds != usual)
+            grams += grouped_grams(kinds[others], len(lags.gaps), both.take(others, axis=1))
+            both[:, others] = 0
+            grams[..., usual] += cross_product(both)
         return grams
 
     def form(self, summary: Array, coefficients: Array) -> Array:

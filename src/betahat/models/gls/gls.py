@@ -15,7 +15,7 @@ from betahat.inference.estimates import Estimates
 from betahat.inference.linear import LeastSquares
 from betahat.linalg.least_squares import Moments
 from betahat.linalg.products import cross_product
-from betahat.linalg.rows import HeldRows
+from betahat.linalg.rows import Block, HeldRows
 from betahat.linalg.triangular import orthonormal_basis
 from betahat.models.gls.estimation import ErrorModel, error_model
 from betahat.models.gls.fit import GlsFit, profiled_loglik
@@ -26,6 +26,7 @@ from betahat.models.reml.df import check_options
 from betahat.runtime.memory import require_memory
 
 _COPIES = 7  # of the dense design, at the peak of a search
+_RUN_VALUES = 2**17  # a speed threshold: the design is whitened in place, a few columns at a time
 
 
 def gls(
@@ -78,7 +79,7 @@ def gls(
         f"gls() on {design.count:,} rows and {width:,} columns",
         "Make a factor of many levels a random term in lmer(), or absorb it in lm() and use robust(cluster=).",
     )
-    values = design.collect(lambda block: np.vstack([block.x.dense(), np.ones(block.size), block.target]))
+    values = _dense_values(design)
     positions, unit_variances = design.positions(), True
     if weights is not None:
         values *= (roots := np.sqrt(design.collect(lambda block: block.weighted(1.0))))
@@ -87,7 +88,9 @@ def gls(
         errors, unit_variances = ErrorModel(KnownMatrix(matrix), {}), bool(np.allclose(matrix.diagonal(), 1, 1e-12, 0))
     else:
         errors = error_model(structure, design, positions, values, restrict, method == "reml")
-    solved, estimates = _solve_whitened(design, positions, errors.whitening.apply(values), restrict)
+    for run in np.array_split(values, min(len(values), 1 + values.size // _RUN_VALUES)):
+        run[:] = errors.whitening.apply(run)
+    solved, estimates = _solve_whitened(design, positions, values, restrict)
     whitening = errors.whitening if weights is None else Weighted.of(errors.whitening, roots)
     covariance, sigma_df = errors.covariance(errors.counted(solved), df)
     return GlsFit(
@@ -108,9 +111,21 @@ def gls(
     )
 
 
+def _dense_values(design: Design) -> Array:
+    """The design's columns, the constant and the target, written in place block by block."""
+    values, span = np.empty((design.schema.layout.width + 2, design.count)), design.aligned()
+
+    def fill(block: Block) -> None:
+        own = values[:, span(block)]
+        own[:-2], own[-2], own[-1] = block.x.dense(), 1, block.target
+
+    design.reduce(fill)
+    return values
+
+
 def _solve_whitened(design: Design, positions: Array, whitened: Array, restrict: Any) -> tuple[LeastSquares, Estimates]:
     """`whitened` holds the design's columns, the constant and the target."""
-    whitened, width = np.ascontiguousarray(whitened), len(whitened) - 2
+    width = len(whitened) - 2
     rows = HeldRows.of(whitened[:width], whitened[-1], positions, design.in_table(), design.verify)
     ones = np.zeros(design.counts.given)
     ones[positions] = whitened[width]

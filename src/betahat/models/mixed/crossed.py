@@ -28,6 +28,7 @@ from betahat.models.mixed.blocks import (
 from betahat.models.mixed.coupling import Coupling
 from betahat.models.mixed.cross_products import CrossProducts
 from betahat.models.mixed.elimination import Elimination
+from betahat.runtime.threads import dense_factorisation
 
 _BAND = 128  # rows of a large matrix that are transposed together, in cache
 _ROW_ENTRIES = 2**17
@@ -50,7 +51,8 @@ class Crossed(Elimination):
         """M - I."""
         matrix = matrix.copy()
         matrix.ravel()[:: len(matrix) + 1] += 1
-        self._factor, failed = lapack.dpotrf(matrix.T, lower=1, overwrite_a=1, clean=0)
+        with dense_factorisation(len(matrix)):
+            self._factor, failed = lapack.dpotrf(matrix.T, lower=1, overwrite_a=1, clean=0)
         if failed:
             raise np.linalg.LinAlgError
         self.log_det += 2 * float(np.log(self._factor.diagonal()).sum())
@@ -90,7 +92,8 @@ class Crossed(Elimination):
     @cached_property
     def _inverse(self) -> tuple[Array, Array]:
         """M⁻¹, and the diagonal of I - M⁻¹ from M⁻¹(M - I), which keeps its digits as a variance nears 0."""
-        inverse = lapack.dpotri(self._factor, lower=1)[0].T
+        with dense_factorisation(len(self._factor)):
+            inverse = lapack.dpotri(self._factor, lower=1)[0].T
         for start in range(0, len(inverse), _BAND):
             band, below = slice(start, start + _BAND), slice(start + _BAND, None)
             inverse[below, band] = inverse[band, below].T
@@ -156,7 +159,8 @@ class Crossed(Elimination):
         for direction, out in zip(each, solved, strict=True):
             weights = product(transposed(self._shrink), left_product(direction, self._shrink))
             change = self._congruent([root.T for root in self._roots], self._coupling.weighted_square(weights))
-            np.matmul(inverse, change, out=out)
+            with dense_factorisation(len(inverse)):
+                np.matmul(inverse, change, out=out)
         taken = self._first_blocks[1]
         result[first, first] += np.array([flat(solved) @ own.T.ravel() for own in solved])
         result[first, first] -= paired_traces(taken, taken, each, each)
