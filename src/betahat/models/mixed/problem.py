@@ -31,7 +31,7 @@ from betahat.runtime.memory import require_memory
 MOST_CROSSED_EFFECTS = 10_000
 """Outside the largest of crossed groupings. They are factored as one dense matrix."""
 _FEW_LEVELS = 10
-"""With fewer levels of equal size, or as little information, the likelihood may have several maxima."""
+"""With fewer levels, several effects for each can give the likelihood several maxima. Unequal levels can with more."""
 _EXACT_FIT = 1e7  # a search that fails with the variances so far above σ² was on its way to σ = 0
 _NO_RESIDUAL = 1e-4  # effective residual df: with fewer, σ² has vanished beside the other variances
 _WITHIN_REACH = 20.0  # of the best deviance: in a large model, a start further away is not searched from
@@ -167,8 +167,9 @@ class Problem:
             sizes = np.trace(grams)
             # The number of equal levels that carry as much information. Very unequal ones can disagree.
             effective = sizes.sum() ** 2 / (sizes @ sizes)
-            is_unequal = effective < min(len(sizes) / 2, 4 * _FEW_LEVELS)
-            has_few += [is_singular or is_unequal or effective < _FEW_LEVELS] * len(grouping.components)
+            is_unequal = effective < len(sizes) / 2 or sizes.min() < sizes.mean() / 3
+            most = 4 * _FEW_LEVELS if is_unequal else _FEW_LEVELS * (len(grams) > 1)
+            has_few += [is_singular or effective < most] * len(grouping.components)
         inside = [SemiDefinite.of(b.matrix + b.unit / 10 * np.eye(b.size), b.unit) for b in point]
         for place in np.flatnonzero(has_few).tolist():
             for block in _far_from(point[place], self.nobs / self.groupings[0].levels.size):
