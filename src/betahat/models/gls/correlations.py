@@ -175,8 +175,9 @@ class Autoregressive(OneParameter):
         lags, k = self._lags, len(values)
 
         def stacked(rows: slice) -> Array:
-            before = values.take(lags.previous[rows], axis=1)
-            return np.vstack([values[:, rows] - before, before])
+            both = np.empty((2 * k, len(previous := lags.previous[rows])))
+            np.subtract(values[:, rows], values.take(previous, axis=1, out=both[k:], mode="clip"), out=both[:k])
+            return both
 
         if 4 * k * len(lags.gaps) > len(lags.previous):
             return stacked(slice(None))

@@ -14,6 +14,7 @@ from betahat.errors import DataError
 from betahat.inference.estimates import Estimates
 from betahat.inference.linear import LeastSquares
 from betahat.linalg.least_squares import Moments
+from betahat.linalg.matrices import DenseMatrix
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block, HeldRows
 from betahat.linalg.triangular import orthonormal_basis
@@ -126,7 +127,11 @@ def _dense_values(design: Design) -> Array:
 def _solve_whitened(design: Design, positions: Array, whitened: Array, restrict: Any) -> tuple[LeastSquares, Estimates]:
     """`whitened` holds the design's columns, the constant and the target."""
     width = len(whitened) - 2
-    rows = HeldRows.of(whitened[:width], whitened[-1], positions, design.in_table(), design.verify)
+    count = 1 + min(whitened.size // (4 * _RUN_VALUES), len(positions) // 2048)
+    runs = zip(np.array_split(whitened, count, axis=1), np.array_split(positions, count), strict=True)
+    # The blocks are views, since a copy of the design would be the peak of a fit's memory.
+    blocks = [Block(DenseMatrix(run[:width]), run[-1], run[-1], own) for run, own in runs]
+    rows = HeldRows(blocks, design.in_table(), design.verify)
     ones = np.zeros(design.counts.given)
     ones[positions] = whitened[width]
     with np.errstate(all="ignore"):

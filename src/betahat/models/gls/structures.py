@@ -102,14 +102,17 @@ class AR1:
         groups = None if self.group is None else as_categories(columns[self.group])
         codes = np.zeros(len(times), np.intp) if groups is None else groups.codes
         follows = codes[1:] == codes[:-1]
+        previous = np.arange(len(times))
         if (codes[1:] >= codes[:-1]).all() and ((times[1:] > times[:-1]) | ~follows).all():
-            order = np.arange(len(times))
+            previous[1:] -= follows
+            is_first = np.append(True, ~follows)
         else:
             order = np.lexsort((times, codes))
             follows = codes[order[1:]] == codes[order[:-1]]
-        later, earlier = order[1:][follows], order[:-1][follows]
-        previous, gaps = np.arange(len(times)), np.full(len(times), np.inf)
-        previous[later], gaps[later] = earlier, times[later] - times[earlier]
+            previous[order[1:][follows]] = order[:-1][follows]
+            is_first = previous == np.arange(len(times))
+        gaps = times - times[previous]
+        gaps[is_first] = np.inf
         if not gaps.all():
             row = gaps.argmin()
             where = "" if groups is None else f" in group {level_label(groups.levels[codes[row]])!r}"
