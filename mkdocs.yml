@@ -6,7 +6,7 @@ theme:
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
 extra_css: [assets/style.css]
-hooks: [docs/assets/figures.py]
+hooks: [docs/assets/figures.py, docs/assets/tables.py]
 exclude_docs: |
   *.py
   __pycache__/
@@ -45,6 +45,8 @@ plugins:
               - "!^(common_sigma|per_row|new_error|predictor|predictions|predict_in_batches|margins|average_effects)$"
               - "!^(scores|resampler|deletion|weighted_cholesky|precision_times|parameter_count|problem|rows)$"
               - "!^(conditional_variance|loglik_with|with_functions|changed_by|of|open|grid|encoded|fit_on_effects)$"
+              - "!^(design|solved|instrument_tests|random|whitener|least_squares_norm|gain|fixed_variance)$"
+              - "!^(failure_note|f|chi_square|wald)$"
 nav:
   - Start here: index.md
   - Worked analyses:

@@ -1,10 +1,12 @@
 """The reference holds every public name and every kind of fit, each with a docstring that names its parameters."""
 
+import doctest
 import inspect
 import pkgutil
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
@@ -61,3 +63,16 @@ def test_docstrings_describe_the_parameters(name):
     else:
         found = faults(name, entry)
     assert found == []
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_examples_print_what_is_shown(name, monkeypatch):
+    """An example that shows no output is only a sketch of the call, and is not run."""
+    monkeypatch.chdir(ROOT)
+    entry = pkgutil.resolve_name(name)
+    members = [function for _, function in shown_members(entry)] if inspect.isclass(entry) else []
+    for each in (entry, *members):
+        names = {"bh": bh, "np": np} | {public: getattr(bh, public) for public in bh.__all__}
+        example = doctest.DocTestParser().get_doctest(each.__doc__ or "", names, name, None, 0)
+        if any(line.want for line in example.examples):
+            assert doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(example).failed == 0

@@ -50,7 +50,7 @@ def nls(formula: str, data: Any, *, start: Mapping[str, float], weights: Any = N
     --------
     >>> assay = {"dose": [0.02, 0.06, 0.11, 0.22, 0.56, 1.1], "rate": [61, 102, 131, 155, 196, 203]}
     >>> nls("rate ~ top * dose / (half + dose)", assay, start={"top": 1, "half": 1}).coef.round(3).tolist()
-    [212.39, 0.064]
+    [212.396, 0.064]
     """
     if not isinstance(formula, str) or not hasattr(start, "keys") or (parsed := parse_formula(formula)).left is None:
         raise BetahatError('nls() takes a formula such as "y ~ a * exp(b * x)", and start={"a": 1, "b": 0.1}.')

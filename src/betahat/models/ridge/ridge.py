@@ -92,6 +92,7 @@ class RidgeFit(FormulaFit):
     """A ridge regression. Its estimates are biased, so `se` is only their spread and there are no p-values."""
 
     penalty: float
+    """The penalty that was given, or that generalised cross-validation chose."""
     _shrinkage: Shrinkage
 
     @property

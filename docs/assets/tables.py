@@ -1,0 +1,7 @@
+"""A hook for mkdocs. GitHub needs a backslash before a bar in a table's code, and Python-Markdown would show it."""
+
+import re
+
+
+def on_page_content(html, **_):
+    return re.sub(r"<td\b.*?</td>", lambda cell: cell[0].replace("\\|", "|"), html)
