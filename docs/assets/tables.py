@@ -4,4 +4,4 @@ import re
 
 
 def on_page_content(html, **_):
-    return re.sub(r"<td\b.*?</td>", lambda cell: cell[0].replace("\\|", "|"), html)
+    return re.sub(r"<t[dh]\b.*?</t[dh]>", lambda cell: cell[0].replace("\\|", "|"), html)
