@@ -20,9 +20,10 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and r
 
 
 def run(script, folder):
+    """Without bytecode, which a limit on the size of files would leave cut short in the cache."""
     start = "import numpy as np, betahat as bh; d = {'x': np.arange(9.0), 'y': np.arange(9.0) ** 2}\n"
     return subprocess.run(
-        [sys.executable, "-c", start + script], cwd=folder, capture_output=True, text=True, timeout=120
+        [sys.executable, "-B", "-c", start + script], cwd=folder, capture_output=True, text=True, timeout=120
     )
 
 
