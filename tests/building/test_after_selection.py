@@ -137,3 +137,12 @@ def test_probing_a_large_search_gives_the_same_table(rng, monkeypatch):
     monkeypatch.setattr("betahat.selection.rivals._MOST_VALUES", 0)
     monkeypatch.setattr("betahat.selection.rivals._EXACT_TERMS", 0)
     assert_allclose(bh.select(y, x, criterion="aic").best.table().astype(float), exact.astype(float), atol=1e-3)
+
+
+def test_limits_that_ignore_the_search_say_so():
+    x, z, e = np.random.default_rng(0).normal(size=(3, 30))
+    data = {"x": x, "z": z, "y": x + e}
+    best = bh.select("y ~ x + z", data).best
+    for fit, chosen in ((best, True), (bh.lm(best.formula, data), False)):
+        assert ("search" in str(fit.predict({"x": 0, "z": 0}, interval="confidence"))) == chosen
+        assert ("search" in str(fit.confidence_region(["Intercept", "x"]))) == chosen

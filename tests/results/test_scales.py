@@ -16,6 +16,7 @@ RESPONSES = [
     *("1 / y", "-1 / sqrt(y)", "y^0.5", "y^(1/3)", "I(y^-2)", "(y - 0.5)^3", "power(y, 2)", "boxcox(y, -0.4)"),
     *("boxcox(y + 1, 0)", "scale(y)", "center(log(y))", "log(y / (1 - y))", "log(y) - log(1 - y)", "y / (1 - y)"),
     *("0.5 * log((1 + y) / (1 - y))", "log((y + 0.5) / (1.5 - y))", "atan(y)", "tanh(y)", "expm1(y) / pi"),
+    *("atanh(y)", "(y + 1)^2"),
 ]
 
 
@@ -159,3 +160,24 @@ def test_a_curve_undoes_its_response_as_the_same_line_does(trial, scale):
         assert_allclose(
             curve.predict(trial, interval, scale=scale), line.predict(trial, interval, scale=scale), rtol=1e-6
         )
+
+
+@pytest.mark.parametrize("response", ["I((y - 5)^2)", "(y - 0.3)^4", "log(y)^2", "(-y)^-2"])
+def test_an_even_power_of_negative_values_is_not_undone(response):
+    fit = bh.lm(f"{response} ~ g", {"g": list("aabb"), "y": [0.1, 0.4, 0.2, 0.8]})
+    with pytest.raises(bh.FormulaError, match="loses its sign"):
+        fit.means("g", scale="response").table()
+    with pytest.raises(bh.FormulaError, match="loses its sign"):
+        fit.predict(scale="mean")
+
+
+def test_a_collection_has_ratios_and_marginal_effects():
+    data = {"g": list("aaaabbbb"), "m": [0, 0, 1, 1] * 2, "y": [1, 4, 3, 12, 2, 8, 1, 4.0]}
+    fits = bh.lm("log(y) ~ m", data, by="g")
+    table = fits.table(ratio=True)
+    assert_allclose(table["estimate"], [2, 3, 4, 0.5])
+    assert_allclose(table[["lower", "upper"]], np.exp(fits.table()[["lower", "upper"]]))
+    assert "Geometric-mean ratios" in str(table)
+    assert_allclose(fits.marginal_effects().loc[[("a", "m"), ("b", "m")], "estimate"], np.log([3, 0.5]))
+    with pytest.raises(bh.BetahatError, match="ratio=True needs"):
+        bh.lm("cbind(log(y), y) ~ m", data).table(ratio=True)

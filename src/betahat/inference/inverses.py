@@ -44,6 +44,7 @@ _FUNCTIONS: dict[str, tuple[Callable[[Array], Array], _Derivatives, float, float
     "sin": (np.sin, lambda v, y: (np.cos(v), -y), -_QUARTER_TURN, _QUARTER_TURN),
     "cos": (np.cos, lambda v, y: (-np.sin(v), -y), 0, math.pi),
     "tan": (np.tan, lambda v, y: (1 + y * y, 2 * y * (1 + y * y)), -_QUARTER_TURN, _QUARTER_TURN),
+    "tanh": (np.tanh, lambda v, y: (s := np.cosh(v) ** -2, -2 * y * s), -math.inf, math.inf),
     "atanh": (np.arctanh, lambda v, y: (1 / (1 - v * v), 2 * v / (1 - v * v) ** 2), -1, 1),
 }
 _UNDONE_BY = {
@@ -53,6 +54,7 @@ _UNDONE_BY = {
     "logit": "expit",
     "qlogis": "expit",
     "tanh": "atanh",
+    "atanh": "tanh",
     "asin": "sin",
     "acos": "cos",
     "atan": "tan",
@@ -144,6 +146,8 @@ class Undoing:
     """1 / b, which turns a difference in the response into the logarithm of a ratio of q's."""
     odds: bool = False
     """Whether q is the odds of `inner`."""
+    even_bases: tuple[Node, ...] = ()
+    """What is raised to an even power. The steps take it to be positive."""
 
 
 def undo(response: Node, state: State) -> Undoing:
@@ -152,6 +156,7 @@ def undo(response: Node, state: State) -> Undoing:
     peeler = _Peeler(Evaluator(dict.fromkeys(columns, np.full(1, np.nan)), state))
     steps: list[Step] = []
     node, logged, factor, after_log = _bare(response), "", 1.0, 0
+    even_bases: list[Node] = []
     with np.errstate(all="ignore"):
         while (peeled := peeler.outermost(node)) is not None:
             node = _bare(peeled[1])
@@ -160,9 +165,11 @@ def undo(response: Node, state: State) -> Undoing:
                 if isinstance(step, Elementary) and step.name in ("exp", "expm1", "expit") and lines == steps:
                     logged = f"1 + {node.label}" if step.name == "expm1" else node.label
                     factor, after_log = math.prod(line.a / line.d for line in lines), len(steps)
+                if isinstance(step, Root) and step.power % 2 == 0:
+                    even_bases.append(node)
                 steps.append(step)
     odds = bool(logged) and _are_log_odds(steps[after_log:])
-    return Undoing(tuple(steps), node, node.label if odds else logged, factor, odds)
+    return Undoing(tuple(steps), node, node.label if odds else logged, factor, odds, tuple(even_bases))
 
 
 def _are_log_odds(steps: list[Step]) -> bool:

@@ -44,6 +44,10 @@ class ConfidenceRegion:
     _loadings: Array
     _estimates: Estimates
 
+    @property
+    def _caveat(self) -> str:
+        return "" if self._estimates.covariance.selection is None else " (not adjusted for the search)"
+
     def contains(self, point: Any) -> bool:
         """Whether `point`, a sequence or a dict by label, lies in the region: whether the joint test accepts it."""
         if hasattr(point, "keys") and all(label in point for label in self.labels):
@@ -67,14 +71,15 @@ class ConfidenceRegion:
         angle = np.linspace(0, 2 * np.pi, 361)
         phase = math.acos(min(max(self.covariance[0, 1] / spread.prod(), -1), 1)) if spread.all() else 0
         outline = self.center[:, None] + self.radius * spread[:, None] * np.cos([angle, angle - phase])
-        return ellipse(outline, self.center, self.labels, f"{self.level * 100:g}% joint confidence region", ax)
+        title = f"{self.level * 100:g}% joint confidence region{self._caveat}"
+        return ellipse(outline, self.center, self.labels, title, ax)
 
     def __repr__(self) -> str:
         spans = self.radius * np.sqrt(self.covariance.diagonal())
         sides = (
             f"{label}: {c - s:.4g} to {c + s:.4g}" for label, c, s in zip(self.labels, self.center, spans, strict=True)
         )
-        return f"{self.level * 100:g}% confidence ellipsoid, reaching {'; '.join(sides)}"
+        return f"{self.level * 100:g}% confidence ellipsoid{self._caveat}, reaching {'; '.join(sides)}"
 
 
 def confidence_region(estimates: Estimates, statements: Statements, level: float) -> ConfidenceRegion:

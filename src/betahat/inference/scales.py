@@ -11,11 +11,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.design.schema import Schema
+from betahat.data.columns import as_numbers
+from betahat.design.design import Design
 from betahat.errors import BetahatError
+from betahat.formula.evaluate import Evaluator
 from betahat.formula.names import CONSTANTS, column_nodes, is_logical
 from betahat.inference.functions import Columns
 from betahat.inference.inverses import Elementary, Fractional, Root, Step, Undoing, undo
+from betahat.linalg.rows import Block
 
 _SAFE_EXPONENT = 350.0  # the product of two exponentials below it is finite
 _MIRRORED = {"less": "greater", "greater": "less"}
@@ -180,7 +183,7 @@ class Scales:
 
     Parameters
     ----------
-    schema
+    design
         Holds the response and the constants that its transforms have learnt.
     family
         That of a generalised linear model.
@@ -188,7 +191,7 @@ class Scales:
         Whether the model is of a quantile, which a monotone transform carries over unchanged.
     """
 
-    schema: Schema
+    design: Design
     family: ResponseFamily | None = None
     quantiles: bool = False
 
@@ -203,16 +206,16 @@ class Scales:
     @cached_property
     def _response(self) -> str:
         """The response in words; for a binomial one, what counts as a success."""
-        plan, levels = self.schema.plan, self.schema.levels
+        plan, levels = self.design.schema.plan, self.design.schema.levels
         if plan.response_factor is not None and len(levels[-1]) == 2 and not isinstance(levels[-1][1], bool):
-            return f"{plan.response_label} = {self.schema.labels[-1][1]}"
+            return f"{plan.response_label} = {self.design.schema.labels[-1][1]}"
         return plan.responses[0].label if self._is_binomial and plan.responses else plan.response_label
 
     @cached_property
     def _undoing(self) -> Undoing | None:
         """None where the response is a proportion or a factor, which has nothing to undo."""
-        responses = self.schema.plan.responses
-        return None if self._is_binomial or not responses else undo(responses[0], self.schema.reader.state)
+        responses = self.design.schema.plan.responses
+        return None if self._is_binomial or not responses else undo(responses[0], self.design.schema.reader.state)
 
     @property
     def _mean(self) -> str:
@@ -258,9 +261,29 @@ class Scales:
         if self.is_transformed and not self.quantiles:
             geometric = self._link == "identity" and undoing.logged == inner.label and not undoing.odds
             note += ", which gives " + ("geometric means" if geometric else "medians if the errors are symmetric")
-        if any(isinstance(step, Root) and step.power % 2 == 0 for step in undoing.steps):
+        if undoing.even_bases:
+            self._require_positive_bases(undoing)
             note += "; an even power is undone by its positive root"
         return Scale(inner.label, (*fitted.steps, *undoing.steps), note)
+
+    def _require_positive_bases(self, undoing: Undoing) -> None:
+        """An even power loses the sign, so its root gives back the data only if nothing negative was raised to it."""
+        design, name = self.design, undoing.inner.value
+        if not design.has_rows or undoing.inner.kind != "name":
+            return
+
+        def negatives(block: Block) -> Array:
+            evaluator = Evaluator({name: as_numbers(block.extra[name], name)}, design.schema.reader.state)
+            return np.array([np.count_nonzero(evaluator.number(base) < 0) for base in undoing.even_bases])
+
+        if "negative_bases" not in design.remembered:
+            design.remembered["negative_bases"] = design.reduce(negatives, extra=[name])
+        for base, count in zip(undoing.even_bases, design.remembered["negative_bases"], strict=True):
+            if count:
+                raise base.error(
+                    f"This is negative in {count:,} of the rows, and an even power loses its sign, so the response "
+                    'cannot be undone. Shift or negate it so that it is positive, or keep to scale="link".'
+                )
 
     @property
     def is_transformed(self) -> bool:

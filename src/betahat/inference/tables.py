@@ -10,6 +10,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.design.layout import Layout
 from betahat.errors import listing
+from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
 from betahat.inference.functions import Columns, LinearFunctions
 from betahat.inference.multiplicity.adjust import Adjustment
@@ -38,16 +39,22 @@ def columns_by_term(layout: Layout) -> list[TermColumns]:
 
 
 def prediction_table(
-    rows: Array, index: Any, scale: Scale | None, interval: str, level: float, covariance: str
+    rows: Array, index: Any, scale: Scale | None, interval: str, level: float, covariance: Covariance
 ) -> pd.DataFrame:
     """The table of `predict`, from `rows` that hold the estimates, standard errors and limits."""
     kind = "prediction intervals for new rows" if interval == "prediction" else "confidence intervals"
+    notes = [f"{scale.note}."] if scale and scale.note else []
+    if covariance.selection is not None:
+        notes.append(
+            "These intervals ignore the search that chose the terms, and so cover less often than they state. "
+            "estimate() and means() give limits that allow for it."
+        )
     return result_table(
         dict(zip(("estimate", "se", "lower", "upper"), rows, strict=True)),
         index,
         "Predictions" if scale is None else f"Predictions of {scale.quantity}",
-        facts=[*covariance_facts(covariance), f"{level * 100:g}% {kind}"],
-        notes=[f"{scale.note}."] if scale and scale.note else [],
+        facts=[*covariance_facts(covariance.label), f"{level * 100:g}% {kind}"],
+        notes=notes,
         most_rows=MOST_DATA_ROWS,
     )
 

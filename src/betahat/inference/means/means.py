@@ -248,7 +248,11 @@ class Means(Summarised):
         index = _index(list(groups), list(self.by)) if self.by else _index([(compared,)], ["term"])
         reasons = dict.fromkeys(index[columns["df"] == 0], "the data determine no difference between these")
         title = f"F tests that the {self._subject(self._linear)} are equal across {compared}"
-        return result_table(columns, index, title, facts=self._method(), reasons=reasons)
+        in_part = (columns["df"] > 0).any() and not self._functions.estimable.all()
+        notes = ["Some means are not estimable, so only the differences that are estimable are tested."]
+        return result_table(
+            columns, index, title, facts=self._method(), notes=notes if in_part else [], reasons=reasons
+        )
 
     def letters(self, alpha: float = 0.05, adjust: str | None = "tukey", level: float = 0.95) -> pd.DataFrame:
         """The table of the means with a column `letters`. Two means share one unless they differ significantly.

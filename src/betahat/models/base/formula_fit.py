@@ -102,7 +102,7 @@ class FormulaFit(Fit):
 
     def scales(self) -> Scales:
         """The scales of the linear predictor and of the response. A model with a link adds its family."""
-        return Scales(self.design.schema)
+        return Scales(self.design)
 
     def term_columns(self) -> list[TermColumns]:
         """Which coefficients belong to each term."""
@@ -187,7 +187,7 @@ class FormulaFit(Fit):
         if interval is None or (level := predictor.level) is None:
             return series(rows[0], index, "estimate", copy=False)
         warn_of_undefined(self.estimates.covariance, rows[0], rows[1])
-        return prediction_table(rows, index, predictor.scale, interval, level, self.covariance_kind)
+        return prediction_table(rows, index, predictor.scale, interval, level, self.estimates.covariance)
 
     def predict_in_batches(
         self, new: Any, interval: str | None, level: float, weights: str | None, scale: str | None, keep: Sequence[str]

@@ -94,7 +94,7 @@ class FamilyFit(InformationCriteria, FormulaFit):
         return self.per_row(self.design.collect(lambda block: self._row_parts(block)[2]), "pearson_residual")
 
     def scales(self) -> Scales:
-        return Scales(self.design.schema, self._outcome.family)
+        return Scales(self.design, self._outcome.family)
 
     def response_facts(self) -> list[str]:
         """The summary's lines on the rows used, and on which level of a factor response is the success."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from betahat.arrays import Array, label_index
 from betahat.errors import BetahatError, ChangedDataError, DataError, suggestion
 from betahat.inference.functions import Columns
+from betahat.inference.scales import require_ratio
 from betahat.models.base.fit import Fit
 from betahat.models.grouped.fit_arrays import FitArrays
 from betahat.models.grouped.joint import JointResponses
@@ -151,14 +152,55 @@ class Fits(Summarised, Mapping[Any, Fit]):
         filled = [blank if isinstance(part, str) else part[1] for part in parts]
         return names, {name: np.concatenate([part[name] for part in filled]) for name in first}
 
-    def table(self, level: float = 0.95, alternative: str = "two-sided") -> pd.DataFrame:
-        """The estimate tables, indexed by key and term. `level` and `alternative` are as for a single fit."""
+    def table(self, level: float = 0.95, alternative: str = "two-sided", ratio: bool = False) -> pd.DataFrame:
+        """The estimate tables, indexed by key and term. `level`, `alternative` and `ratio` are as for a single fit."""
+        if ratio:
+            # A fit that has no ratios is an error here, and not a row of NaN.
+            for scales in self._each(lambda fit: fit.scales()):
+                if not isinstance(scales, str):
+                    require_ratio(scales)
+            return self._joined(lambda fit: fit.table(level, alternative, ratio=True), level, alternative)
         if self._arrays is not None:
             names, columns = self._arrays.names, self._arrays.columns(level, alternative)
         else:
             names, columns = self._stacked(lambda fit: fit.coef_columns(level, alternative))
         index = crossed_index(self._keys, label_index(names, "term"))
         return result_table(columns, index, self._title, level=level, alternative=alternative)
+
+    def marginal_effects(
+        self,
+        variables: str | Sequence[str] | None = None,
+        by: str | Sequence[str] | None = None,
+        level: float = 0.95,
+        scale: str | None = None,
+    ) -> pd.DataFrame:
+        """Each fit's average marginal effects, indexed by key and effect.
+
+        Parameters
+        ----------
+        variables, by, level, scale
+            As for a single fit.
+        """
+        return self._joined(lambda fit: fit.marginal_effects(variables, by, level, scale), level)
+
+    def _joined(self, table: Callable[[Any], Any], level: float, alternative: str = "two-sided") -> pd.DataFrame:
+        """The single fits' estimate tables under their keys, with what their captions have in common."""
+        import pandas as pd
+
+        parts = self._each(table)
+        made = [part for part in parts if not isinstance(part, str)]
+        blank = pd.DataFrame(np.nan, made[0].index, made[0].columns).assign(estimable=False)
+        filled = [blank if isinstance(part, str) else part for part in parts]
+        captions = [part.caption for part in made]
+        return result_table(
+            pd.concat(filled, keys=list(self._keys), names=self._keys.names),
+            None,
+            "; ".join(dict.fromkeys(caption.title for caption in captions)),
+            facts=[self._title, *(fact for fact in captions[0].facts if all(fact in c.facts for c in captions))],
+            notes=[note for note in captions[0].notes if all(note in c.notes for c in captions)],
+            level=level,
+            alternative=alternative,
+        )
 
     def manova(self, statistic: str = "pillai", type: int = 2) -> pd.DataFrame:
         """Test each term on all responses together, on the rows that are complete in all of them.

@@ -147,11 +147,11 @@ class NonlinearFit(InformationCriteria, Fit):
                 return series(back.inverse(curve.values(estimates.user.coef)), index, "estimate")
         own_weights = None if interval == "confidence" else np.asarray(1.0 if weights is None else weights, np.float64)
         found = back.applied(dict(zip(COLUMNS, self._intervals(curve, level, own_weights), strict=True)))
-        return prediction_table(np.array(list(found.values())), index, back, interval, level, self.covariance_kind)
+        return prediction_table(np.array(list(found.values())), index, back, interval, level, self.estimates.covariance)
 
     def _scale(self, scale: str | None, of_new_row: bool) -> Scale:
         check_choice("scale", scale, ("link", "response", "mean", None))
-        scales = Scales(self.design.schema)
+        scales = Scales(self.design)
         if scale != "mean" or not scales.is_transformed:
             return scales.named("response" if scale == "mean" else scale)
         residuals, span = self.residuals.to_numpy(), self.design.aligned()

@@ -74,7 +74,7 @@ class QuantileFit(FormulaFit):
         return f"Quantile regression (tau = {self.tau:g})"
 
     def scales(self) -> Scales:
-        return Scales(self.design.schema, quantiles=True)
+        return Scales(self.design, quantiles=True)
 
     def statistics(self) -> dict[str, float]:
         return {"objective": self.objective}
