@@ -284,3 +284,56 @@ def test_the_command_writes_the_effects(tmp_path, capsys):
     assert "in 4 connected sets" in capsys.readouterr().out
     written = pd.read_csv(tmp_path / "effects.csv").set_index(["term", "level"]).effect
     assert_allclose(written["region:year", "n:2003"], bh.lm(formula, d).effects["region:year"]["n", 2003])
+
+
+@pytest.mark.parametrize("effects", ["| firm + year", "+ C(firm) + C(year)"])
+@pytest.mark.parametrize("treated_alike", [True, False])
+def test_groups_and_responses_keep_an_event_study_s_reference(effects, treated_alike):
+    d = panel(rows=2400)
+    d["treat"] = (d.firm + (0 if treated_alike else d.g == "a")) % 2
+    right = f"C(year, ref=2004):treat {effects}"
+    own = bh.lm("y ~ i(year, treat, ref=2004) | firm + year", d[d.g == "b"]).coef
+    assert_allclose(bh.lm(f"y ~ {right}", d, by="g").coef.loc["b"].filter(like=":treat"), own)
+    several = bh.lm(f"cbind(y, x) ~ {right}", d[d.g == "b"])
+    assert_allclose(several.coef.loc["y"].filter(like=":treat"), own)
+    assert_allclose(several["y"].coef.filter(like=":treat"), own)
+
+
+def test_groups_keep_a_reference_that_is_not_redundant():
+    d = panel()
+    assert_allclose(
+        bh.lm("y ~ C(shift, ref=2):x | firm", d, by="g").coef.loc["a"],
+        bh.lm("y ~ C(shift):x | firm", d[d.g == "a"]).coef,
+    )
+
+
+def test_levels_that_are_dates_are_shown_as_dates(tmp_path):
+    d = panel()
+    d["day"] = pd.to_datetime(d.year.astype(str) + "-03-01")
+    d.to_csv(path := tmp_path / "panel.csv", index=False)
+    plain = bh.lm("y ~ x | year + g:year", d).effects
+    fit = bh.lm("y ~ x | day + g:day", path)
+    fit.save(tmp_path / "fit.json")
+    for effects in (fit.effects, bh.load(tmp_path / "fit.json").effects):
+        assert effects["day"][pd.Timestamp("2003-03-01")] == pytest.approx(plain["year"][2003])
+        assert effects["g:day"]["b", pd.Timestamp("2003-03-01")] == pytest.approx(plain["g:year"]["b", 2003])
+    assert list(bh.lmer("y ~ x + (1 | day)", d).random_effects["day"].index) == sorted(set(d.day))
+    visits = d[d.year < 2003].drop_duplicates(["firm", "day"])
+    covariance = bh.gls("y ~ x", visits, cov=bh.Unstructured("day", "firm")).cov_matrix
+    assert list(covariance.index) == ["2001-03-01", "2002-03-01"]
+    main(["fit", "y ~ x | day", str(path), "--absorbed", str(tmp_path / "effects.csv")])
+    assert pd.read_csv(tmp_path / "effects.csv").level[0] == "2001-03-01"
+
+
+def test_a_first_stage_keeps_an_event_study_s_reference():
+    d = panel().assign(treat=lambda d: d.firm % 2)
+    stage = bh.iv("y ~ C(year, ref=2004):treat | firm + year | x ~ z", d).first_stage["x"]
+    assert_allclose(stage.coef, bh.lm("x ~ z + i(year, treat, ref=2004) | firm + year", d).coef)
+
+
+@pytest.mark.parametrize("right", ["C(shift):w + C(firm)", "C(shift):w + ."])
+def test_several_responses_take_an_interaction_written_before_another_factor(right):
+    d = panel()[["x", "y", "g", "shift", "w", "firm"]]
+    pd.testing.assert_series_equal(
+        bh.lm(f"cbind(y, x) ~ {right}", d)["y"].coef, bh.lm(f"y ~ {right}", d.drop(columns="x")).coef
+    )

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 from argparse import Namespace
+from datetime import datetime
 from itertools import starmap
 from typing import Any
 
@@ -131,8 +132,12 @@ def _write_files(model: Any, parts: list[Summary], results: Results, options: Na
     options.cleanup.close()
 
 
+def _level_text(level: Any) -> str:
+    return level.isoformat().removesuffix("T00:00:00") if isinstance(level, datetime) else level_label(level)
+
+
 def _effect_rows(term: str, effects: Any) -> dict[str, Column]:
-    levels = [":".join(map(level_label, level if isinstance(level, tuple) else (level,))) for level in effects.index]
+    levels = [":".join(map(_level_text, level if isinstance(level, tuple) else (level,))) for level in effects.index]
     return {
         "term": Categories(np.zeros(len(levels), np.intp), [term]),
         "level": Categories(np.arange(len(levels)), levels),

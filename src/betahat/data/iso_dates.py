@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,13 @@ def date_text(days: float) -> str:
     """A date as ISO 8601 writes it, with its time unless that is midnight."""
     moment = np.datetime64(round(days * 86_400), "s")
     return str(moment).removesuffix("T00:00:00")
+
+
+def date_index(days: Any) -> Any:
+    """Days since 1970-01-01 as a pandas DatetimeIndex, to the microsecond that they can resolve."""
+    import pandas as pd
+
+    return pd.DatetimeIndex(np.round(np.asarray(days, float) * 86_400e6).astype("datetime64[us]"))
 
 
 def days_of_text(text: object) -> float | None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from betahat.data.columns import Chunk
+from betahat.data.columns import Chunk, Dates
 from betahat.data.source import Source
 from betahat.data.table import Table
 from betahat.design.centring import choose_centring
@@ -55,7 +55,10 @@ def make_reader(
     required = list(dict.fromkeys([*required, *filter(source.holds, plan.part_names)]))
     state = learn(plan.transforms, source) if state is None else state
     whole = source.chunk(list(sample.columns)) if isinstance(source, Table) and source.size > sample.size else sample
-    reader = Reader(structure, state, choose_centring(structure, state, sample, whole), weights, freq, tuple(required))
+    centring = choose_centring(structure, state, sample, whole)
+    groupings = [node.value for grouping in plan.groupings for node in grouping.factors if node.kind == "name"]
+    dates = tuple(name for name in groupings if isinstance(sample.columns.get(name), Dates))
+    reader = Reader(structure, state, centring, weights, freq, tuple(required), date_groupings=dates)
     if isinstance(source, Table):
         for spec in reader.factor_specs:
             if spec.values.kind != "name" or spec.values.value not in plan.categorical:
@@ -127,15 +130,17 @@ def without_redundant_references(design: Design, prepare: Callable[[Design], Pre
     for reference in design.plan.references_with_columns():
         if (rank := prepared.factorise().rank) == prepared.schema.layout.width:
             break
-        reader, source = design.schema.reader, design.source
-        plan = design.plan.without_reference(reference)
-        sample = source.sample(list(filter(source.holds, names_used(plan.formula, plan.dot, plan.response_kind))))
-        trial = make_design(
-            *make_reader(plan, source, sample, reader.weights, reader.freq, reader.required, reader.state)
-        )
+        trial = without_reference(design, reference)
         if (prepared_trial := prepare(trial)).factorise().rank == rank:
             design, prepared = trial, prepared_trial
     return prepared
+
+
+def without_reference(design: Design, reference: tuple[int, int]) -> Design:
+    """The design on the same rows, without the columns of one of the plan's `references_with_columns`."""
+    reader, source, plan = design.schema.reader, design.source, design.plan.without_reference(reference)
+    sample = source.sample(list(filter(source.holds, names_used(plan.formula, plan.dot, plan.response_kind))))
+    return make_design(*make_reader(plan, source, sample, reader.weights, reader.freq, reader.required, reader.state))
 
 
 def rebuild_design(design: Design, formula: str) -> Design:

@@ -111,7 +111,7 @@ def _design(source: Source, schema: Schema, tally: Tally, products: Symmetric) -
         if len(levels) >= _FEW_LEVELS and spec.label == spec.values.value and not source.paths:
             _warn_of_stray_words(spec.label, levels)
     levels_of_effects = [_effect_levels(effects, schema.reader, source) for effects in schema.plan.random_plans]
-    parts = Parts(schema.plan, schema.reader.state, levels_of_effects)
+    parts = Parts(schema.plan, schema.reader.state, levels_of_effects, schema.reader.date_groupings)
     return Design(schema, source, tally.counts, moments, tally.checksum, parts)
 
 

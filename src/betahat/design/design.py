@@ -66,7 +66,7 @@ class Design(Rows):
     ) -> None:
         self.schema = schema
         self.plan = schema.plan
-        self.parts = parts or Parts(schema.plan, schema.reader.state)
+        self.parts = parts or Parts(schema.plan, schema.reader.state, dates=schema.reader.date_groupings)
         self.counts = counts
         self.count = counts.used
         self.moments = moments

@@ -11,6 +11,7 @@ import numpy as np
 from betahat.arrays import Array
 from betahat.data.columns import Categories, Chunk, Column, Level
 from betahat.data.combinations import crossed
+from betahat.data.iso_dates import date_index
 from betahat.design.centring import Centring
 from betahat.design.reader import Reader
 from betahat.design.schema import Schema
@@ -69,11 +70,15 @@ class Parts:
         Those of the fixed part.
     levels
         For each random term, the levels of the factors among its effects. With these, a saved fit rebuilds it.
+    dates
+        The grouping columns that hold dates.
     """
 
-    def __init__(self, plan: Plan, state: State, levels: Sequence[Sequence[tuple[Level, ...]]] = ()) -> None:
+    def __init__(
+        self, plan: Plan, state: State, levels: Sequence[Sequence[tuple[Level, ...]]] = (), dates: Sequence[str] = ()
+    ) -> None:
         self.absorbed, self.random = plan.absorbed, plan.random
-        self.state, self.levels = state, levels
+        self.state, self.levels, self._dates = state, levels, dates
         self._schemas = [
             Schema(raw_reader(effects, state), own) for effects, own in zip(plan.random_plans, levels, strict=False)
         ]
@@ -91,6 +96,15 @@ class Parts:
             values = np.where(groups.codes < 0, np.nan, 0)
             raise not_finite(repr(grouping.label), values, chunk.row_name, int(groups.codes.argmin()))
         return groups
+
+    def labelled(self, grouping: Grouping, index: Any) -> Any:
+        """A pandas index of the grouping's levels as results show it: under its columns' names, with dates as dates."""
+        for place, node in enumerate(grouping.factors):
+            if node.kind == "name" and node.value in self._dates:
+                is_crossed = index.nlevels > 1
+                dates = date_index(index.levels[place] if is_crossed else index)
+                index = index.set_levels(dates, level=place) if is_crossed else dates
+        return index.set_names([node.label for node in grouping.factors])
 
     @np.errstate(all="ignore")
     def slopes(self, term: AbsorbedTerm, rows: Block | Chunk) -> Array:

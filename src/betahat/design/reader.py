@@ -83,6 +83,8 @@ class Reader:
     """Further columns in which a missing value leaves the row out."""
     responds: bool = True
     """False for new rows, which have no response."""
+    date_groupings: tuple[str, ...] = ()
+    """The columns of dates among the absorbed and random terms' groupings. Their levels are held as days."""
 
     @property
     def factor_specs(self) -> list[FactorSpec]:

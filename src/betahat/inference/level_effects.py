@@ -117,8 +117,7 @@ class LevelEffects:
             other += shifts[pair.labels[1 - side]]
         found = {}
         for term, levels, part in zip(terms.parts.absorbed, terms.levels, parts, strict=True):
-            label, names = term.grouping.label, [node.label for node in term.grouping.factors]
-            index = levels.index.set_names(names)
+            label, index = term.grouping.label, terms.parts.labelled(term.grouping, levels.index)
             for key, values in zip([label, *(f"{label}[{node.label}]" for node in term.slopes)], part, strict=True):
                 found[key] = pd.Series(values, index, name=key)
         return found

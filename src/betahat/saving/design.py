@@ -46,6 +46,7 @@ _KEYS: dict[str, Codec] = {
     "columns": Several(TEXT, "columns"),
     "levels": _LEVELS,
     "effect_levels": Several(_LEVELS),
+    "date_groupings": Several(TEXT),
     "transforms": Pairs(TEXT, Several(NUMBER)),
     "centring": Struct(Centring, dict.fromkeys(("shifts", "scales", "targets"), Several(NUMBER))),
     "weights": Optional(TEXT),
@@ -97,6 +98,7 @@ def write_design(design: Design, with_margins: bool, errors: Array | None = None
         "columns": design.schema.names,
         "levels": design.schema.levels,
         "effect_levels": design.parts.levels,
+        "date_groupings": reader.date_groupings,
         "transforms": reader.state,
         "centring": reader.centring,
         "weights": reader.weights,
@@ -122,13 +124,15 @@ def read_design(record: Any, reading: Reading) -> Design:
     require({call.key for call in plan.transforms} <= set(state), "a transform has no constants")
     require(len(centring.shifts) == len(centring.scales) == len(plan.bases), "its centres do not match its formula")
     require(len(centring.targets) == len(plan.responses), "its centres do not match its formula")
-    reader = Reader(structure_of(plan), state, centring, saved["weights"], saved["freq"], saved["required"])
+    options, dates = (saved["weights"], saved["freq"], saved["required"]), saved["date_groupings"]
+    reader = Reader(structure_of(plan), state, centring, *options, date_groupings=dates)
     require(len(saved["levels"]) == len(reader.factor_specs), "its levels do not match its formula")
     schema = Schema(reader, saved["levels"])
     require(schema.names == saved["columns"], "its columns are not those of its formula")
     for cross, cells in margins.cells.items() if margins else ():
         require(list(cells.shape) == [schema.layout.sizes[f] for f in cross], "its cells do not match its levels")
-    design = Design(schema, None, saved["counts"], saved["moments"], None, Parts(plan, state, saved["effect_levels"]))
+    parts = Parts(plan, state, saved["effect_levels"], dates)
+    design = Design(schema, None, saved["counts"], saved["moments"], None, parts)
     design.remembered["margins"] = margins
     if plan.absorbed:
         moments = _KEYS["moments"].read(record["absorbed"]["moments"], reading)

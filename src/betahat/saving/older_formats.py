@@ -23,7 +23,13 @@ _KINDS = {"satterthwaite": "cluster_quartic"}
 
 # For each type, the keys that the current format has besides, with the values that keep the fit's meaning.
 _ADDED: dict[str, Callable[[Record], Record]] = {
-    "design": lambda old: {"errors": None, "effect_levels": [], "legacy_formula": True, "dropped_references": []},
+    "design": lambda old: {
+        "errors": None,
+        "effect_levels": [],
+        "legacy_formula": True,
+        "dropped_references": [],
+        "date_groupings": [],
+    },
     "covariance": lambda old: {"is_sandwich": old["meat"] is not None, "clusters": 0, "selection": None},
     "satterthwaite": lambda old: {"is_ordered": False},
     "gls": lambda old: {"sigma_df": None, "over_time": None},

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from betahat.arrays import Array
 from betahat.data.columns import Dates, as_categories, as_numbers, level_label
+from betahat.data.iso_dates import date_text
 from betahat.data.levels import in_model_order
 from betahat.design.design import Design
 from betahat.models.gls.structures import AR1, Combined, GroupVariances, Structure, Unstructured, parts_of
@@ -35,7 +36,10 @@ def over_time(
     if correlation is None or structure is None:
         return None
     if isinstance(correlation, Unstructured):
-        return _unstructured(correlation.time, params)
+        found = _unstructured(correlation.time, params)
+        if isinstance(design.columns([found.name])[found.name], Dates):
+            return replace(found, labels=[date_text(float(days)) for days in found.labels])
+        return found
     columns, rho = design.columns(structure.columns), params["rho"]
     if isinstance(correlation, AR1):
         given = design.source.load(structure.columns).chunk(structure.columns).columns

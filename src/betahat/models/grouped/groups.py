@@ -14,7 +14,7 @@ from betahat.data.columns import Categories, as_categories
 from betahat.data.levels import in_model_order
 from betahat.data.table import Table
 from betahat.design.absorbed import absorb
-from betahat.design.build import make_reader
+from betahat.design.build import make_reader, without_reference
 from betahat.design.centring import choose_centring
 from betahat.design.cross_products import make_design
 from betahat.design.design import Design
@@ -109,29 +109,47 @@ class Groups:
         plan, sample = make_plan(formula, table, "numbers", options.not_in_dot, ["absorbed"])
         required = [_GROUP] if np.count_nonzero(groups.codes < 0) else []
         grouped = table.attach(_GROUP, groups)
-        self.reader, source = make_reader(plan, grouped, sample, options.weights, options.freq, required)
+        reader, source = make_reader(plan, grouped, sample, options.weights, options.freq, required)
         self.table = source.load(())
         try:
-            self.design = make_design(self.reader, self.table)
+            self.design = make_design(reader, self.table)
         except DataError:
             # Groups with a bad value are set aside here; fitted singly, each then gives its own reason.
-            bad = groups.codes[self.reader.bad_rows(self.table.chunk(self.reader.columns_read(self.table)))]
+            bad = groups.codes[reader.bad_rows(self.table.chunk(reader.columns_read(self.table)))]
             if not len(bad):
                 raise
-            self.design = make_design(self.reader, self.table.take(np.flatnonzero(~np.isin(groups.codes, bad))))
+            self.design = make_design(reader, self.table.take(np.flatnonzero(~np.isin(groups.codes, bad))))
+        for reference in plan.references_with_columns():
+            if self._spans_as_much(trial := without_reference(self.design, reference)):
+                self.design = trial
+
+    def _spans_as_much(self, trial: Design) -> bool:
+        """Whether a design with fewer columns has the same rank in every group, as it has if it does on all rows."""
+
+        def agrees(place: int | None) -> bool:
+            pair = (self.design, trial) if place is None else (self._of_group(d, place) for d in (self.design, trial))
+            try:
+                return len({(absorb(d) if d.plan.absorbed else d).factorise().rank for d in pair}) == 1
+            except DataError:
+                return True  # such rows give no fit either way
+
+        return agrees(None) or all(map(agrees, range(self.count)))
 
     @cached_property
     def _sorted(self) -> tuple[Array, Array]:
         codes = self.groups.codes + 1
         return sort_by_code(codes, self.count + 1), np.cumsum(np.bincount(codes, minlength=self.count + 1))
 
-    def fit(self, place: int) -> LinearFit:
-        """One group by the solver of a single fit."""
-        (order, ends), reader = self._sorted, self.reader
+    def _of_group(self, whole: Design, place: int) -> Design:
+        (order, ends), reader = self._sorted, whole.schema.reader
         rows = self.table.take(order[ends[place] : ends[place + 1]])
         centring = choose_centring(reader.structure, reader.state, rows.sample(reader.columns_read(rows)))
         required = tuple(name for name in reader.required if name != _GROUP)
-        design = make_design(replace(reader, centring=centring, required=required), rows, self.design.schema.levels)
+        return make_design(replace(reader, centring=centring, required=required), rows, whole.schema.levels)
+
+    def fit(self, place: int) -> LinearFit:
+        """One group by the solver of a single fit."""
+        design = self._of_group(self.design, place)
         if design.plan.absorbed:
             return fit_absorbed(absorb(design), self.options.restrict)
         return fit_design(design, self.options.restrict)

@@ -12,7 +12,7 @@ import numpy as np
 
 from betahat.arrays import EPS, Array, all_between, label_index, row_norms
 from betahat.data.source import Source
-from betahat.design.build import make_reader
+from betahat.design.build import make_reader, without_redundant_references
 from betahat.design.cross_products import make_design
 from betahat.design.design import Design
 from betahat.design.planning import make_plan
@@ -51,7 +51,8 @@ class JointResponses:
 
     def __init__(self, formula: Formula, source: Source, weights: Any, freq: Any) -> None:
         plan, sample = make_plan(formula, source, "numbers")
-        self.design = make_design(*make_reader(plan, source, sample, weights, freq))
+        design = make_design(*make_reader(plan, source, sample, weights, freq))
+        self.design = without_redundant_references(design, lambda same: same)
         self.labels = [node.label for node in plan.responses]
         products = self.design.moments.several_targets
         assert products is not None
@@ -68,7 +69,7 @@ class JointResponses:
         formula = parse_formula(f"{plan.responses[place].text} ~ {plan.formula.right_text}")
         return replace(
             reader,
-            structure=structure_of(plan_of(formula, plan.dot, plan.categorical, "numbers")),
+            structure=structure_of(plan_of(formula, plan.dot, plan.categorical, "numbers", plan.dropped)),
             centring=replace(reader.centring, targets=[reader.centring.targets[place]]),
             required=(*reader.required, *filter(self.design.source.holds, plan.response_names)),
         )

@@ -11,11 +11,12 @@ import numpy as np
 
 from betahat.arrays import EPS, Array, row_norms
 from betahat.data.table import Table
-from betahat.design.build import make_reader
+from betahat.design.build import make_reader, without_redundant_references
 from betahat.design.cross_products import make_design
 from betahat.design.design import Design
 from betahat.design.planning import make_plan
 from betahat.formula.parts import Formula, parse_formula
+from betahat.formula.plan import plan_of
 from betahat.formula.syntax import quote
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
@@ -47,7 +48,8 @@ class Responses:
     def __init__(self, right: str, table: Table, values: Array, labels: Sequence[str], options: Options) -> None:
         self.table, self.values, self.labels, self.options = table, values, labels, options
         plan, sample = make_plan(parse_formula(f"~ {right}"), table, "none", options.not_in_dot)
-        self.design = make_design(*make_reader(plan, table, sample, options.weights, options.freq))
+        design = make_design(*make_reader(plan, table, sample, options.weights, options.freq))
+        self.design = without_redundant_references(design, lambda same: same)
 
     def problem(self, *places: int) -> tuple[Formula, Table]:
         """The formula and the table for some of the responses."""
@@ -70,7 +72,10 @@ class Responses:
     def fit(self, place: int) -> LinearFit:
         """One response by the solver of a single fit."""
         (formula, table), schema, options = self.problem(place), self.design.schema, self.options
-        plan, sample = make_plan(formula, table, "numbers")
+        shared, (plan, sample) = schema.plan, make_plan(formula, table, "numbers")
+        # The shared levels follow the order in which the factors were written, which `problem` does not keep.
+        written = parse_formula(f"{plan.response_text} ~ {shared.formula.right_text}")
+        plan = plan_of(written, shared.dot, plan.categorical, "numbers", shared.dropped)
         reader, source = make_reader(plan, table, sample, options.weights, options.freq, state=schema.reader.state)
         return fit_design(make_design(reader, source, schema.levels), options.restrict)
 

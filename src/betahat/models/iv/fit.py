@@ -12,6 +12,7 @@ import numpy as np
 
 from betahat.arrays import Array, label_index
 from betahat.design.absorbed import AbsorbedDesign, absorb
+from betahat.design.build import without_redundant_references
 from betahat.design.instruments import columns_of, first_stage_design
 from betahat.errors import BetahatError, check_probability, listing, warn
 from betahat.inference.covariance import Covariance
@@ -133,7 +134,10 @@ class IvFit(FormulaFit):
         fits = {}
         for name in self.endogenous:
             design = first_stage_design(joint, name)
-            fit = fit_absorbed(absorb(design)) if design.plan.absorbed else fit_design(design)
+            if design.plan.absorbed:
+                fit: LinearFit = fit_absorbed(without_redundant_references(design, absorb))
+            else:
+                fit = fit_design(without_redundant_references(design, lambda same: same))
             fit = replace(fit, has_sampling_weights=self.has_sampling_weights)
             fits[name] = fit if request is None else fit.robust(**vars(request))
         return fits

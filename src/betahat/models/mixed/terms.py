@@ -120,7 +120,7 @@ class RandomGrouping:
 
     def index(self) -> Any:
         """The levels, as a pandas index with the grouping's names."""
-        return self.levels.index.set_names([node.label for node in self.grouping.factors])
+        return self.parts.labelled(self.grouping, self.levels.index)
 
 
 def _effect_names(parts: Parts, places: Sequence[int]) -> tuple[str, ...]:
