@@ -216,6 +216,7 @@ def test_any_source_and_a_saved_fit_give_the_same(absorbed, tmp_path):
     for other in (*others, bh.load(tmp_path / "again.json")):
         assert_allclose(other.table().iloc[:, :7], fit.table().iloc[:, :7], rtol=1e-8)
         assert_allclose(other.diagnose(), fit.diagnose(), rtol=1e-8)
+        assert_allclose(other.first_stage["x"].se, fit.first_stage["x"].se, rtol=1e-8)
         assert_allclose(other.anderson_rubin_set(0.5), fit.anderson_rubin_set(0.5), rtol=1e-8)
         assert_allclose(other.predict(frame[["c", "a", "x", "t"]].head(3)), fit.fitted[:3])
         assert str(other) == str(fit)

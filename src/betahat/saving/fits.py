@@ -17,9 +17,11 @@ from betahat.saving.codecs import (
     OneOf,
     Optional,
     Pairs,
+    Reading,
     Several,
     Struct,
 )
+from betahat.saving.design import read_design, write_design
 from betahat.saving.estimates import CHOLESKY, ESTIMATES, LEAST_SQUARES
 from betahat.saving.iv import IV_KEYS
 from betahat.saving.mixed import GLMER_KEYS, LMER_KEYS
@@ -177,12 +179,38 @@ _NLS = fit_layout(
     _curve=None,
 )
 
-_IV = fit_layout("IvFit", IV_KEYS, private("coef", "basis", "total_norm"))
 
-_ABSORBED_IV = fit_layout(
-    "AbsorbedIvFit",
-    {**IV_KEYS, "within_norm": NUMBER, "level_effects": LEVEL_EFFECTS},
-    private("coef", "basis", "total_norm", "within_norm"),
+class _FirstStage:
+    """A whole fit within another's record, with a design of its own."""
+
+    _layout = OneOf(lm=_LM, absorbed_lm=_ABSORBED_LM)
+
+    def write(self, value: Any) -> Any:
+        return {"design": write_design(value.design, with_margins=True), "fit": self._layout.write(value)}
+
+    def read(self, saved: Any, reading: Reading) -> Any:
+        own = Reading(reading.classes)
+        own.design = read_design(saved["design"], own)
+        return self._layout.read(saved["fit"], own)
+
+
+class _WithFirstStages(Struct):
+    """The first stages are fitted at first use, so writing asks for them."""
+
+    def write(self, value: Any) -> Any:
+        return super().write(value.with_first_stages())
+
+
+def _iv_layout(class_name: str, keys: Mapping[str, Codec], attributes: Mapping[str, str]) -> Struct:
+    keys = {**IV_KEYS, "first_stages": Pairs(TEXT, _FirstStage()), **keys}
+    attributes = {"first_stages": "_saved_stages", **private("coef", "basis", "total_norm"), **attributes}
+    return _WithFirstStages(**vars(fit_layout(class_name, keys, attributes)))
+
+
+_IV = _iv_layout("IvFit", {}, {})
+
+_ABSORBED_IV = _iv_layout(
+    "AbsorbedIvFit", {"within_norm": NUMBER, "level_effects": LEVEL_EFFECTS}, private("within_norm")
 )
 
 FIT = OneOf(

@@ -59,6 +59,7 @@ class IvFit(FormulaFit):
     _coef: Array
     _basis: Array
     _total_norm: float
+    _saved_stages: Mapping[str, LinearFit] | None = None
 
     @property
     def endogenous(self) -> list[str]:
@@ -145,7 +146,11 @@ class IvFit(FormulaFit):
     @property
     def first_stage(self) -> dict[str, LinearFit]:
         """Each endogenous column's fit on the instruments and the controls, with the same rows and covariance."""
-        return dict(self._first_stages)
+        return dict(self._first_stages if self._saved_stages is None else self._saved_stages)
+
+    def with_first_stages(self) -> Self:
+        """The fit holding its first stages, as a saved one does since it cannot fit them later."""
+        return replace(self, _saved_stages=self.first_stage)
 
     def diagnose(self) -> pd.DataFrame:
         """Tests of the instruments, in their robust forms after `robust`.
