@@ -181,3 +181,13 @@ def test_a_collection_has_ratios_and_marginal_effects():
     assert_allclose(fits.marginal_effects().loc[[("a", "m"), ("b", "m")], "estimate"], np.log([3, 0.5]))
     with pytest.raises(bh.BetahatError, match="ratio=True needs"):
         bh.lm("cbind(log(y), y) ~ m", data).table(ratio=True)
+
+
+@pytest.mark.parametrize("way", ["frame", "file", "groups"])
+def test_each_of_several_responses_is_undone(way, tmp_path):
+    data = pd.DataFrame({"g": list("aabbb"), "y": [1, 4, 2, 8, np.nan], "z": [1, 3, 4, 5, 9.0], "site": "s"})
+    data.to_csv(path := tmp_path / "data.csv", index=False)
+    formula = "cbind(log(y), scale(z), sqrt(y)) ~ g"
+    fits = bh.lm(formula, path if way == "file" else data, by="site" if way == "groups" else None)
+    for fit, means in zip(fits.values(), ([2, 4], [2, 6], [2.25, 4.5]), strict=True):
+        assert_allclose(fit.means("g", scale="response").table()["estimate"], means)

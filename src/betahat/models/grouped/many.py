@@ -62,7 +62,7 @@ def fit_many(
         grouped = Groups(formula, table, groups, options)
         return Fits(keys, grouped.fit, title, grouped.solve())
     values = values if is_matrix else _evaluated_responses(plan, table)
-    responses = Responses(formula.right_text, table, values, labels, options)
+    responses = Responses(formula.right_text, table, values, labels, options, () if is_matrix else plan.responses)
     if not ways:
         joint = responses.joint if is_matrix else partial(JointResponses, formula, table, weights, freq)
         return Fits(index, responses.fit, title, responses.solve(), joint if restrict is None else None)
@@ -104,7 +104,8 @@ class _Streamed:
     def _loaded(self) -> Responses:
         plan, table = self._plan, self._source.load(self._columns)
         labels = [node.label for node in plan.responses]
-        return Responses(plan.formula.right_text, table, _evaluated_responses(plan, table), labels, self._options)
+        values = _evaluated_responses(plan, table)
+        return Responses(plan.formula.right_text, table, values, labels, self._options, plan.responses)
 
     def fit(self, place: int) -> LinearFit:
         return self.joint().fit(place, self._options.restrict) if self._share_rows else self._loaded.fit(place)

@@ -17,7 +17,7 @@ from betahat.design.design import Design
 from betahat.design.planning import make_plan
 from betahat.formula.parts import Formula, parse_formula
 from betahat.formula.plan import plan_of
-from betahat.formula.syntax import quote
+from betahat.formula.syntax import Node, quote
 from betahat.inference.covariance import Covariance
 from betahat.inference.estimates import Estimates
 from betahat.linalg.batched import GRAM_GROWTH, row_products, symmetric
@@ -43,9 +43,15 @@ _GAP_VALUES = 2**22
 
 
 class Responses:
-    """`values` has a column for each response, and `right` is the right side of the formula."""
+    """`values` has a column for each response, and `right` is the right side of the formula.
 
-    def __init__(self, right: str, table: Table, values: Array, labels: Sequence[str], options: Options) -> None:
+    `nodes` are the responses as the formula writes them, if it does.
+    """
+
+    def __init__(
+        self, right: str, table: Table, values: Array, labels: Sequence[str], options: Options, nodes: Sequence[Node]
+    ) -> None:
+        self._nodes = nodes
         self.table, self.values, self.labels, self.options = table, values, labels, options
         plan, sample = make_plan(parse_formula(f"~ {right}"), table, "none", options.not_in_dot)
         design = make_design(*make_reader(plan, table, sample, options.weights, options.freq))
@@ -53,6 +59,9 @@ class Responses:
 
     def problem(self, *places: int) -> tuple[Formula, Table]:
         """The formula and the table for some of the responses."""
+        if len(places) == 1 and self._nodes and (node := self._nodes[places[0]]).kind != "name":
+            # The fit keeps an expression such as log(y), so that scale="response" can undo it.
+            return parse_formula(self.design.plan.formula_text(response=node.text)), self.table
         columns: dict[str, Any] = {}
         for place in places:
             name = self.labels[place]
@@ -76,7 +85,8 @@ class Responses:
         # The shared levels follow the order in which the factors were written, which `problem` does not keep.
         written = parse_formula(f"{plan.response_text} ~ {shared.formula.right_text}")
         plan = plan_of(written, shared.dot, plan.categorical, "numbers", shared.dropped)
-        reader, source = make_reader(plan, table, sample, options.weights, options.freq, state=schema.reader.state)
+        state = schema.reader.state if all(call.key in schema.reader.state for call in plan.transforms) else None
+        reader, source = make_reader(plan, table, sample, options.weights, options.freq, state=state)
         return fit_design(make_design(reader, source, schema.levels), options.restrict)
 
     def solve(self) -> FitArrays:
