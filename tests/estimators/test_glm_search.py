@@ -128,3 +128,13 @@ def test_means_of_very_different_sizes(family, options, large):
     y = np.array([1, 2, 4, 3 * large, 5 * large, 9 * large])
     fit = bh.glm("y ~ g", {"g": list("aaabbb"), "y": y}, family=family, link="log", **options)
     assert_allclose(fit.coef, np.log([7 / 3, 17 * large / 7]), rtol=1e-6)
+
+
+def test_a_narrow_peak_of_a_gaussian_model_with_the_log_link():
+    """The least RSS that SciPy's `least_squares` reached from 60 random starts. The broad peak has 45.758."""
+    data = {
+        "x": [-1.888, -0.044, 1.779, -1.503, 0.599, -0.592, 1.587, -0.444, -0.607, 1.707, 1.319],
+        "g": [1, 1, 0, 1, 0, 1, 1, 0, 1, 0, 0],
+        "y": [0.177, 5.2, 5.556, 0.096, 3.859, 0.022, 0.42, 0.012, 0.827, 0.031, 0.052],
+    }
+    assert_allclose(bh.glm("y ~ x + g", data, family="gaussian", link="log").deviance, 42.659687, rtol=1e-7)

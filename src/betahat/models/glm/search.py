@@ -29,7 +29,7 @@ _RIDGE = 1e-12
 # The effort spent on the search for other peaks.
 _SAMPLE_ROWS = 1000
 _MOST_COLUMNS = 60
-_MOST_STARTS, _FEWEST_STARTS = 48, 12
+_MOST_STARTS, _FEWEST_STARTS = 150, 12
 _START_VALUES = 6000
 
 
