@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from betahat.arrays import Array
+from betahat.linalg.grouping import sums_by_code
 
 # Speed thresholds.
-_SPARSE_ROWS = 12_000
 _BACKLOG = 2**22  # entries that may wait before those of one cell are summed
 _SAMPLED_SHARE = 64  # one in so many of a table's rows shows whether its cells repeat
 
@@ -54,19 +54,13 @@ class LevelColumns:
         return LevelColumns(self.codes[rows], self.size, [v if v is None else v[rows] for v in self.values])
 
     @cached_property
-    def members(self) -> Any:
-        """Sparse, size x n: each column has a 1 in the row of its level. Unlike `bincount`, it lets threads run."""
-        from scipy.sparse import csc_array
-
-        count = len(self.codes)
-        entries = (np.ones(count), self.codes.astype(np.int32, copy=False), np.arange(count + 1, dtype=np.int32))
-        return csc_array(entries, (self.size, count))
+    def indices(self) -> Array:
+        """The codes as the 32-bit integers that sparse arrays work fastest with."""
+        return self.codes.astype(np.int32, copy=False)
 
     def sums(self, values: Array | None) -> Array:
         """The sum of `values` within each level."""
-        if len(self.codes) < _SPARSE_ROWS:
-            return np.bincount(self.codes, values, self.size).astype(np.float64, copy=False)
-        return np.asarray(self.members @ (self.members.data if values is None else values))
+        return sums_by_code(self.indices, self.size, np.ones(len(self.codes)) if values is None else values)
 
     def cross(self, rows: Sequence[Array] | Array, weights: Array | None = None) -> Array:
         """D'Wv for each of the k `rows`: k x width."""
@@ -115,7 +109,7 @@ class _Table:
         from scipy.sparse import coo_array
 
         shape = (first.width, second.width)
-        rows, columns = first.members.indices, second.members.indices
+        rows, columns = first.indices, second.indices
         parts = [
             coo_array(
                 (
@@ -146,7 +140,8 @@ class _Table:
             dense = [part for part in self.parts if isinstance(part, np.ndarray)]
             sparse = [part for part in self.parts if not isinstance(part, np.ndarray)]
             if sparse:
-                dense.append(_Table(sparse)._joined().toarray())
+                # Products with a vector are twice as fast where the longer side is contiguous.
+                dense.append(_Table(sparse)._joined().toarray(order="F" if shape[0] > shape[1] else "C"))
             return sum(dense[1:], dense[0])
         if len(self.parts) == 1 and self.parts[0].format == "csr":
             return self.parts[0]
@@ -183,7 +178,7 @@ class CrossTabs:
     @staticmethod
     def of(terms: Sequence[LevelColumns], weights: Array | None = None) -> CrossTabs:
         """The tables of one block of rows. Those of several blocks, with the same codes, merge with `+`."""
-        weights = terms[0].members.data if weights is None else np.asarray(weights, np.float64)
+        weights = np.ones(len(terms[0].codes)) if weights is None else np.asarray(weights, np.float64)
         pairs = {(t, u): _Table.of(terms[t], terms[u], weights) for t, u in combinations(range(len(terms)), 2)}
         return CrossTabs([term.blocks(weights) for term in terms], pairs)
 

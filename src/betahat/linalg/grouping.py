@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate, combinations_with_replacement
 from typing import Any
 
@@ -32,14 +33,29 @@ def grouped_sums(codes: Array, size: int, rows: Sequence[Array] | Array, weights
             indicators *= weights
         return mixed_product(rows, indicators)
     sums = np.empty((height, size))
-    if count < _SPARSE_ROWS:
+    if count < _SPARSE_ROWS or weights is None or height == 1:
         for i, row in enumerate(rows):
-            sums[i] = np.bincount(codes, row if weights is None else row * weights, size)
+            sums[i] = sums_by_code(codes, size, row if weights is None else row * weights)
         return sums
-    # Unlike `bincount`, a sparse product lets other threads run, and applies the weights on the way.
-    members = membership(codes, size, weights)
+    from scipy.sparse import coo_array
+
+    # A sparse product applies the weights on the way.
+    places = (codes.astype(np.intp, copy=False), np.arange(count))
+    members = coo_array((np.asarray(weights, np.float64), places), (size, count))
     for i, row in enumerate(rows):
         sums[i] = members @ row
+    return sums
+
+
+def sums_by_code(codes: Array, size: int, values: Array) -> Array:
+    """The sum of `values` within each code. Codes must lie in `range(size)`."""
+    if len(codes) < _SPARSE_ROWS:
+        return np.bincount(codes, values, size).astype(np.float64, copy=False)
+    from scipy.sparse import csr_array
+
+    # Making a sparse row dense sums its repeated entries. Unlike `bincount`, that lets other threads run.
+    ends = np.array([0, len(codes)], np.result_type(codes, np.int32))
+    sums: Array = csr_array((np.asarray(values, np.float64), codes, ends), (1, size)).toarray()[0]
     return sums
 
 
@@ -154,20 +170,36 @@ class CellTables:
     ) -> CellTables:
         """`unit` is the row of `values` that holds ones."""
         tables: list[Array] = []
+        every = sorted({factor for group in groups for factor in group.factors})
+        cross_shape = [sizes[factor] for factor in every]
+        # Where the cross of all factors is small, every table is a margin of the sums within its cells.
+        is_small = 2 * math.prod(cross_shape) <= min(values.shape[1], _LARGE_TABLE)
+        by_margins = is_small and len(groups) > 2 and values.shape[1] >= _SPARSE_ROWS
+
+        def weighted(row: int) -> Array | None:
+            return weights if row == unit else values[row] if weights is None else values[row] * weights
+
+        @cache
+        def crossed(row: int) -> Array:
+            sums = grouped_sums(cell_codes(every, codes, sizes), math.prod(cross_shape), values, weighted(row))
+            return sums.reshape(len(values), *cross_shape)
+
         for a, b, factors in group_pairs(groups):
             first, second = groups[a].rows, groups[b].rows
             if not factors:
                 tables.append(cross_product(values, weights))
             elif a == b:
                 tables.append(tables[b][list(first)])
+            elif by_margins:
+                others = tuple(axis for axis, factor in enumerate(every, start=1) if factor not in factors)
+                tables.append(np.stack([crossed(row)[list(first)].sum(axis=others) for row in second], axis=1))
             else:
                 shape = [sizes[factor] for factor in factors]
                 cells, count = cell_codes(factors, codes, sizes), math.prod(shape)
                 rows = values if a == 0 else [values[i] for i in first]
                 table = np.empty((len(first), len(second), count))
                 for j, row in enumerate(second):
-                    both = weights if row == unit else values[row] if weights is None else values[row] * weights
-                    table[:, j] = grouped_sums(cells, count, rows, both)
+                    table[:, j] = grouped_sums(cells, count, rows, weighted(row))
                 tables.append(table.reshape(len(first), len(second), *shape))
         return CellTables(groups, sizes, tables)
 

@@ -72,6 +72,24 @@ def _slices(widths: Sequence[int]) -> list[slice]:
     return [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
 
 
+def _for_products(table: Any) -> Any:
+    """A table in the form whose products with vectors are fastest. It shares the entries, so it serves nothing else.
+
+    Where the data are sorted by one of the terms, compressing that side costs no sort and saves two thirds of the time.
+    """
+    from scipy.sparse import csr_array
+
+    if isinstance(table, np.ndarray) or table.format != "coo":
+        return table
+    for side, (lines, places) in enumerate((table.coords, table.coords[::-1])):
+        if (lines[:-1] <= lines[1:]).all():
+            shape = (table.shape[side], table.shape[1 - side])
+            starts = np.searchsorted(lines, np.arange(shape[0] + 1, dtype=lines.dtype)).astype(lines.dtype)
+            compressed = csr_array((table.data, places, starts), shape)
+            return compressed.T if side else compressed
+    return table
+
+
 class LevelEquations:
     """A = D'WD. A full vector runs over every term's columns in turn, and a reduced one leaves out the largest term.
 
@@ -89,12 +107,16 @@ class LevelEquations:
         self.size = self.width - self.terms[self.largest].width
         pairs = list(tabs.pairs)
 
-        def total(pair: tuple[int, int]) -> Any:
-            return tabs.table(*pair, summed=False)
+        def total(pair: tuple[int, int]) -> tuple[Any, Any]:
+            return (table := tabs.table(*pair, summed=False)), _for_products(table)
 
         is_large = sum(part.size for table in tabs.pairs.values() for part in table.parts) > _BATCH_VALUES
-        self.tables = dict(zip(pairs, in_threads(total, pairs) if is_large else map(total, pairs), strict=True))
-        self.tables |= {(u, t): table.T for (t, u), table in self.tables.items()}
+        self.tables: dict[tuple[int, int], Any] = {}
+        self._operators: dict[tuple[int, int], Any] = {}
+        totals = in_threads(total, pairs) if is_large else map(total, pairs)
+        for (t, u), (table, fast) in zip(pairs, totals, strict=True):
+            self.tables |= {(t, u): table, (u, t): table.T}
+            self._operators |= {(t, u): fast, (u, t): fast.T}
 
     @property
     def has_slopes(self) -> bool:
@@ -118,14 +140,14 @@ class LevelEquations:
         return in_threads(task, terms) if self.product_cost > _BATCH_VALUES else list(map(task, terms))
 
     def _to_largest(self, reduced: Array) -> Array:
-        parts = self._each_other(lambda t: self.tables[self.largest, t].dot(reduced[self.others[t]]))
+        parts = self._each_other(lambda t: self._operators[self.largest, t].dot(reduced[self.others[t]]))
         return reduce(operator.iadd, parts) if parts else np.zeros(self.terms[self.largest].width)
 
     def eliminate(self, sums: Array) -> tuple[Array, float]:
         """The reduced right-hand side, and the sum of squares that the largest term explains alone."""
         own = sums[self.spans[self.largest]]
         means = self.terms[self.largest].solve(own)
-        parts = self._each_other(lambda t: sums[self.spans[t]] - self.tables[t, self.largest].dot(means))
+        parts = self._each_other(lambda t: sums[self.spans[t]] - self._operators[t, self.largest].dot(means))
         reduced = np.concatenate([np.zeros(0), *parts])
         return reduced, float(np.dot(own, means))
 
@@ -144,10 +166,10 @@ class LevelEquations:
         means = self.terms[self.largest].solve(self._to_largest(reduced))
 
         def of_term(t: int) -> Array:
-            product = self.terms[t].times(reduced[self.others[t]]) - self.tables[t, self.largest].dot(means)
+            product = self.terms[t].times(reduced[self.others[t]]) - self._operators[t, self.largest].dot(means)
             for u, span in self.others.items():
                 if u != t:
-                    product += self.tables[t, u].dot(reduced[span])
+                    product += self._operators[t, u].dot(reduced[span])
             return np.asarray(product)
 
         return np.concatenate(self._each_other(of_term))
@@ -160,10 +182,10 @@ class LevelEquations:
         order, parts = list(self.others), dict[int, Array]()
         linked = {pair for pair, table in self.tables.items() if not isinstance(table, np.ndarray)}
         for place, t in enumerate(order):
-            earlier = (self.tables[t, u].dot(parts[u]) for u in order[:place] if (t, u) in linked)
+            earlier = (self._operators[t, u].dot(parts[u]) for u in order[:place] if (t, u) in linked)
             parts[t] = self.terms[t].solve(reduced[self.others[t]] - sum(earlier))
         for place, t in reversed(list(enumerate(order))):
-            if later := [self.tables[t, u].dot(parts[u]) for u in order[place + 1 :] if (t, u) in linked]:
+            if later := [self._operators[t, u].dot(parts[u]) for u in order[place + 1 :] if (t, u) in linked]:
                 parts[t] -= self.terms[t].solve(sum(later[1:], later[0]))
         return np.concatenate([parts[t] for t in order])
 

@@ -27,6 +27,7 @@ _SPARE_PROBES = 3
 _EXACT_SIZE = 1500
 _EXACT_WORK = 4e9
 _WORTH_THREADS = 1e6
+_EDGES_PER_NODE = 8
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,11 @@ def _components(rows: Array, partner: Array, columns: Array, size: int) -> tuple
         edges = coo_array((np.ones(len(apart)), (starts[apart], ends[apart])), (nodes, nodes))
         return connected_components(edges, directed=False)
 
-    step = max(1, len(rows) // (8 * size))
-    count, labels = joined(partner[rows[::step]], columns[::step], size)
-    if count > 1 and step > 1:
+    # Evenly spaced rows of a balanced panel could all lie in one period.
+    is_sampled = len(rows) >= 2 * _EDGES_PER_NODE * size
+    sample = np.random.default_rng(0).integers(len(rows), size=_EDGES_PER_NODE * size) if is_sampled else slice(None)
+    count, labels = joined(partner[rows[sample]], columns[sample], size)
+    if count > 1 and is_sampled:
         count, merged = joined(labels[partner].take(rows), labels.take(columns), count)
         labels = merged[labels]
     return int(count), labels
