@@ -337,3 +337,15 @@ def test_several_responses_take_an_interaction_written_before_another_factor(rig
     pd.testing.assert_series_equal(
         bh.lm(f"cbind(y, x) ~ {right}", d)["y"].coef, bh.lm(f"y ~ {right}", d.drop(columns="x")).coef
     )
+
+
+@pytest.mark.parametrize("controls", ["x | firm + year", "x + C(firm) + C(year)"])
+def test_an_instrumented_event_study_keeps_its_reference(controls, tmp_path):
+    d = panel(rows=2400).assign(offered=lambda d: d.firm % 2, treat=lambda d: d.firm % 2 * (d.firm > 6))
+    fit = bh.iv(f"y ~ {controls} | C(year, ref=2004):treat ~ C(year):offered", d)
+    own = bh.iv(f"y ~ {controls} | i(year, treat, ref=2004) ~ i(year, offered, ref=2004)", d)
+    fit.save(tmp_path / "fit.json")
+    assert_allclose(bh.load(tmp_path / "fit.json").coef, own.coef)
+    assert_allclose(fit.se, own.se)
+    # A column that is its own instrument is not redundant.
+    assert len(bh.iv(f"y ~ {controls} | C(year, ref=2004):w ~ C(year):I(2 * w)", d).endogenous) == 8

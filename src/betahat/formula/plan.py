@@ -124,7 +124,7 @@ class Plan:
             return [{expansion.variables[i]: operands[i] for i in term} for term in terms]
 
         controls = written(expansion.terms)
-        self.terms = self._coded(controls)
+        self.terms = self._coded(controls, dropped)
         sides: dict[Role, list[_Written]] = {
             "instrument": written(instruments),
             "endogenous": written(expansion.endogenous),
@@ -132,7 +132,8 @@ class Plan:
         first = len(self.terms)
         for role, terms in sides.items():
             if terms:
-                self.terms += tuple(replace(term, role=role) for term in self._coded(controls + terms)[first:])
+                coded = self._coded(controls + terms, dropped if role == "endogenous" else frozenset())
+                self.terms += tuple(replace(term, role=role) for term in coded[first:])
         self.check_size([2] * len(self.factors))
         self.pieces = tuple(self._pieces())
 
@@ -238,17 +239,20 @@ class Plan:
             return None
         return place if 3 * widths[place] >= sum(widths) or sum(widths) > MAX_COLUMNS else None
 
-    def references_with_columns(self) -> list[tuple[int, int]]:
-        """The pairs of a term and a factor in which the level named by `ref=` has columns of its own."""
+    def references_with_columns(self, role: Role = "exogenous") -> list[tuple[int, int]]:
+        """The pairs of a term and a factor in which the level named by `ref=` has columns of its own.
+
+        The terms are numbered without the instruments.
+        """
         return [
             (place, factor)
-            for place, term in enumerate(self.terms)
+            for place, term in enumerate(term for term in self.terms if term.role != "instrument")
             for factor, full in zip(term.factors, term.full, strict=True)
             if full and self.factors[factor].references and self.factors[factor].coding == "treatment"
-            if term.role == "exogenous"
+            if term.role == role
         ]
 
-    def _coded(self, terms: list[_Written]) -> tuple[Term, ...]:
+    def _coded(self, terms: list[_Written], dropped: frozenset[tuple[int, int]]) -> tuple[Term, ...]:
         """A factor has contrasts where earlier terms span the rest of its term, and else all its levels.
 
         R also counts an earlier term with further numeric variables, which does not span it.
@@ -276,7 +280,7 @@ class Plan:
                 if variable in crossed:
                     is_spanned = rest in alike or any(rest <= other for other in alike)
                     is_full, needs_constant = needs_constant or not is_spanned or spec.coding == "full", False
-                has_all = is_full and (len(coded), variable.factor) not in self.dropped
+                has_all = is_full and (len(coded), variable.factor) not in dropped
                 factors.append(variable.factor)
                 omitted.append(0 if has_all else max(len(spec.references), 1))
                 by_level.append(is_full or spec.is_indicator)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from betahat.design.absorbed import AbsorbedDesign, absorb
-from betahat.design.build import build_design, without_redundant_references
+from betahat.design.build import build_design, without_redundant_references, without_reference
 from betahat.design.design import Design
 from betahat.design.instruments import columns_of, structural_design
 from betahat.design.planning import check_argument_order
@@ -61,8 +61,19 @@ def iv(formula: str, data: Any, *, method: str = "2sls", weights: Any = None, sa
         raise without_instruments(parsed)
     weights = one_kind_of_weights(weights, sampling_weights)
     joint = build_design(formula, data, weights=weights, parts=("instruments", "absorbed"))
-    fit = _fit(without_redundant_references(joint, absorb) if joint.plan.absorbed else joint, method)
+    joint = without_redundant_references(joint, absorb) if joint.plan.absorbed else joint
+    fit = _fit(_without_endogenous_references(joint), method)
     return fit if sampling_weights is None else with_sampling_weights(fit)
+
+
+def _without_endogenous_references(joint: Design) -> Design:
+    """As `without_redundant_references`, but the instruments have no say in whether a column is redundant."""
+    for reference in joint.plan.references_with_columns("endogenous"):
+        trial = without_reference(joint, reference)
+        trial = absorb(trial) if trial.plan.absorbed else trial
+        if structural_design(trial).factorise().rank == structural_design(joint).factorise().rank:
+            joint = trial
+    return joint
 
 
 def _fit(joint: Design, method: str) -> IvFit:
