@@ -236,3 +236,37 @@ def test_a_robust_regression_borrows_the_designs_leverages():
     fit, line = bh.rlm("y ~ exp(z)", data, weights="w"), bh.lm("y ~ exp(z)", data, weights="w")
     close(fit.robust().table().df, line.robust().table().df)
     assert (fit.robust().se > fit.robust("HC0").se).all()
+
+
+def beside_a_large_factor():
+    rng = np.random.default_rng(5)
+    data = pd.DataFrame({"g": np.arange(1500) % 250, "c": rng.integers(0, 5, 1500), "x": rng.normal(size=1500)})
+    data.loc[data.g == 3, "c"] = 0  # a level that one cluster alone determines
+    data["w"], data["y"] = rng.uniform(1, 2, 1500), data.x + rng.normal(size=1500)
+    return bh.lm("y ~ x + C(g)", data, weights="w"), data
+
+
+def test_cr2_from_tables_of_levels_is_cr2_from_rows(monkeypatch):
+    from betahat.inference.sandwich import cr2
+
+    fit, _ = beside_a_large_factor()
+    expected = fit.robust("CR2", cluster="c").table()
+    monkeypatch.setattr(cr2, "_TABLED_ROWS", 1)
+    monkeypatch.setattr(cr2, "_pairs_from_grams", None)
+    found = fit.robust("CR2", cluster="c").table()
+    assert found.se.isna()["C(g)[T.3]"] and not found.se.isna()["x"]
+    np.testing.assert_allclose(found[["se", "df"]], expected[["se", "df"]], rtol=1e-8)
+
+
+def test_the_bound_on_a_joint_test_of_many_levels_matches_its_formula(monkeypatch):
+    from betahat.inference.sandwich import hc3_df
+
+    fit, data = beside_a_large_factor()
+    x = whitened(fit, data, "w")
+    functions = np.eye(x.shape[1])[1:5]
+    rest = 1 - (x @ np.linalg.pinv(x)).diagonal()
+    adjusted = functions @ np.linalg.pinv(x) / rest
+    standard = np.linalg.solve(np.linalg.cholesky(adjusted * rest @ adjusted.T), adjusted)
+    wishart = 4 * 5 / (2 * np.square(np.square(standard).sum(axis=0)) @ rest)
+    monkeypatch.setattr(hc3_df, "_CHEAP", 0)
+    assert fit.robust().test(functions).df[1] == pytest.approx(wishart - 3, rel=1e-9)

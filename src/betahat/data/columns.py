@@ -134,8 +134,11 @@ def concatenate(parts: Sequence[Categories]) -> Categories:
         return Categories(np.concatenate([part.codes for part in parts]), parts[0].levels, parts[0].declared)
     places: dict[Level, int] = {}
     codes, start = np.empty(sum(map(len, parts)), np.int32), 0
+    latest, recoding = None, np.empty(0, np.int32)
     for part in parts:
-        recoding = np.array([*(places.setdefault(level, len(places)) for level in part.levels), -1], np.int32)
+        if part.levels is not latest:  # the blocks of one batch share their levels
+            latest = part.levels
+            recoding = np.array([*(places.setdefault(level, len(places)) for level in latest), -1], np.int32)
         recoding.take(part.codes, out=codes[start : start + len(part)], mode="wrap")
         start += len(part)
     return Categories(codes, list(places), all(part.declared and len(part.levels) == len(places) for part in parts))

@@ -12,7 +12,9 @@ from betahat.arrays import Array, places_in
 from betahat.data.columns import Categories, as_categories, concatenate
 from betahat.linalg.grouping import cell_codes, membership
 
-_LEAST_BACKLOG = 2**19  # a speed threshold: cells that may wait before the parts are merged
+# Speed thresholds.
+_LEAST_BACKLOG = 2**21  # values that may wait before the parts are merged
+_SPARSE_WIDTH = 4  # the values that a sparse cell is taken to hold
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,9 @@ class Cells:
         joined = Cells([a + b for a, b in zip(self.ways, other.ways, strict=True)], self.parts + other.parts)
         waiting = sum(part.shape[0] for part in joined.parts[1:])
         # Settling only when the backlog has grown keeps both the time and the memory linear in the cells.
-        return joined.settled() if waiting > max(4 * joined.parts[0].shape[0], _LEAST_BACKLOG) else joined
+        first = joined.parts[0]
+        width = max(first.shape[1], 1) if isinstance(first, np.ndarray) else _SPARSE_WIDTH
+        return joined.settled() if waiting > max(4 * first.shape[0], _LEAST_BACKLOG // width) else joined
 
     def __reduce__(self) -> tuple[object, ...]:
         settled = self.settled()

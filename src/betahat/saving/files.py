@@ -23,8 +23,11 @@ VERSION = 3
 
 def digest(design: Any, fit: Any) -> str:
     """The checksum of a file's two records. It detects damage, and is no signature."""
-    text = json.dumps({"design": design, "fit": fit}, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()
+    return hashlib.sha256(_canonical(design, fit)).hexdigest()
+
+
+def _canonical(design: Any, fit: Any) -> bytes:
+    return json.dumps({"design": design, "fit": fit}, allow_nan=False, sort_keys=True, separators=(",", ":")).encode()
 
 
 def _errors(fit: Any) -> Array | None:
@@ -42,10 +45,11 @@ def write_fit(fit: Any, path: Any) -> None:
     """Write the file whole or not at all, and never over the fit's own data."""
     record = FIT.write(fit)
     design = write_design(fit.design, hasattr(fit, "margins"), _errors(fit))
-    saved = {"format": FORMAT, "version": VERSION, "sha256": digest(design, record), "design": design, "fit": record}
-    text = json.dumps(saved, allow_nan=False, separators=(",", ":"))
+    # Turning numbers into text takes nearly all the time, so the text that is hashed is also what is written.
+    records = _canonical(design, record)
+    head = {"format": FORMAT, "version": VERSION, "sha256": hashlib.sha256(records).hexdigest()}
     with atomic_write(path, fit.design.source.paths if fit.design.has_rows else ()) as file:
-        file.write(text.encode())
+        file.write(json.dumps(head, separators=(",", ":"))[:-1].encode() + b"," + records[1:])
 
 
 def read_fit(path: Any, classes: Mapping[str, Callable[..., Any]]) -> Any:

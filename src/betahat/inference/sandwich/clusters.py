@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,7 +64,9 @@ class Clustering:
 
     def factor(self, block: Block, way: int = 0) -> Categories:
         """The clusters of a block's rows."""
-        factor = combinations([as_categories(block.extra[name]) for name in self.ways[way]])
+        return self._complete(combinations([as_categories(block.extra[name]) for name in self.ways[way]]), block, way)
+
+    def _complete(self, factor: Categories, block: Block, way: int) -> Categories:
         if factor.codes.min(initial=0) < 0:
             raise DataError(
                 f"The {self.option} {self.labels[way]!r} is missing in {block.row_name(int(factor.codes.argmin()))}, "
@@ -95,16 +96,18 @@ class Clustering:
 
     def tags(self, block: Block, way: int = 0) -> Array:
         """Two numbers in (0, 1) for each row, as 2 x n, which look random and depend on its cluster alone."""
-        factor = self.factor(block, way)
         if self.known_count:
+            factor = self.factor(block, way)
             return np.random.default_rng(0).random((2, len(factor.levels))).take(factor.codes, axis=1)
-        words = b"".join(hashlib.blake2b(_text(level).encode(), digest_size=16).digest() for level in factor.levels)
-        return np.asarray(np.frombuffer(words, "<u8").reshape(-1, 2).T % _WORDS / _WORDS).take(factor.codes, axis=1)
+        from pandas.util import hash_array
 
-
-def _text(level: Any) -> str:
-    """The same for 6 and 6.0, which different batches of one file may hold."""
-    return repr(tuple(map(level_label, level if isinstance(level, tuple) else (level,))))
+        words = np.zeros(block.size, np.uint64)
+        for name in self.ways[way]:
+            factor = self._complete(as_categories(block.extra[name]), block, way).compact()
+            # A label is the same for 6 and 6.0, which different batches of one file may hold.
+            labels = np.array(list(map(level_label, factor.levels)), object)
+            words = hash_array(words ^ hash_array(labels, categorize=False)[factor.codes])
+        return np.asarray(np.array([words, hash_array(words)]) % _WORDS / _WORDS)
 
 
 def _columns(rows: Rows, option: str, way: Any) -> tuple[Rows, tuple[str, ...]]:

@@ -23,7 +23,7 @@ def cluster_sums(scores: Scores, clustering: Clustering) -> list[Any]:
     def sums(block: Block) -> tuple[Any, ...]:
         factors = [clustering.factor(block, way) for way in ways]
         both = [factors] if len(factors) == 2 else []
-        if scores.is_sparse:
+        if scores.is_sparse or not clustering.known_count:
             return cell_sums(scores, block, [*([factor] for factor in factors), *both])
         x, multipliers, _ = scores.parts(block)
         # A last row tells which clusters occur.

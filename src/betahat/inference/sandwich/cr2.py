@@ -21,7 +21,9 @@ from betahat.inference.sandwich.clusters import Clustering, enough_clusters
 from betahat.inference.sandwich.quartic import Quartic, htz, quartic_sums, satterthwaite_df, standardising
 from betahat.inference.sandwich.scores import BATCH_VALUES, LEVERAGE_ONE, Scores, slices
 from betahat.linalg.bordered import Arrowhead, Bordered, Operator, Symmetric, to_dense
-from betahat.linalg.grouping import equal_sized_groups, grouped_grams
+from betahat.linalg.cholesky import MILD_GROWTH
+from betahat.linalg.grouping import equal_sized_groups, grouped_grams, sort_by_code
+from betahat.linalg.matrices import resolved
 from betahat.linalg.products import cross_product
 from betahat.linalg.rows import Block
 from betahat.runtime.threads import add
@@ -32,6 +34,7 @@ MOST_VALUES = 2**27
 """The most numbers that the clusters' eigenvectors may take: 1 GB, which the work holds about twice."""
 _MOST_JOINT_WORK = 5e10
 """The arithmetic beyond which a joint test's df are replaced by a lower bound."""
+_TABLED_ROWS = 2000  # a speed threshold: the rows of a cluster that repay a Gram matrix from tables of its levels
 
 
 class Eigenpairs(NamedTuple):
@@ -92,9 +95,11 @@ def leverage_adjusted(scores: Scores, kind: str, clustering: Clustering, leverag
     root = Bordered.of(scores.root).panel if len(places) < scores.rank else to_dense(scores.root)
     from_grams = count * len(places) ** 2 <= min(leverages.sizes.sum() * len(places), 2 * leverages.values)
     from_grams |= not clustering.known_count and len(places) <= QUARTIC_RANK
-    batches = list(
-        _pairs_from_grams(scores, clustering, root) if from_grams else _pairs_from_rows(scores, clustering, root)
-    )
+    from_tables = scores.is_sparse and len(places) == scores.rank and scores.growth <= MILD_GROWTH
+    if from_grams and from_tables and leverages.sizes.mean() >= _TABLED_ROWS:
+        batches = list(_pairs_from_tables(scores, clustering, root, count))
+    else:
+        batches = list((_pairs_from_grams if from_grams else _pairs_from_rows)(scores, clustering, root))
     return of_eigenpairs(scores, kind, batches, places, f"{kind}, {count:,} clusters by {clustering.label()}")
 
 
@@ -233,6 +238,27 @@ def _pairs_from_grams(scores: Scores, clustering: Clustering, root: Array) -> It
     for part in slices(len(totals), width * width):
         values, vectors = np.linalg.eigh(totals[part, :width, :width])
         yield Eigenpairs(np.clip(values, 0, 1), vectors.mT, totals[part, :width, width].copy())
+
+
+def _pairs_from_tables(scores: Scores, clustering: Clustering, root: Array, count: int) -> Iterator[Eigenpairs]:
+    """Beside a large factor: each cluster's Z'WZ needs no dummy columns, and is rotated once, after the pass."""
+    width = len(root)
+
+    def grams(block: Block) -> ByLevel:
+        factor, (multipliers, weights) = clustering.factor(block).compact(), scores.scaled(block)
+        order, ends = sort_by_code(factor.codes, len(factor.levels)), np.cumsum(np.bincount(factor.codes))
+        totals = np.empty((len(ends), width + 1, width))
+        for total, rows in zip(totals, np.split(order, ends), strict=False):
+            x = block.x.take(rows)
+            total[:-1] = to_dense(resolved(x.gram(None if weights is None else weights[rows])))
+            total[-1] = x.cross(multipliers[rows] if weights is None else multipliers[rows] * (weights[rows] > 0))
+        return ByLevel(Levels(factor.levels), np.moveaxis(totals, 0, -1))
+
+    totals = clustering.rows.reduce(grams, extra=clustering.names, least=_TABLED_ROWS * count).sums
+    for part in slices(totals.shape[-1], width * width):
+        rotated = np.ascontiguousarray(np.moveaxis(totals[..., part], -1, 0)) @ root
+        values, vectors = np.linalg.eigh(root.T @ rotated[:, :-1])
+        yield Eigenpairs(np.clip(values, 0, 1), vectors.mT, rotated[:, -1].copy())
 
 
 def _pairs_from_rows(scores: Scores, clustering: Clustering, root: Array) -> Iterator[Eigenpairs]:

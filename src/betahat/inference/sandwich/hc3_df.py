@@ -86,6 +86,17 @@ class _Rows:
         along *= self.inflation
         return np.asarray(along)
 
+    def adjusted_squares(self, levels: Array, crossed: Array, others: Array) -> Array:
+        """Beside a large factor: q'Aq / (1 - h)² for each row, from the entries of A that such rows reach.
+
+        These are its diagonal in the eliminated coordinates, its block of the others by those, and that of the others.
+        """
+        assert self.rotated is not None
+        places, own = self.rotated.places, self.rotated.values[0]
+        products = others @ self.dense + 2 * own * crossed.take(places, axis=1)
+        squares = levels[places] * own * own + np.einsum("ij,ij->j", products, self.dense)
+        return np.asarray(squares * np.square(self.inflation))
+
     def gram_entries(self, weights: Array) -> Array:
         """For each row of `weights`, numbers whose squares add up to those of Σ w q q'."""
         width, size = self.dense.shape
@@ -199,18 +210,30 @@ class HC3Df(StructuredDfRule):
         """The scale and df of the HTZ test."""
         scores, count = self.scores(), len(directions)
 
-        def expected(rows: _Rows) -> Array:
+        # Many functions of a large factor's levels cost less through the few coordinates that each row has.
+        by_level = count > scores.dense_rank
+
+        def expected(rows: _Rows) -> Symmetric:
+            if by_level and rows.rotated is not None:
+                return rows.rotated.gram(rows.copies * rows.inflation)
             return cross_product(rows.adjusted(directions), rows.copies * np.maximum(1 - rows.leverage, 0))
 
-        standard = standardising(self._reduce(scores, expected, count)) @ directions
+        height = scores.dense_rank if by_level else count
+        mean = self._reduce(scores, expected, height)
+        standard = standardising(directions @ (mean @ directions.T) if by_level else mean) @ directions
         first, second = np.triu_indices(count)
         if self._work(scores, len(first)) > _CHEAP:
+            entries: tuple[Array, ...] = ()
+            if by_level:
+                root = Bordered.of(scores.root)
+                own, others = standard[:, root.columns], standard[:, root.rest]
+                entries = np.square(own).sum(axis=0), others.T @ own, others.T @ others
 
             def bound(rows: _Rows) -> float:
-                lengths = np.square(rows.adjusted(standard)).sum(axis=0)
+                lengths = rows.adjusted_squares(*entries) if entries else np.square(rows.adjusted(standard)).sum(axis=0)
                 return 2 * float(np.square(lengths) @ (rows.copies * (1 - rows.leverage)))
 
-            return htz(count, self._reduce(scores, bound, count))
+            return htz(count, self._reduce(scores, bound, height))
 
         def products(rows: _Rows, part: slice) -> Array:
             adjusted = rows.adjusted(standard)

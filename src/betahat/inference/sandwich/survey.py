@@ -9,7 +9,6 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.data.columns import Categories, Chunk, as_categories, is_missing
-from betahat.data.levels import ByLevel, Levels
 from betahat.errors import BetahatError, DataError, listing
 from betahat.inference.covariance import Covariance
 from betahat.inference.sandwich.clusters import Clustering, combinations, enough_clusters
@@ -91,21 +90,22 @@ def _units_drawn(scores: Scores, units: Clustering | None, strata: Clustering | 
     weights = None if scores.design is None else scores.design.schema.reader.weights
     weights = weights if weights is not None and source.holds(weights) else None
 
-    def counts(chunk: Chunk) -> ByLevel:
-        stratum, *unit = (
+    def counts(chunk: Chunk) -> Cells:
+        factors = [
             combinations([as_categories(chunk.columns[name]) for name in way.ways[0]])
             if way is not None
             else Categories(np.zeros(chunk.size, np.intp), [0])
             for way in (strata, *([units] if units else []))
+        ]
+        sampled = np.all([factor.codes >= 0 for factor in factors], axis=0)
+        if weights is not None:
+            sampled &= ~is_missing(chunk.columns[weights])
+        return Cells.of(
+            [factor[sampled] for factor in factors], lambda codes, count: np.bincount(codes, minlength=count)[:, None]
         )
-        cells = combinations([stratum, *unit])
-        sampled = cells.codes >= 0 if weights is None else (cells.codes >= 0) & ~is_missing(chunk.columns[weights])
-        return ByLevel(Levels(cells.levels), np.bincount(cells.codes[sampled], minlength=len(cells.levels)))
 
     names = [name for way in both for name in way.names] + ([weights] if weights else [])
-    found = source.reduce(list(dict.fromkeys(names)), counts)
-    drawn: dict[Any, int] = {}
-    for level, rows in zip(found.levels.values, found.sums.tolist(), strict=True):
-        stratum = level[0] if isinstance(level, tuple) and units else level
-        drawn[stratum] = drawn.get(stratum, 0) + (min(int(rows), 1) if units else int(rows))
-    return drawn
+    found = source.reduce(list(dict.fromkeys(names)), counts).settled()
+    stratum = found.ways[0][0]
+    drawn = np.bincount(stratum.codes, None if units else found.total()[:, 0], len(stratum.levels))
+    return dict(zip(stratum.levels, drawn.astype(np.int64).tolist(), strict=True))
