@@ -10,6 +10,7 @@ from betahat.arrays import Array
 from betahat.errors import ConvergenceError
 from betahat.linalg.bordered import Symmetric, to_dense
 from betahat.linalg.cholesky import Cholesky
+from betahat.linalg.matrices import CodedMatrix
 from betahat.linalg.rows import Block, HeldRows, join
 from betahat.linalg.triangular import solve_definite
 from betahat.models.glm.likelihood import Likelihood, Maximum, State
@@ -35,9 +36,11 @@ Gathered = tuple[list[Block], Array | float, Array | float]
 
 def _on_sample(likelihood: Likelihood, sample: Block) -> Likelihood:
     weights = likelihood.outcome.observed(sample)[1]
-    halves = HeldRows([sample.take(slice(sample.size // 2)), sample.take(slice(sample.size // 2, None))])
+    # Sums within levels are too short for a second thread to gain anything, unlike dense products.
+    halves = slice(sample.size // 2), slice(sample.size // 2, None)
+    rows = HeldRows([sample] if isinstance(sample.x, CodedMatrix) else [sample.take(half) for half in halves])
     return replace(
-        likelihood, rows=halves, weight=sample.size if weights is None else weights.sum(), most_steps=_MOST_STEPS
+        likelihood, rows=rows, weight=sample.size if weights is None else weights.sum(), most_steps=_MOST_STEPS
     )
 
 
