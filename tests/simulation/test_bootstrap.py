@@ -191,3 +191,15 @@ def test_draws_depend_on_the_seed_alone(rng):
 def test_invalid_requests(rng, call, message):
     with pytest.raises(bh.BetahatError, match=message):
         call(sample(rng))
+
+
+@pytest.mark.parametrize("formula", ["y ~ x + C(g)", "y ~ x | g"])
+def test_wild_draws_from_cluster_sums_are_those_from_the_rows(formula, monkeypatch):
+    from betahat.resampling import linear
+
+    rng = np.random.default_rng(3)
+    data = {"g": np.arange(400) % 50, "c": rng.integers(0, 9, 400), "w": rng.uniform(1, 2, 400)}
+    fit = bh.lm(formula, data | {"x": rng.normal(size=400), "y": rng.normal(size=400)}, weights="w")
+    found = fit.bootstrap(50, kind="wild", cluster="c", seed=1).draws
+    monkeypatch.setattr(linear, "_CLUSTER_VALUES", 0)
+    np.testing.assert_allclose(found, fit.bootstrap(50, kind="wild", cluster="c", seed=1).draws, atol=1e-12)

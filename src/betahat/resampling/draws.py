@@ -72,6 +72,10 @@ class Resampler:
         assert self._on_errors is not None
         return self._each(self._on_errors, errors)
 
+    def by_cluster(self, errors: Array, codes: Array, count: int) -> tuple[Array, Array] | None:
+        """Where `with_errors` is linear: its value at 0, and what each cluster's `errors` add, as clusters x width."""
+        return None
+
 
 def one_by_one(block: Block) -> tuple[Block, Array | None]:
     """The block with each row repeated as its frequency says, and the row behind each copy."""

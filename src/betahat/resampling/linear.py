@@ -23,6 +23,7 @@ _DOUBTFUL_PIVOT = 1 / GRAM_GROWTH
 """A resample that keeps less than this of some direction of the fit is left to the solver of a single fit."""
 _PRODUCT_VALUES = 2**25
 _FEW_COLUMNS = 40
+_CLUSTER_VALUES = 2**23
 
 
 class LinearResampler(Resampler):
@@ -73,6 +74,12 @@ class LinearResampler(Resampler):
     def with_errors(self, errors: Array) -> Array:
         space = self._estimates.user
         return np.asarray(space.coef + (space.root @ self.coordinates(errors)).T)
+
+    def by_cluster(self, errors: Array, codes: Array, count: int) -> tuple[Array, Array] | None:
+        if count * self.width > _CLUSTER_VALUES:
+            return None
+        space = self._estimates.user
+        return space.coef, np.asarray(space.root @ self.cluster_coordinates(errors, codes, count)).T
 
     @cached_property
     def _products(self) -> Array:

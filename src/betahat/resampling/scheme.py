@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -58,6 +59,13 @@ class Scheme:
             part[:] = np.bincount(drawn.ravel(), minlength=part.size).reshape(part.shape)
         return counts
 
+    @cached_property
+    def _by_cluster(self) -> tuple[Array, Array] | None:
+        """With these sums, a wild resample needs no pass over the rows."""
+        if self.codes is None or self.errors is None:
+            return None
+        return self.resampler.by_cluster(self.errors, self.codes, self.count)
+
     def draw(self, rng: np.random.Generator, reps: int) -> Array:
         """The coefficients of so many resamples."""
         if isinstance(self.resampler, ParametricResampler):
@@ -66,6 +74,9 @@ class Scheme:
             return self.resampler.with_counts(self.on_rows(self.counts(rng, reps)))
         assert self.errors is not None
         if self.kind == "wild":
+            if self._by_cluster is not None:
+                coef, changes = self._by_cluster
+                return np.asarray(coef + self.signs(rng, reps) @ changes)
             return self.resampler.with_errors(self.on_rows(self.signs(rng, reps)) * self.errors)
         return self.resampler.with_errors(self.errors.take(rng.integers(self.count, size=(reps, self.count))))
 

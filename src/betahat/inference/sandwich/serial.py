@@ -67,12 +67,12 @@ class Series:
             return _numbers(block.extra[name], label, block) if name else as_array(block.positions)
 
         def distinct_in(block: Block) -> tuple[list[Array], int]:
-            return [np.unique(times_of(block))], int(bool(name) and isinstance(block.extra[name], Dates))
+            return [_distinct(times_of(block))], int(bool(name) and isinstance(block.extra[name], Dates))
 
         if not name and rows.in_table() is None:
             raise BetahatError("This covariance needs time= for data that are not in memory. Name the column of times.")
         parts, is_dated = rows.reduce(distinct_in, extra=extra)
-        distinct = np.unique(np.concatenate(parts))
+        distinct = _distinct(np.concatenate(parts))
         if not scores.is_sparse:
             _check_size((len(distinct) if grouping is None else rows.count) * len(scores.outer))
         levels = range(len(distinct))
@@ -105,6 +105,12 @@ class Series:
     def steps(self) -> Array:
         """The distances between successive times of a group."""
         return np.asarray(np.diff(self.times)[np.diff(self.groups) == 0])
+
+
+def _distinct(times: Array) -> Array:
+    """`np.unique` by a sort, which for millions of distinct integers is several times quicker than its hashing."""
+    times = np.sort(times)
+    return np.delete(times, np.flatnonzero(times[1:] == times[:-1]))
 
 
 def _numbers(column: Column, label: str, block: Block) -> Array:
@@ -140,7 +146,7 @@ def bartlett(scores: Scores, series: Series, lags: int | None, pooled: bool) -> 
 
     That is Newey and West's (1987) covariance, or Driscoll and Kraay's (1998) where many rows are `pooled` at a time.
     """
-    count, steps = len(np.unique(series.times)), series.steps
+    count, steps = len(_distinct(series.times)), series.steps
     if lags is None:
         # The rule counts observations, which may lie several units of time apart.
         lags = max(round((default_lags(count) + 1) * (float(np.median(steps)) if len(steps) else 1)) - 1, 0)
@@ -154,7 +160,7 @@ def bartlett(scores: Scores, series: Series, lags: int | None, pooled: bool) -> 
     # Two scores' weight is the share of a sliding window's positions that hold both.
     width = lags + 1
     enter = series.times + series.groups * (series.times.max() + width)
-    edges = np.union1d(enter, enter + width)
+    edges = _distinct(np.append(enter, enter + width))
     stops, starts = enter.searchsorted(edges[:-1], "right"), (enter + width).searchsorted(edges[:-1], "right")
     filled = stops > starts
     starts, stops, weights = starts[filled], stops[filled], np.diff(edges)[filled] / width
