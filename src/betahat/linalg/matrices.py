@@ -162,6 +162,15 @@ class Indicators:
     def absolute(self) -> Indicators:
         return replace(self, coding=abs(self.coding))
 
+    @cached_property
+    def trimmed(self) -> Indicators:
+        """Without the last numeric rows where no column is made of them, as none is of the response."""
+        numeric, *coded = self.groups
+        needed = np.flatnonzero(np.diff(self.coding.indptr[: self.starts[1] + 1])).tolist()
+        height = 1 + max([0, *needed, *(row for group in coded for row in group.rows)])
+        coding = self.coding[np.r_[:height, self.starts[1] : self.starts[-1]]]
+        return replace(self, groups=[replace(numeric, rows=numeric.rows[:height]), *coded], coding=coding)
+
 
 @dataclass(frozen=True)
 class _CodedGram:
@@ -212,8 +221,8 @@ class CodedMatrix(Matrix):
         return product[:, 0] if rows.ndim == 1 else product
 
     def gram(self, weights: Array | None) -> _CodedGram:
-        form = self.form
-        tables = CellTables.of(form.groups, self.values, self.unit, self.codes, form.sizes, weights)
+        form = self.form.trimmed
+        tables = CellTables.of(form.groups, self.values[: form.starts[1]], self.unit, self.codes, form.sizes, weights)
         return _CodedGram(tables, form)
 
     def grouped(self, weights: Array, codes: Array, count: int) -> Array:
