@@ -270,3 +270,12 @@ def test_the_bound_on_a_joint_test_of_many_levels_matches_its_formula(monkeypatc
     wishart = 4 * 5 / (2 * np.square(np.square(standard).sum(axis=0)) @ rest)
     monkeypatch.setattr(hc3_df, "_CHEAP", 0)
     assert fit.robust().test(functions).df[1] == pytest.approx(wishart - 3, rel=1e-9)
+
+
+def test_equal_levels_get_one_tag_in_any_batch_and_others_differ():
+    from betahat.inference.sandwich.clusters import _hashed
+
+    levels = [0, 6, -1, -2, 0.5, 2**53, 2**53 + 1, 2**70, "a", ""]
+    assert len(set(_hashed(levels))) == len(levels)
+    assert list(_hashed([-0.0, 6.0, float(2**53), "a"])) == list(_hashed(levels)[[0, 1, 5, 8]])
+    assert list(_hashed(range(6, 7))) == [_hashed(levels)[1]]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from betahat.arrays import Array, places_in
-from betahat.data.columns import Categories, as_categories, concatenate, level_label
+from betahat.data.columns import EXACT_INTEGERS, Categories, as_categories, concatenate, level_label
 from betahat.data.levels import ByLevel, Levels
 from betahat.data.source import per_row_options
 from betahat.errors import BetahatError, DataError
@@ -104,10 +105,20 @@ class Clustering:
         words = np.zeros(block.size, np.uint64)
         for name in self.ways[way]:
             factor = self._complete(as_categories(block.extra[name]), block, way).compact()
-            # A label is the same for 6 and 6.0, which different batches of one file may hold.
-            labels = np.array(list(map(level_label, factor.levels)), object)
-            words = hash_array(words ^ hash_array(labels, categorize=False)[factor.codes])
+            words = hash_array(words ^ _hashed(factor.levels)[factor.codes])
         return np.asarray(np.array([words, hash_array(words)]) % _WORDS / _WORDS)
+
+
+def _hashed(levels: Sequence[Any]) -> Array:
+    """A 64-bit word for each level: the same for 6 and 6.0, which different batches of one file may hold."""
+    from pandas.util import hash_array
+
+    values, numbers = np.array(levels, object), np.full(len(levels), np.inf)
+    is_number = ~np.fromiter(map(isinstance, levels, repeat(str)), bool, len(levels))
+    numbers[is_number] = values[is_number]
+    words, by_label = hash_array(numbers + 0.0), np.abs(numbers) >= EXACT_INTEGERS  # adding 0 turns -0 into 0
+    words[by_label] = hash_array(np.array(list(map(level_label, values[by_label])), object), categorize=False)
+    return np.asarray(words)
 
 
 def _columns(rows: Rows, option: str, way: Any) -> tuple[Rows, tuple[str, ...]]:
