@@ -83,7 +83,8 @@ MODELS = {
     "restricted": lambda d: bh.lm("y ~ x + z", d, restrict="x + z = 0"),
     "gls": lambda d: bh.gls("y ~ x", d, cov=bh.AR1()),
     "glm": lambda d: bh.glm("I(y > 6) ~ x + a", d, family="binomial", link="probit"),
-    "rq": lambda d: bh.rq("y ~ x + a", d),
+    # A level with an even number of rows has many medians. At this quantile the minimum is unique.
+    "rq": lambda d: bh.rq("y ~ x + a", d, tau=1 / np.pi),
     "rlm": lambda d: bh.rlm("y ~ x + a", d),
     "nls": lambda d: bh.nls("y ~ k * exp(r * x)", d, start={"k": 3, "r": 0.1}),
     "ridge": lambda d: bh.ridge("y ~ x + z", d),

@@ -177,7 +177,7 @@ class GlsFit(LinearFit):
             names = " with ".join(f"{type(part).__name__}({', '.join(part.columns)})" for part in parts)
             shown = self._params
             if isinstance(parts[0], Unstructured):
-                known = over_time(parts[0], self._params, self.design, _MOST_TIMES)
+                known = self._over_time or over_time(parts[0], self._params, self.design, _MOST_TIMES)
                 assert known is not None
                 shown = dict(list(shown.items())[len(known.labels) * (len(known.labels) + 1) // 2 :])
                 described.tables.append(_visit_grid(known, self.sigma))
