@@ -18,7 +18,6 @@ from betahat.linalg.absorb.rank import (
     is_rank_numerical,
     null_vectors,
     rank,
-    redundant_levels,
 )
 from betahat.linalg.absorb.solver import LevelSolver
 from betahat.linalg.absorb.within import TOLERANCE, level_sums, level_values
@@ -111,10 +110,6 @@ class Absorption:
     def null(self) -> Array:
         """Changes of the effects that leave every fitted value as it is, beyond those that `pairs` describe."""
         return null_vectors(self.unweighted or self.solver) if self.saved_null is None else self.saved_null
-
-    def rank_of_levels(self, chosen: Sequence[int]) -> int:
-        """The number of independent levels of these terms alone, slopes aside."""
-        return sum(self.terms.levels[t].size for t in chosen) - redundant_levels(self.pairs, chosen)
 
     def describe(self) -> str:
         """One line for the summary."""

@@ -89,19 +89,6 @@ class Numbers:
         return np.array(saved["values"], self._dtype).reshape(shape, order=saved["order"])
 
 
-class Positions(Numbers):
-    """An array of positions along the axis `within`, which an earlier value has set."""
-
-    def __init__(self, axis: str, within: str) -> None:
-        super().__init__(axis, dtype=int)
-        self._within = within
-
-    def read(self, saved: Any, reading: Reading) -> Any:
-        positions = super().read(saved, reading)
-        require(((positions >= 0) & (positions < reading.sizes[self._within])).all(), "a position is out of range")
-        return positions
-
-
 @dataclass(frozen=True)
 class Optional:
     """A value, or None."""

@@ -15,7 +15,7 @@ from betahat.linalg.bordered import Symmetric, to_dense
 from betahat.linalg.matrices import DenseMatrix, QuadraticForm
 from betahat.linalg.rows import Block, Rows
 from betahat.linalg.subspace import Subspace
-from betahat.linalg.triangular import cholesky_skipping, invert_upper, solve_definite
+from betahat.linalg.triangular import PIVOT_TOLERANCE, cholesky_skipping, invert_upper, solve_definite
 from betahat.models.glm.families import Family
 
 _PRECISION = 1e-20
@@ -38,8 +38,6 @@ _MOST_FIRTH_STEPS = 2000  # its Hessian is only approximate
 _MOST_HALVINGS = 60
 _HALVINGS_AT_EDGE = 12
 _MOST_ROTATED_COLUMNS = 500
-_SINGULAR_PIVOT = 1e-7
-"""A Cholesky pivot below this share of its column's length is rounding."""
 _SHIFT = 1e-12
 """The share of its diagonal that makes a Gram matrix safe to factor. One rotation resolves 6 digits of a column."""
 
@@ -175,7 +173,7 @@ class Likelihood:
     def _penalised(self, state: State) -> State:
         """Firth's correction adds to each row its leverage's worth of data, half of it successes."""
         outcome, subspace, coef = self.outcome, self.subspace, self.subspace.spread(state.point)
-        triangle, kept = cholesky_skipping(to_dense(state.hessian), _SINGULAR_PIVOT * np.sqrt(state.hessian.diagonal()))
+        triangle, kept = cholesky_skipping(to_dense(state.hessian), PIVOT_TOLERANCE * np.sqrt(state.hessian.diagonal()))
         if not kept.all():
             return replace(state, objective=math.inf)
         form, logit = QuadraticForm(subspace.spread(invert_upper(triangle))), outcome.family.kind == "binomial"
@@ -261,7 +259,7 @@ class Likelihood:
     def _newton_step(self, state: State, free: Array | None) -> tuple[Array, float, bool]:
         """The step, the fall in deviance that it promises, and whether the information was positive definite."""
         rotatable = len(state.point) <= _MOST_ROTATED_COLUMNS and not self.firth
-        hessian, pivot = state.hessian, _CLEAR_PIVOT if rotatable else _SINGULAR_PIVOT
+        hessian, pivot = state.hessian, _CLEAR_PIVOT if rotatable else PIVOT_TOLERANCE
         step, definite = _solve_along(hessian, state.gradient, free, pivot)
         if not definite and not self.outcome.family.canonical:
             hessian = self.evaluate(state.point, observed=False).hessian
@@ -303,7 +301,7 @@ class Likelihood:
 
 
 def _solve_along(
-    hessian: Symmetric, gradient: Array, free: Array | None, pivot: float = _SINGULAR_PIVOT
+    hessian: Symmetric, gradient: Array, free: Array | None, pivot: float = PIVOT_TOLERANCE
 ) -> tuple[Array, bool]:
     if free is None:
         return solve_definite(hessian, gradient, pivot)

@@ -11,10 +11,7 @@ from betahat.arrays import Array
 from betahat.linalg.bordered import Symmetric, to_dense
 from betahat.linalg.matrices import Matrix
 from betahat.linalg.subspace import Subspace
-from betahat.linalg.triangular import factor_and_inverse
-
-_SINGULAR_PIVOT = 1e-7
-"""A Cholesky pivot below this share of its column's length is rounding: a sample has missed that column."""
+from betahat.linalg.triangular import PIVOT_TOLERANCE, factor_and_inverse
 
 
 @dataclass(frozen=True)
@@ -61,4 +58,4 @@ class Program:
     @cached_property
     def root(self) -> Array:
         """Directions that are orthonormal under the weights."""
-        return to_dense(factor_and_inverse(self.metric, _SINGULAR_PIVOT * np.sqrt(self.metric.diagonal()))[2])
+        return to_dense(factor_and_inverse(self.metric, PIVOT_TOLERANCE * np.sqrt(self.metric.diagonal()))[2])
