@@ -28,6 +28,9 @@ _SAME_FIT = 1e-8
 """Residual norms that differ by less than this share belong to one minimum."""
 _SINGULAR = 1e-11
 """A Jacobian of unit columns with this reciprocal condition number leaves its parameters fewer than 5 digits."""
+_ILL_CONDITIONED = 1e-6
+_NUDGE = 1e-7
+"""A relative change of the parameters that rounds the curve anew, and whose square is too small to show."""
 _MOST_STEPS = 1500
 _MOST_FINAL_STEPS = 30
 _LEAST_REACH = 1e-6
@@ -168,13 +171,25 @@ class Residuals:
             _, singular, axes = np.linalg.svd(jacobian / np.where(norms > 0, norms, 1))
             if (flat := singular <= _SINGULAR * singular[0]).any():
                 raise not_identified(axes[flat].T, self.names)
-            if length(triangle[:-1, -1]) <= 10 * self._resolution(size) + 100 * self.rounding:
+            is_stationary = length(triangle[:-1, -1]) <= 10 * self._resolution(size) + 100 * self.rounding
+            if is_stationary and not self._rests_on_rounding(point, size, norms, singular):
                 return CurveSolution(point, invert_upper(jacobian), size if size > self.rounding else 0.0, iterations)
         reached = describe_point(self.names, point)
         raise ConvergenceError(
             f"The non-linear fit did not converge; it had reached {reached}. Try starting values nearer to the data, "
             "or a simpler curve if a parameter keeps growing."
         )
+
+    def _rests_on_rounding(self, point: Array, size: float, norms: Array, singular: Array) -> bool:
+        """Whether the residuals are the curve's own rounding, and that alone could move the parameters far.
+
+        A search for a minimum at infinity ends so, where cancellation within the curve has used up its digits.
+        """
+        if not len(point) or singular[-1] > _ILL_CONDITIONED * singular[0]:
+            return False
+        here = self.with_slopes(point)
+        noise = length(self.with_slopes(point * (1 + _NUDGE))[-1] - here[-1] - _NUDGE * point @ here[:-1])
+        return bool(size <= 10 * noise and noise > singular[-1] * length(norms * point) / 1000)
 
     def _linear_parameters(self, point: Array) -> Array:
         """A set of parameters whose own slopes stay the same when all of them change."""
