@@ -226,6 +226,18 @@ def test_the_parametric_bootstrap_is_near_the_hessian():
     assert_allclose(fit.bootstrap(50, seed=1).se, fit.se, rtol=0.3)
 
 
+def test_the_bootstrap_widens_the_interval_between_few_levels():
+    rng, g = np.random.default_rng(2), np.arange(48) // 8
+    data = {"g": g, "t": g % 2, "y": rng.poisson(np.exp(2 + rng.normal(size=6)[g]))}
+    fit = bh.glmer("y ~ t + (1 | g)", data, family="poisson", nodes=1)
+    found = fit.bootstrap(199, seed=1)
+    row = found.table().loc["t"]
+    # With normal responses the exact limits would be t(4) √(6/4) = 3.4 standard errors away.
+    assert 2.7 < (row.upper - row.estimate) / fit.se["t"] < 4.5
+    assert_allclose(np.abs(found.table(1 - row.p_value).loc["t", ["lower", "upper"]]).min(), 0, atol=1e-9)
+    assert "bootstrap()" in str(fit)
+
+
 @pytest.mark.parametrize(
     ("formula", "options", "message"),
     [

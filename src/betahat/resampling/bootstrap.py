@@ -62,8 +62,9 @@ def bootstrap(
     if kind == "residual" and errors is not None:
         errors = (errors - errors.mean() if resampler.mean_zero_errors else errors) * math.sqrt(count / df)
     scheme = Scheme(resampler, kind, codes, count, errors, root_seed(seed))
-    draws = scheme.batches(reps, scheme.draw)
-    result = Bootstrap(original, np.where(np.isfinite(original.coef) & np.isfinite(draws), draws, np.nan), scheme)
+    draws, se = np.split(scheme.batches(reps, scheme.draw), [len(original.coef)], axis=1)
+    draws = np.where(np.isfinite(original.coef) & np.isfinite(draws), draws, np.nan)
+    result = Bootstrap(original, draws, scheme, se if se.size else None)
     if result.failures > _TOLERATED_FAILURES * reps:
         warn(result.failure_note())
     return result

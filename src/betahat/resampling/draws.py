@@ -124,7 +124,10 @@ class RefitResampler(Resampler):
 
 
 class ParametricResampler(Resampler):
-    """For a model that draws new responses from itself. `refit` gives the coefficients for one such response."""
+    """For a model that draws new responses from itself. `refit` gives the coefficients for one such response.
+
+    It may give their standard errors after them, and `width` then counts both.
+    """
 
     def __init__(self, rows: Rows, width: int, refit: Callable[[np.random.Generator], Array]) -> None:
         self.rows, self.width, self.residuals, self._refit = rows, width, None, refit

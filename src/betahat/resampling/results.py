@@ -21,7 +21,7 @@ from betahat.inference.hypothesis import read_hypothesis
 from betahat.inference.statements import read_statements
 from betahat.present.summary import Summarised, Summary, estimate_grid
 from betahat.present.table import result_table
-from betahat.resampling.intervals import bca_interval, expanded_interval, normal_score, spread
+from betahat.resampling.intervals import bca_interval, expanded_interval, normal_score, spread, studentised_interval
 from betahat.resampling.linear import LinearResampler
 from betahat.resampling.scheme import Scheme
 from betahat.resampling.wild_test import WildTests
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 METHODS = {
     "null-imposed": "tests with the null imposed, and the intervals that agree",
+    "studentised": "z statistics against those of the resamples",
     "expanded": "percentile intervals, rescaled for a small sample",
     "percentile": "percentile intervals",
     "bca": "BCa intervals",
@@ -85,6 +86,8 @@ class Bootstrap(Summarised):
     _original: Original
     _draws: Array
     _scheme: Scheme
+    _draws_se: Array | None = None
+    """Each resample's own standard errors, where the model gives them."""
 
     @property
     def _names(self) -> Any:
@@ -131,11 +134,9 @@ class Bootstrap(Summarised):
     @cached_property
     def _reference(self) -> _Reference:
         scheme, root, width = self._scheme, self._original.estimates.user.root, len(self._original.coef)
-        if scheme.kind == "parametric":
-            return _Reference(np.full(width, self._original.estimates.covariance.dfs(root)), np.ones(width, bool), None)
-        if scheme.kind == "residual":
-            df = min(self._original.estimates.covariance.df, scheme.count - 1)
-            return _Reference(np.full(width, df, np.float64), np.ones(width, bool), None)
+        if scheme.kind in ("parametric", "residual"):
+            dfs = np.minimum(self._original.estimates.covariance.dfs(root), scheme.count - 1.0)
+            return _Reference(np.full(width, dfs), np.ones(width, bool), None)
         with quietly(), suppress(BetahatError):
             covariance = self._original.sandwich()
             se, dfs = (
@@ -181,15 +182,19 @@ class Bootstrap(Summarised):
             loadings = unit_vectors(np.array([j]), len(self._original.coef)) @ self._original.estimates.user.root
             function = self._wild_tests().single(loadings[0], self._original.coef[j])
             return *function.limits(level), function.p_value()
-        draws = self._draws[~np.isnan(self._draws[:, j]), j]
+        draws, estimate = self._draws[fitted := ~np.isnan(self._draws[:, j]), j], self._original.coef[j]
+        if method == "studentised":
+            if self._draws_se is None:
+                raise BetahatError('method="studentised" is for glmer. Leave method out for this model\'s default.')
+            own = self._original.estimates
+            statistics = (draws - estimate) / self._draws_se[fitted, j]
+            return studentised_interval(statistics, estimate, own.covariance.scale * own.user.spreads[j], level)
         if method == "expanded":
             (dfs, _, se), width = self._reference, spread(draws)
             return expanded_interval(
-                draws, level, se[j] / width if se is not None and width else self._inflation, dfs[j]
+                draws, estimate, level, se[j] / width if se is not None and width else self._inflation, dfs[j]
             )
-        corrections = (
-            (normal_score(draws, self._original.coef[j]), self._accelerations[j]) if method == "bca" else (0, 0)
-        )
+        corrections = (normal_score(draws, estimate), self._accelerations[j]) if method == "bca" else (0, 0)
         return bca_interval(draws, level, *corrections)
 
     def _columns(self, level: float, method: str) -> Columns:
@@ -216,7 +221,7 @@ class Bootstrap(Summarised):
 
     def _method(self, method: str | None) -> str:
         check_choice("method", method, (*METHODS, None))
-        return method or ("expanded" if self._wild is None else "null-imposed")
+        return method or ("null-imposed" if self._wild else "expanded" if self._draws_se is None else "studentised")
 
     def table(self, level: float = 0.95, method: str | None = None) -> pd.DataFrame:
         """The estimate table, with intervals and the p-values that agree with them.
@@ -226,8 +231,9 @@ class Bootstrap(Summarised):
         level
             The confidence level.
         method
-            "null-imposed" inverts `test`, and is the default after a wild bootstrap of least squares. "expanded", the
-            default otherwise, widens the percentiles for a small sample. "percentile" and "bca" are Efron's intervals.
+            "null-imposed" inverts `test`, and is the default after a wild bootstrap of least squares. "studentised",
+            the bootstrap t, is that of `glmer`. "expanded", the default otherwise, widens the percentiles for a small
+            sample. "percentile" and "bca" are Efron's intervals.
         """
         method = self._method(method)
         columns = self._columns(level, method)

@@ -12,7 +12,7 @@ from scipy.linalg import block_diag
 
 from betahat.arrays import Array
 from betahat.data.source import Source
-from betahat.errors import BetahatError, DataError, check_probability
+from betahat.errors import BetahatError, DataError, check_probability, listing
 from betahat.inference.prediction import Predictor, new_rows
 from betahat.linalg.rows import Block
 from betahat.models.base.protocols import Description, statistic_lines
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from betahat.resampling.draws import Resampler
     from betahat.resampling.results import Bootstrap
 
+_ENOUGH_LEVELS = 30
+"""From so many levels on, a 5% z test between them rejects less than 7% of the time."""
 _LATENT_VARIANCES = {"logit": math.pi**2 / 3, "probit": 1.0, "cloglog": math.pi**2 / 6}
 """Those of the logistic, normal and extreme-value errors whose distribution functions are the inverse links."""
 
@@ -159,14 +161,17 @@ class GlmerFit(HasRandomEffects, FamilyFit):
                 eta = eta + (columns.columns * effects[:, columns.codes]).sum(axis=0)
             drawn = np.where(separated, y, family.draw(rng, family.link.inverse(eta * ~separated), weights))
             found = self._refit(replace(rows, block=replace(block, response=drawn, weights=weights)), self.nodes, ())
-            return usable_coefficients(found.estimates, self.estimates.user.root.shape[1])
+            coef = usable_coefficients(found.estimates, self.estimates.user.root.shape[1])
+            return np.concatenate([coef, found.estimates.user.spreads])
 
-        return ParametricResampler(self.design, len(self.estimates.names), refit)
+        return ParametricResampler(self.design, 2 * len(self.estimates.names), refit)
 
     def bootstrap(
         self, reps: int = 999, kind: str = "parametric", cluster: Any = None, seed: int | None = None
     ) -> Bootstrap:
         """Fit the model again, variances included, on `reps` responses drawn from the fitted model.
+
+        Its table compares each z statistic with those of the refits, which holds its level with few levels too.
 
         Parameters
         ----------
@@ -208,4 +213,9 @@ class GlmerFit(HasRandomEffects, FamilyFit):
         method = "Laplace's approximation" if self.nodes == 1 else f"adaptive quadrature with {self.nodes} nodes"
         facts = [*self.response_facts(), *self.random.facts(), f"Likelihood: {method}"]
         notes = [*self.estimability_notes(), *self.random.notes()]
+        if few := [own.terms.label for own in self.random.groupings if own.terms.levels.size < _ENOUGH_LEVELS]:
+            notes.append(
+                f"With fewer than {_ENOUGH_LEVELS} levels of {listing(few)}, the z test of an effect that is judged "
+                "between the levels rejects too often. bootstrap().table() allows for that."
+            )
         return Description(facts, statistic_lines(self.statistics()), notes, [self.random.grid()])
