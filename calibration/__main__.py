@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from calibration.harness import families, lines_of, run, write_section
+from calibration.harness import families, lines_of, run, settled, write_section
 
 
 def main():
@@ -21,7 +21,7 @@ def main():
         lines = []
         for scenario in known[name].SCENARIOS:
             if options.only in scenario.design:
-                rows = run(scenario, options.reps, options.jobs)
+                rows = run(scenario, options.reps, options.jobs) if options.reps else settled(scenario, options.jobs)
                 outside += sum(not row.holds for row in rows)
                 lines += lines_of(rows)
                 print(*lines_of(rows), sep="\n", flush=True)

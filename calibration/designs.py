@@ -25,6 +25,12 @@ def clustered(rng, sizes=UNEQUAL_CLUSTERS):
     return {"g": g, "x": x, "z": z, "y": y}
 
 
+def few_treated(rng, clusters=40):
+    """Clusters of 8 rows, in the first 4 of which `x` is 1."""
+    data = clustered(rng, [8] * clusters)
+    return data | {"x": 1.0 * (data["g"] < 4)}
+
+
 def autoregressive(rng, shape, rho):
     """Stationary AR(1) series along the last axis."""
     shocks = rng.normal(size=shape)

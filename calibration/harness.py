@@ -21,6 +21,8 @@ LIMIT = "*a known limit:* "
 """Start a row's label with this where a default does leave the band, and say why in the family's `NOTE`."""
 MOST_FAILURES = 0.05
 """The share of replications without an answer beyond which a row counts as outside the band."""
+SECOND_LOOK = 5
+"""A design with a row that chance could have put on either side of the band's edge gets so many times the runs."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Scenario:
     reps: int = 2000
     quick: bool = False
     """Whether the tests also check its level, on a few hundred replications. It should then take about 3 ms each."""
+    slow: bool = False
+    """Whether each replication takes many refits, so that it gets no second look."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,11 @@ class Row:
     def holds(self):
         inside = BAND[0] <= round(self.rate, 3) <= BAND[1] and self.failures <= MOST_FAILURES * self.reps
         return inside or self.label.startswith((NOT_DEFAULT, LIMIT))
+
+    @property
+    def is_in_doubt(self):
+        margin = 2 * math.sqrt(self.rate * (1 - self.rate) / self.reps)
+        return not self.label.startswith(NOT_DEFAULT) and any(abs(self.rate - edge) < margin for edge in BAND)
 
 
 def misses(limits, truth=0.0):
@@ -89,6 +98,14 @@ def run(scenario, reps=None, jobs=None):
         truth = dict.fromkeys(errors(scenario.generate(np.random.default_rng(0))), ALPHA)
         draws = bh.study(scenario.generate, {"errors": errors}, truth=truth, reps=reps, seed=seed, jobs=jobs).draws
     return [Row(scenario.design, label, draws[label].mean(), reps, int(draws[label].isna().sum())) for label in truth]
+
+
+def settled(scenario, jobs=None):
+    """The scenario's rows for the page. A second look replaces the first, whichever way it comes out."""
+    rows = run(scenario, None, jobs)
+    if scenario.slow or not any(row.is_in_doubt for row in rows):
+        return rows
+    return run(scenario, SECOND_LOOK * scenario.reps, jobs)
 
 
 def lines_of(rows):

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from matplotlib import pyplot as plt
 
 from betahat.cli import main
 
@@ -24,6 +25,7 @@ def run_commands(script):
 def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
+    plt.close("all")
     names = {"__name__": "__main__"}
     for language, code, shown in BLOCK.findall(page.read_text(encoding="utf-8")):
         if language == "python":

@@ -3,9 +3,13 @@
 import numpy as np
 
 import betahat as bh
-from calibration.harness import LIMIT, Scenario, misses
+from calibration.harness import NOT_DEFAULT, Scenario, misses
 
 TITLE, ORDER = "Absorbed effects", 30
+NOTE = """
+In the binomial designs, the tests and limits are [corrected](panels.md#few-rows-to-each-effect) for the bias of the
+estimates.
+"""
 
 
 def panel(rng, units, periods, rho=0.0):
@@ -68,16 +72,47 @@ def counts(rng, dispersed=False):
     return data | {"y": rng.poisson(np.exp(data["y" if dispersed else "effects"] - 0.5))}
 
 
-def choices(periods):
+def skewed(rng):
+    data = panel(rng, 40, 4)
+    mean = np.exp(data["effects"] + 1.5)
+    return data | {"y": rng.negative_binomial(2, 2 / (2 + mean)), "amount": rng.gamma(3, mean / 3)}
+
+
+def with_own_variance(data):
+    counted = bh.glm("y ~ x | unit + period", data, family="negative_binomial")
+    measured = bh.glm("amount ~ x | unit + period", data, family="gamma", link="log")
+    return {
+        "`glm`: negative binomial": counted.table().p_value["x"],
+        "its `anova`": counted.anova().p_value["x"],
+        "`glm`: gamma": measured.table().p_value["x"],
+    }
+
+
+def choices(units, periods, link="logit"):
+    """x has an effect, and z has none."""
+    effect = 1.0 if link == "logit" else 0.6
+
     def generate(rng):
-        data = panel(rng, 30 if periods > 10 else 100, periods)
-        return data | {"y": 1 * (rng.logistic(size=len(data["y"])) < data["effects"])}
+        data = panel(rng, units, periods)
+        errors = (rng.logistic if link == "logit" else rng.normal)(size=units * periods)
+        return data | {"y": 1 * (errors < data["effects"] + effect * data["x"]), "z": rng.normal(size=len(errors))}
 
-    return generate
+    def judge(data):
+        fit = bh.glm("y ~ x + z | unit + period", data, family="binomial", link=link)
+        table, robust = fit.table(), fit.robust(cluster="unit").table()
+        return {
+            "`glm`: a coefficient of 0": table.p_value["z"],
+            "the interval of a real effect": misses(table.loc["x"], effect),
+            "the same after `robust(cluster=)`": misses(robust.loc["x"], effect),
+            "`anova`": fit.anova().p_value["z"],
+            f"{NOT_DEFAULT}estimate ± 1.96 se": bool(abs(fit.coef["x"] - effect) > 1.96 * fit.se["x"]),
+        }
+
+    return Scenario(f"a {link} of {units:,} units with {periods} rows each", generate, judge, 1000)
 
 
-def likelihood(family, terms, mark=""):
-    return lambda data: {f"{mark}`glm`: {family}": bh.glm(f"y ~ x | {terms}", data, family=family).table().p_value["x"]}
+def poisson(data):
+    return {"`glm`: poisson": bh.glm("y ~ x | unit + period", data, family="poisson").table().p_value["x"]}
 
 
 SCENARIOS = [
@@ -95,13 +130,16 @@ SCENARIOS = [
         clustered("y ~ x | unit[period] + period"),
         1000,
     ),
-    Scenario("40 units, 5 periods, small Poisson counts", counts, likelihood("poisson", "unit + period"), 1000),
+    Scenario("40 units, 5 periods, small Poisson counts", counts, poisson, 1000),
     Scenario(
         "40 units, 5 periods, overdispersed and correlated counts",
         lambda rng: counts(rng, True),
         clustered("y ~ x | unit + period", "`glm`: poisson, ", family="poisson"),
         1000,
     ),
-    Scenario("30 units, 20 binary responses each", choices(20), likelihood("binomial", "unit + period"), 1000),
-    Scenario("100 units, 3 binary responses each", choices(3), likelihood("binomial", "unit + period", LIMIT), 500),
+    Scenario("40 units, 4 periods, skewed responses", skewed, with_own_variance, 1000),
+    choices(100, 3),
+    choices(1000, 2),
+    choices(30, 20),
+    choices(200, 5, "probit"),
 ]

@@ -3,13 +3,13 @@
 import numpy as np
 
 import betahat as bh
-from calibration.designs import clustered, regression
-from calibration.harness import Scenario, known_limit, misses
+from calibration.designs import clustered, few_treated, regression
+from calibration.harness import Scenario, misses
 
 TITLE, ORDER = "Quantile, robust and non-linear regression; M- and Z-estimates", 65
 NOTE = """
-An M- or Z-estimate of your own has the textbook's sandwich, and `rq` and `rlm` have CR1 for clusters. Neither is
-corrected for leverage, so they need about 15 rows for each parameter, or 50 clusters. With fewer, use `bootstrap`.
+An M- or Z-estimate of your own has the textbook's sandwich, which is not corrected for leverage. It needs about 15 rows
+for each parameter.
 """
 
 
@@ -28,7 +28,11 @@ def normal(rng, rows):
 def quantile(tau):
     def judge(data):
         fit = bh.rq("y ~ x + z", data, tau=tau)
-        return {f"`rq(tau={tau})`": slope(fit), "the same, two coefficients jointly": fit.test("x = z = 0").p_value}
+        return {
+            f"`rq(tau={tau})`": slope(fit),
+            "the same, two coefficients jointly": fit.test("x = z = 0").p_value,
+            "a coefficient after `robust()`": slope(fit.robust()),
+        }
 
     return judge
 
@@ -55,27 +59,36 @@ def assay(rng):
     return {"dose": dose, "y": 210 * dose / (0.065 + dose) + rng.normal(0, 11, 12)}
 
 
+def saturation_curve(data):
+    return bh.nls("y ~ top * dose / (half + dose)", data, start={"top": 200, "half": 0.1})
+
+
 def saturation(data):
-    fit = bh.nls("y ~ top * dose / (half + dose)", data, start={"top": 200, "half": 0.1})
+    fit = saturation_curve(data)
+    wider = bh.nls("y ~ base + top * dose / (half + dose)", data, start={"base": 0, "top": 200, "half": 0.1})
     return {
         "`nls`: the half-way dose": misses(fit.table().loc["half"], 0.065),
         "the curve at one dose": misses(fit.predict({"dose": [0.3]}, "confidence").iloc[0], 210 * 0.3 / 0.365),
+        "`profile_intervals`": misses(fit.profile_intervals().loc["half"], 0.065),
+        "`compare`": bh.compare(fit, wider).p_value,
+    }
+
+
+def own_fits(data):
+    x, y = np.column_stack([np.ones(len(data["y"])), data["x"]]), data["y"]
+    return {
+        "`z_estimate`: least squares": bh.z_estimate(lambda b, _: x * (y - x @ b)[:, None], [0, 0], data),
+        "`m_estimate`: log cosh": bh.m_estimate(lambda b, _: np.log(np.cosh(y - x @ b)), [0, 0], data),
     }
 
 
 def own_equations(data):
-    x, y = np.column_stack([np.ones(len(data["y"])), data["x"]]), data["y"]
-    return {
-        "`z_estimate`: least squares": slope(bh.z_estimate(lambda b, _: x * (y - x @ b)[:, None], [0, 0], None)),
-        "`m_estimate`: log cosh": slope(bh.m_estimate(lambda b, _: np.log(np.cosh(y - x @ b)), [0, 0], None)),
-    }
+    return {label: slope(fit) for label, fit in own_fits(data).items()}
 
 
 def by_cluster(data):
-    return {
-        "`rq(...).robust(cluster=)`": slope(bh.rq("y ~ x", data).robust(cluster="g")),
-        "`rlm(...).robust(cluster=)`": slope(bh.rlm("y ~ x", data).robust(cluster="g")),
-    }
+    fits = {"`rq`": bh.rq("y ~ x", data), "`rlm`": bh.rlm("y ~ x", data)} | own_fits(data)
+    return {f"{label}, `robust(cluster=)`": slope(fit.robust(cluster="g")) for label, fit in fits.items()}
 
 
 SCENARIOS = [
@@ -90,9 +103,10 @@ SCENARIOS = [
         lambda data: {'`rlm(method="mm")`': slope(bh.rlm("y ~ x + z", data, method="mm"))},
         reps=1000,
     ),
-    Scenario("a saturation curve through 12 rows", assay, saturation),
+    Scenario("a saturation curve through 12 rows", assay, saturation, reps=1000),
     Scenario("100 rows, normal errors", with_errors(100, normal), own_equations),
     Scenario("30 rows, normal errors", with_errors(30, normal), own_equations),
-    Scenario("60 clusters of 3 to 8 rows", lambda rng: clustered(rng, [3, 4, 5, 8] * 15), by_cluster),
-    Scenario("10 clusters of 4 to 45 rows", clustered, known_limit(by_cluster), reps=1000),
+    Scenario("60 clusters of 3 to 8 rows", lambda rng: clustered(rng, [3, 4, 5, 8] * 15), by_cluster, reps=1000),
+    Scenario("10 clusters of 4 to 45 rows", clustered, by_cluster, reps=1000),
+    Scenario("4 of 40 clusters treated", few_treated, by_cluster, reps=1000),
 ]

@@ -5,12 +5,12 @@ from scipy.special import expit
 
 import betahat as bh
 from calibration.designs import clustered, layout, regression
-from calibration.harness import Scenario, known_limit
+from calibration.harness import Scenario, misses
 
 TITLE, ORDER = "Generalised linear models", 50
 NOTE = """
-The negative binomial's θ is estimated by maximum likelihood, which understates the dispersion where there are fewer
-than about 10 rows for each coefficient.
+The negative binomial's θ is estimated by maximum likelihood, which understates the dispersion where there are few rows
+for each coefficient. `anova` and `compare` allow for that, and the coefficients' t tests do not.
 """
 
 RESPONSES = {
@@ -23,7 +23,7 @@ RESPONSES = {
 }
 
 
-def of_family(family, times=1, marked=lambda judge: judge):
+def of_family(family, times=1):
     def generate(rng):
         data = layout(rng, times * np.array([3, 5, 8, 4, 9, 6]))
         return data | {"y": RESPONSES[family](rng, 1 + 0.4 * data["z"])}
@@ -31,9 +31,12 @@ def of_family(family, times=1, marked=lambda judge: judge):
     def judge(data):
         link = "log" if family in ("gamma", "inverse_gaussian") else None
         fit = bh.glm("y ~ x + z + a", data, family=family, link=link)
-        return {"a coefficient": fit.coef_columns()["p_value"][1], "`anova`": fit.anova().p_value["a"]}
+        rows = {"a coefficient": fit.coef_columns()["p_value"][1], "`anova`": fit.anova().p_value["a"]}
+        if family == "negative_binomial":
+            rows["`compare`"] = bh.compare(bh.glm("y ~ x + z", data, family=family), fit).p_value
+        return rows
 
-    return Scenario(f"`{family}`, {35 * times} rows in unequal groups", generate, marked(judge))
+    return Scenario(f"`{family}`, {35 * times} rows in unequal groups", generate, judge)
 
 
 def few_counts(rng):
@@ -43,6 +46,21 @@ def few_counts(rng):
 def profile(data):
     limits = bh.glm("y ~ x", data, family="poisson").profile_intervals().loc["x"]
     return {"`profile_intervals`": not limits["lower"] <= 0 <= limits["upper"]}
+
+
+def binary(rng):
+    data = regression(rng, 80)
+    return data | {"y": rng.binomial(1, expit(data["z"] - 0.5))}
+
+
+def logits(data):
+    fit = bh.glm("y ~ x + z", data, family="binomial")
+    return {
+        "the interval of a real effect": misses(fit.table().loc["z"], 1),
+        "confidence interval of a prediction": misses(fit.predict({"x": 0, "z": 1}, "confidence").iloc[0], expit(0.5)),
+        "`firth=True`": bh.glm("y ~ x + z", data, family="binomial", firth=True).table().p_value["x"],
+        '`link="probit"`': bh.glm("y ~ x + z", data, family="binomial", link="probit").table().p_value["x"],
+    }
 
 
 def overdispersed(rng):
@@ -68,9 +86,10 @@ SCENARIOS = [
     of_family("poisson"),
     of_family("quasipoisson"),
     of_family("negative_binomial", 2),
-    of_family("negative_binomial", 1, known_limit),
+    of_family("negative_binomial", 1),
     of_family("gamma"),
     of_family("inverse_gaussian"),
+    Scenario("a logit on 80 rows", binary, logits),
     Scenario("20 Poisson counts of mean 2, a skewed predictor", few_counts, profile, reps=1000),
     Scenario(
         "60 overdispersed counts",

@@ -1,5 +1,7 @@
 """Generalised linear mixed models."""
 
+import zlib
+
 import numpy as np
 from scipy import special
 
@@ -9,7 +11,8 @@ from calibration.harness import LIMIT, Scenario
 TITLE, ORDER = "Generalised linear mixed models", 55
 NOTE = """
 The z tests take the variances as well estimated. That holds for a predictor that varies within the levels. For one that
-varies only between them, it needs about 30 levels.
+varies only between them, it needs about 30 levels. With fewer, the summary says so and points to `bootstrap`, which has
+99 resamples here.
 """
 
 
@@ -33,6 +36,11 @@ def judged(family, few=False):
     return judge
 
 
+def resampled(data):
+    fit = bh.glmer("y ~ x + t + (1 | g)", data, family="poisson")
+    return {"`bootstrap`, between levels": fit.bootstrap(99, seed=zlib.crc32(data["y"].tobytes())).table().p_value["t"]}
+
+
 def no_variance(rng):
     return {"g": np.arange(240) // 6, "x": rng.normal(size=240), "y": rng.poisson(2, 240)}
 
@@ -46,5 +54,6 @@ SCENARIOS = [
     Scenario("binary, 40 levels of 3 to 12 rows", levels(3 + np.arange(40) % 10, "binomial"), judged("binomial"), 1000),
     Scenario("counts, 40 levels of 2 to 6 rows", levels(2 + np.arange(40) % 5, "poisson"), judged("poisson"), 1000),
     Scenario("counts, 10 levels of 8 rows", levels([8] * 10, "poisson"), judged("poisson", few=True), 1000),
+    Scenario("the same counts", levels([8] * 10, "poisson"), resampled, 600, slow=True),
     Scenario("counts, 40 levels that do not differ", no_variance, variance_test, 1000),
 ]

@@ -3,19 +3,17 @@
 from functools import partial
 
 import numpy as np
+from scipy import stats
 
 import betahat as bh
 from calibration.designs import UNEQUAL_CLUSTERS
-from calibration.harness import LIMIT, NOT_DEFAULT, Scenario
+from calibration.harness import NOT_DEFAULT, Scenario
 
 TITLE, ORDER = "Instrumental variables", 35
 NOTE = """
 The coefficient of x is 0, and the errors of the two stages have the correlation ρ. F is the expected first-stage F.
-Under weak instruments only `table()`, the summary and `anderson_rubin` hold their level: `test`, `estimate` and the
-other coefficients rest on the standard errors. Where the set is two rays, the limits in `table()` are ±inf and never
-miss.
-
-With many instruments, two-stage least squares stays biased well above F = 20. The summary then points to LIML.
+Under weak instruments, that coefficient's tests and limits are Anderson and Rubin's. The other coefficients' rest on
+the standard errors, and need strong instruments. Where the set is two rays, the limits are ±inf and never miss.
 """
 
 
@@ -43,12 +41,16 @@ def classical(data):
     return {"`iv`: the coefficient of x": bh.iv(formula(data), data).table().p_value["x"]}
 
 
+def t_test(fit):
+    return 2 * stats.t.sf(abs(fit.table().statistic["x"]), fit.df_resid)
+
+
 def weak(data):
     fit = bh.iv(formula(data), data)
     return {
         "`iv`: the coefficient of x": fit.table().p_value["x"],
         "`anderson_rubin_set`": missed(fit),
-        NOT_DEFAULT + "its t test": fit.test("x = 0").p_value,
+        NOT_DEFAULT + "its t test": t_test(fit),
     }
 
 
@@ -65,7 +67,7 @@ def strong(data):
 
 def many(data):
     two_stage, liml = (bh.iv(formula(data), data, method=method).table().p_value["x"] for method in ("2sls", "liml"))
-    return {LIMIT + "`iv`: the coefficient of x": two_stage, '`method="liml"`': liml}
+    return {"`iv`: the coefficient of x": two_stage, '`method="liml"`': liml}
 
 
 def exogenous(data, **options):
@@ -105,6 +107,15 @@ SCENARIOS = [
     ),
     Scenario(
         "600 rows, 20 instruments, F = 30, ρ = 0.8", partial(draw, rows=600, instruments=20, f=30, rho=0.8), many, 1000
+    ),
+    Scenario(
+        "600 rows, 20 instruments, F = 130, ρ = 0.8",
+        partial(draw, rows=600, instruments=20, f=130, rho=0.8),
+        many,
+        1000,
+    ),
+    Scenario(
+        "300 rows, 5 instruments, F = 25, ρ = 0.8", partial(draw, rows=300, instruments=5, f=25, rho=0.8), many, 1000
     ),
     Scenario(
         "60 rows, 2 instruments, F = 20, ρ = 0",

@@ -3,14 +3,17 @@
 import numpy as np
 
 import betahat as bh
-from calibration.designs import autoregressive, clustered, layout, panel, regression
-from calibration.harness import NOT_DEFAULT, Scenario, known_limit
+from calibration.designs import autoregressive, clustered, few_treated, layout, panel, regression
+from calibration.harness import LIMIT, NOT_DEFAULT, Scenario, known_limit
 
 TITLE, ORDER = "Robust covariances", 20
 NOTE = """
 HC3 guards against a variance that is largest where the leverage is. If a few rows carry a coefficient and the variances
-are in fact equal, its tests are too cautious, never too bold. Two-way clustering has no correction for leverage, and
-needs about 25 clusters each way.
+are in fact equal, its tests are too cautious, never too bold. The same holds in a small logit, or with a few rows to
+each absorbed effect.
+
+A survey's covariance is the textbook's, with no correction for leverage. It needs more units for a joint test than for
+one coefficient, and more still where a few weights dominate.
 """
 
 
@@ -23,7 +26,9 @@ def judged(formula="y ~ x + z", joint=True, named=None, weights=None, **options)
         fit = plain.robust(**options)
         rows = {call if options or not weights else "`sampling_weights=`": fit.coef_columns()["p_value"][1]}
         if joint:
-            rows["the same, two coefficients jointly"] = fit.test([[0, 1, 0], [0, 0, 1]]).p_value
+            rows[LIMIT * ("strata" in options) + "the same, two coefficients jointly"] = fit.test(
+                [[0, 1, 0], [0, 0, 1]]
+            ).p_value
         if named:
             rows[f'{NOT_DEFAULT}`"{named}"`'] = plain.robust(named, **options).coef_columns()["p_value"][1]
         return rows
@@ -46,11 +51,6 @@ def by_term(data):
     return {"`robust().anova()`": fit.anova().p_value["a"], "any of `pairs`": fit.means("a").pairs().p_value.min()}
 
 
-def few_treated(rng):
-    data = clustered(rng, [8] * 40)
-    return data | {"x": 1.0 * (data["g"] < 4)}
-
-
 def split_plot(rng):
     plot = np.repeat(np.arange(18), 4)
     return {
@@ -66,10 +66,18 @@ def strata_tests(data):
     return {"`robust(cluster=).anova()`: whole plots": p_values["C(a)"], "the same, subplots": p_values["C(b)"]}
 
 
-def two_ways(rng, size=25):
-    g, h = np.divmod(np.arange(size * size), size)
-    x, y = rng.normal(size=(2, size))[:, g] + rng.normal(size=(2, size))[:, h] + rng.normal(size=(2, size * size))
-    return {"g": g, "h": h, "x": x, "y": y}
+def two_ways(rng, g, h):
+    shared = rng.normal(size=(3, g.max() + 1))[:, g] + rng.normal(size=(3, h.max() + 1))[:, h]
+    return {"g": g, "h": h} | dict(zip("xzy", shared + rng.normal(size=(3, len(g))), strict=True))
+
+
+def grid(size):
+    return lambda rng: two_ways(rng, *np.divmod(np.arange(size * size), size))
+
+
+def uneven_grid(rng):
+    shares = np.geomspace(1, 10, 12)
+    return two_ways(rng, *rng.choice(12, (2, 400), p=shares / shares.sum()))
 
 
 def common_shocks(rng):
@@ -103,27 +111,26 @@ SCENARIOS = [
     Scenario("a 3 x 2 layout with 6 to 18 rows a cell; one level has 3 times the spread", unequal_cells, by_term),
     Scenario("10 clusters of 4 to 45 rows", clustered, judged(cluster="g", named="CR1"), quick=True),
     Scenario("4 of 40 clusters treated", few_treated, judged("y ~ x", False, "CR1", cluster="g")),
+    Scenario(
+        "4 of 150 clusters treated", lambda rng: few_treated(rng, 150), judged("y ~ x + z", True, "CR1", cluster="g")
+    ),
     Scenario("a split plot: 3 x 6 whole plots of 4 subplots", split_plot, strata_tests),
     Scenario(
         "120 units at two times, with `C(id)`",
         lambda rng: panel(rng, 120, 2, 0.5),
         judged("y ~ x + C(g)", False, cluster="g"),
     ),
-    Scenario(
-        "10 by 10 crossed clusters",
-        lambda rng: two_ways(rng, 10),
-        known_limit(judged("y ~ x", False, cluster=["g", "h"])),
-    ),
-    Scenario("25 by 25 crossed clusters", two_ways, judged("y ~ x", False, cluster=["g", "h"])),
+    Scenario("10 by 10 crossed clusters", grid(10), judged(named="CR1", cluster=["g", "h"])),
+    Scenario("12 by 12 crossed clusters, tenfold in size", uneven_grid, judged(named="CR1", cluster=["g", "h"])),
+    Scenario("25 by 25 crossed clusters", grid(25), judged(cluster=["g", "h"])),
     Scenario("a series of 120, AR(1) with ρ = 0.6", lambda rng: panel(rng, 1, 120, 0.6), judged(time="t", named="HAC")),
+    Scenario("a series of 60, AR(1) with ρ = 0.5", lambda rng: panel(rng, 1, 60, 0.5), judged(time="t")),
     Scenario("10 series of 60 with common shocks, ρ = 0.4", common_shocks, judged("y ~ x", False, "HAC", time="t")),
     Scenario(
         "15 independent series of 20, ρ = 0.6",
         lambda rng: panel(rng, 15, 20, 0.6),
         judged("y ~ x", False, "HAC", time="t", group="g"),
     ),
-    Scenario("a survey of 150 with lognormal weights", weighted_rows, judged(joint=False, weights="w")),
-    Scenario(
-        "a survey of 30 units in 10 strata", survey, judged("y ~ x", False, weights="w", cluster="g", strata="stratum")
-    ),
+    Scenario("a survey of 150 with lognormal weights", weighted_rows, judged(weights="w")),
+    Scenario("a survey of 30 units in 10 strata", survey, judged(weights="w", cluster="g", strata="stratum")),
 ]

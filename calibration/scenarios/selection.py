@@ -38,10 +38,11 @@ def coefficient(**options):
     def judge(data):
         best = bh.select(FORMULA, data, **options).best
         name = next(term for term in best.terms if term in NULLS)
-        table = best.estimate([name, "x1"])
+        table, new = best.estimate([name, "x1"]), dict.fromkeys(NULLS, 0) | {"x1": 0, "g": "a"}
         return {
             "`select(...).best`: a coefficient": table.p_value[name],
             "the interval of a real effect": misses(table.loc["x1"], 2),
+            "confidence interval of a prediction": misses(best.predict(new | {name: 1}, "confidence").iloc[0]),
             f"{NOT_DEFAULT}`lm` of the chosen terms": bh.lm(best.formula, data).table().p_value[name],
         }
 

@@ -139,7 +139,23 @@ def test_probing_a_large_search_gives_the_same_table(rng, monkeypatch):
     assert_allclose(bh.select(y, x, criterion="aic").best.table().astype(float), exact.astype(float), atol=1e-3)
 
 
-def test_limits_that_ignore_the_search_say_so():
+def test_a_prediction_has_the_conditional_limits_of_its_function():
+    x, z, e = np.random.default_rng(5).normal(size=(3, 30))
+    best = bh.select("y ~ x + z", {"x": x, "z": z, "y": 0.3 * x + e}).best
+    found = best.predict({"x": [2, np.nan], "z": [0, 0]}, "confidence")
+    expected = best.estimate("Intercept + 2 * x").iloc[0]
+    np.testing.assert_allclose(found.iloc[0], expected[found.columns].astype(float), 1e-7)
+    assert found.iloc[1].isna().all()
+    assert (
+        abs(
+            expected.lower
+            - bh.lm(best.formula, {"x": x, "z": z, "y": 0.3 * x + e}).estimate("Intercept + 2 * x").lower.iloc[0]
+        )
+        > 0.01
+    )
+
+
+def test_limits_say_whether_they_allow_for_the_search():
     x, z, e = np.random.default_rng(0).normal(size=(3, 30))
     data = {"x": x, "z": z, "y": x + e}
     best = bh.select("y ~ x + z", data).best

@@ -266,3 +266,11 @@ def test_bootstrap_is_near_the_sandwich():
 def test_bad_input_is_explained(formula, options, message):
     with pytest.raises(bh.BetahatError, match=message):
         bh.glm(formula, DATA, **options)
+
+
+def test_deviance_tests_allow_for_an_estimated_theta():
+    smaller, fit = (bh.glm(formula, DATA, family="negative_binomial") for formula in ("count ~ x", "count ~ x + g"))
+    row, share = fit.anova().loc["g"], fit.df_resid / fit.nobs
+    assert_allclose(row.p_value, stats.f.sf(share * row.deviance / row.df, row.df, fit.df_resid))
+    found, ratio = bh.compare(smaller, fit), 2 * (fit.loglik - smaller.loglik)
+    assert_allclose([found.statistic, found.p_value], [ratio, stats.f.sf(share * ratio / row.df, row.df, fit.df_resid)])

@@ -169,10 +169,31 @@ def test_a_weak_instrument_gets_anderson_and_rubins_inference():
     assert "Anderson" not in str(strong)
 
 
-def test_many_instruments_point_to_liml():
+@pytest.mark.parametrize("options", [None, {"cluster": "g"}])
+def test_every_test_of_a_weak_coefficient_alone_is_anderson_and_rubins(options, tmp_path):
+    fit = under(bh.iv("y ~ c | x ~ z1", FRAME), options)
+    fit.save(tmp_path / "fit.json")
+    for each in (fit, bh.load(tmp_path / "fit.json")):
+        same_test(each.test("2 * x = 3"), fit.anderson_rubin(1.5))
+        row, ((lower, upper),) = each.estimate("1 - 2 * x = -2").iloc[0], fit.anderson_rubin_set()
+        assert_allclose(
+            [row.p_value, row.lower, row.upper], [each.test("x = 1.5").p_value, 1 - 2 * upper, 1 - 2 * lower]
+        )
+        assert_allclose(each.anova().p_value["x"], fit.anderson_rubin().p_value)
+    assert_allclose(fit.marginal_effects("x").lower, lower)
+    family = fit.estimate("x, c", adjust="bonferroni").loc["x"]
+    assert_allclose([family.lower, family.upper], fit.anderson_rubin_set(0.975)[0])
+    assert_allclose(family.p_value, 2 * fit.anderson_rubin().p_value)
+    mixed = fit.estimate("x + c").iloc[0]
+    assert_allclose(mixed.p_value, 2 * stats.t.sf(abs(mixed.statistic), mixed.df))
+
+
+def test_many_instruments_need_a_larger_f_unless_the_method_is_liml():
     formula, frame = "y ~ c | x ~ poly(z1, z2, z3, degree=2)", simulated(strength=1.0)
-    assert 20 < bh.iv(formula, frame).statistics()["first_stage_f"] < 36
-    assert "liml" in str(bh.iv(formula, frame)) and "liml" not in str(bh.iv(formula, frame, method="liml"))
+    fit = bh.iv(formula, frame)
+    assert 20 < fit.statistics()["first_stage_f"] < 36
+    assert fit.table().p_value["x"] == fit.anderson_rubin().p_value and "liml" in str(fit)
+    assert "Anderson" not in str(bh.iv(formula, frame, method="liml"))
 
 
 def test_rays_give_infinite_limits_and_an_empty_set_none():

@@ -59,7 +59,8 @@ def test_default_lags_count_observations_and_given_ones_units_of_time():
 def test_the_cosine_estimator_is_a_t_test_on_the_first_transforms(tmp_path):
     data = trial(125).assign(time=np.arange(125)).sample(frac=1, random_state=0)
     fit = bh.lm("y ~ x + z", data).robust(time="time")
-    moves = np.linalg.pinv(fit.design_matrix()) * fit.residuals.to_numpy()
+    blue = np.linalg.pinv(x := fit.design_matrix().to_numpy())
+    moves = blue * fit.residuals.to_numpy() / (1 - (x @ blue).diagonal())
     transforms = moves @ np.cos(np.pi * np.outer(data.time + 0.5, np.arange(1, 11)) / 125)
     close(fit.vcov, 2 * transforms @ transforms.T / 10)
     assert (fit.table().df == 10).all()

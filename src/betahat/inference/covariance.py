@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from betahat.arrays import Array, row_norms
+from betahat.inference.distributions import Test
 from betahat.linalg.bordered import Operator, Symmetric, to_dense
 from betahat.linalg.panels import form_sizes, unit_forms
 
@@ -25,6 +26,9 @@ _DEPENDENCE = 1e-7
 """The share of a function in the `unknown` directions that rounding can explain."""
 PROBES = 3
 """So many random vectors stand for a subspace: only a function orthogonal to it is orthogonal to them all."""
+
+Adjust = Callable[[Array, Any, int, float], tuple[Array, Any]]
+"""From t statistics, their df, the number of sides and α: their p-values as a family, and the critical value."""
 
 
 class DfRule(Protocol):
@@ -43,6 +47,11 @@ class DfRule(Protocol):
 
 class StructuredDfRule(ABC):
     """A `DfRule` that takes loadings as they come: of any length, and with a large factor's block structure."""
+
+    @property
+    def needs_rows(self) -> bool:
+        """Whether it holds or reads something of single rows or clusters, which no saved file may."""
+        return True
 
     @abstractmethod
     def of_loadings(self, loadings: Operator) -> Array:
@@ -83,6 +92,25 @@ class ChosenBySearch(Protocol):
         """For each unit row of `directions`, the intervals of moves along it after which the same model is chosen."""
 
 
+class Pivot(Protocol):
+    """What a model's p-values and limits come from, where Wald's statistic of its estimates does not hold its level."""
+
+    def columns(
+        self,
+        columns: dict[str, Array],
+        loadings: Operator,
+        covariance: Covariance,
+        nulls: Any,
+        level: float,
+        alternative: str,
+        adjust: Adjust | None,
+    ) -> dict[str, Array]:
+        """The estimate table `columns`, of functions with these `loadings`, with its own p-values and limits."""
+
+    def test(self, directions: Array, distances: Array, covariance: Covariance) -> Test | None:
+        """Its test of the hypothesis that `Covariance.wald` takes, or None where Wald's stands."""
+
+
 class Wald(NamedTuple):
     """A Wald statistic W on q functions, where `scale` W / q is referred to F(q, `df`)."""
 
@@ -115,6 +143,7 @@ class Covariance:
     """The number of clusters, where it is clustered."""
     selection: ChosenBySearch | None = None
     """Where the model's terms were chosen on these data: the search, on which p-values and limits are conditional."""
+    pivot: Pivot | None = None
 
     @property
     def is_spherical(self) -> bool:

@@ -169,9 +169,9 @@ class Estimates:
         return replace(self, working=working, user=user)
 
     def with_covariance(self, covariance: Covariance) -> Estimates:
-        """The same estimates with another covariance. That the terms were chosen on these data remains true."""
-        if isinstance(old := self.known_covariance, Covariance) and old.selection is not None:
-            covariance = replace(covariance, selection=old.selection)
+        """The same estimates with another covariance. A search for the terms, or a bias, is still allowed for."""
+        if isinstance(old := self.known_covariance, Covariance) and (old.selection or old.pivot):
+            covariance = replace(covariance, selection=old.selection, pivot=covariance.pivot or old.pivot)
         return replace(self, known_covariance=covariance)
 
     @cached_property

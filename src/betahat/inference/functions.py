@@ -12,7 +12,7 @@ import numpy as np
 
 from betahat.arrays import Array, all_between, row_norms
 from betahat.errors import check_choice, check_probability, warn
-from betahat.inference.covariance import Covariance
+from betahat.inference.covariance import Adjust, Covariance
 from betahat.inference.distributions import ALTERNATIVES, t_critical, t_tail
 from betahat.inference.estimates import Space
 from betahat.inference.multiplicity.adjust import Adjustment, adjusted
@@ -91,11 +91,26 @@ def estimate_columns(
     columns = tested_columns(
         values, se, covariance.dfs(loadings), covariance.noise * norms, estimable, level, alternative, nulls, adjust
     )
+    return refined_columns(columns, lambda: loadings, covariance, nulls, level, alternative, adjust)
+
+
+def refined_columns(
+    columns: Columns,
+    loadings: Callable[[], Operator],
+    covariance: Covariance,
+    nulls: Any,
+    level: float,
+    alternative: str,
+    adjust: Adjust | None,
+) -> Columns:
+    """The table from `tested_columns`, with the p-values and limits of the covariance's pivot or selection, if any."""
+    if covariance.pivot is not None:
+        return covariance.pivot.columns(columns, loadings(), covariance, nulls, level, alternative, adjust)
     if covariance.selection is None:
         return columns
     from betahat.inference.truncated import conditional_columns
 
-    return conditional_columns(columns, to_dense(loadings), covariance, nulls, level, alternative, adjust)
+    return conditional_columns(columns, to_dense(loadings()), covariance, nulls, level, alternative, adjust)
 
 
 def tested_columns(
@@ -107,7 +122,7 @@ def tested_columns(
     level: float,
     alternative: str,
     nulls: Any = 0.0,
-    adjust: Callable[[Array, Any, int, float], tuple[Array, Any]] | None = None,
+    adjust: Adjust | None = None,
 ) -> Columns:
     """The estimate table from standard errors. `noise` is each value's rounding error, and 0 for one that is fixed."""
     check_probability("level", level)

@@ -97,6 +97,8 @@ class Hypothesis:
         if covariance.is_sandwich and self.df and math.isnan(statistic) and not quiet:
             warn(UNDEFINED_VARIANCE)
         test = Test.wald(statistic if self.consistent else math.nan, self.df, df)
+        if covariance.pivot is not None and math.isfinite(test.statistic):
+            return covariance.pivot.test(self.directions, self.distances, covariance) or test
         if covariance.selection is None or not math.isfinite(test.statistic):
             return test
         from betahat.inference.truncated import conditional_p_value

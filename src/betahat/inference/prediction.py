@@ -23,6 +23,7 @@ from betahat.formula.names import CONSTANTS
 from betahat.inference.covariance import Covariance, StructuredDfRule
 from betahat.inference.distributions import t_critical
 from betahat.inference.estimates import Estimates
+from betahat.inference.functions import refined_columns
 from betahat.inference.sandwich.quartic import Quartic
 from betahat.inference.scales import Scale
 from betahat.linalg.matrices import QuadraticForm
@@ -138,6 +139,11 @@ class Predictor:
         se = np.where(np.isfinite(estimate), se, np.nan)
         margin = se * t_critical((1 - self.level) / 2, df)
         columns = dict(zip(COLUMNS, (estimate, se, estimate - margin, estimate + margin), strict=True))
+        if covariance.selection is not None and not self.error:
+            with np.errstate(divide="ignore", invalid="ignore"):
+                tested = columns | {"statistic": estimate / se, "p_value": se, "df": np.full(len(se), df)}
+            found = refined_columns(tested, lambda: loadings, covariance, 0.0, self.level, "two-sided", None)
+            columns = {name: found[name] for name in COLUMNS}
         return np.array(list((self.scale.applied(columns) if self.scale else columns).values()))
 
     def columns_read(self, source: Source) -> list[str]:

@@ -44,16 +44,12 @@ def prediction_table(
     """The table of `predict`, from `rows` that hold the estimates, standard errors and limits."""
     kind = "prediction intervals for new rows" if interval == "prediction" else "confidence intervals"
     notes = [f"{scale.note}."] if scale and scale.note else []
-    if covariance.selection is not None:
-        notes.append(
-            "These intervals ignore the search that chose the terms, and so cover less often than they state. "
-            "estimate() and means() give limits that allow for it."
-        )
+    selection = covariance.selection_facts if interval == "confidence" else []
     return result_table(
         dict(zip(("estimate", "se", "lower", "upper"), rows, strict=True)),
         index,
         "Predictions" if scale is None else f"Predictions of {scale.quantity}",
-        facts=[*covariance_facts(covariance.label), f"{level * 100:g}% {kind}"],
+        facts=[*covariance_facts(covariance.label), f"{level * 100:g}% {kind}", *selection],
         notes=notes,
         most_rows=MOST_DATA_ROWS,
     )

@@ -8,16 +8,16 @@ A joint test is the same with F, along the ray from the hypothesis through the e
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy import special
 
 from betahat.arrays import Array, row_norms
-from betahat.inference.covariance import Covariance
+from betahat.inference.covariance import Adjust, Covariance
 from betahat.inference.distributions import f_tail
 from betahat.inference.inversion import accepted_range
+from betahat.inference.multiplicity.adjust import adjusted_p_values
 
 _UNDERFLOW = 1e-280
 """A tail below this is taken from its asymptotic series, in logarithms."""
@@ -30,7 +30,7 @@ def conditional_columns(
     nulls: Any,
     level: float,
     alternative: str,
-    adjust: Callable[[Array, Any, int, float], tuple[Array, Any]] | None,
+    adjust: Adjust | None,
 ) -> dict[str, Array]:
     """The estimate table `columns` with its p-values and limits made conditional on the covariance's `selection`.
 
@@ -51,13 +51,11 @@ def conditional_columns(
     def p_values(t: Array) -> Array:
         return _p_values(t, moves, dfs[rows], alternative)
 
-    found["p_value"][rows], alpha = p_values((distances / se)[:, None])[:, 0], 1 - level
+    found["p_value"][rows], alphas = p_values((distances / se)[:, None])[:, 0], np.full(len(dfs), 1 - level)
     if adjust is not None:
-        sides = 2 if alternative == "two-sided" else 1
-        equivalent = -special.stdtrit(dfs, np.clip(found["p_value"] / sides, _UNDERFLOW, 1 - 1e-16))
-        found["p_value"], critical = adjust(equivalent, dfs if covariance.is_sandwich else selection.df, sides, alpha)
-        alpha = (sides * special.stdtr(dfs, -critical))[rows]
-    below, above = accepted_range(p_values, distances / se, alpha)
+        df = dfs if covariance.is_sandwich else selection.df
+        found["p_value"], alphas = adjusted_p_values(found["p_value"], df, alternative, level, adjust)
+    below, above = accepted_range(p_values, distances / se, alphas[rows])
     if alternative != "less":
         found["lower"][rows] = columns["estimate"][rows] - below * se
     if alternative != "greater":

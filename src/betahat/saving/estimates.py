@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from betahat.inference.bias_correction import BiasCorrection, Corrected
 from betahat.inference.covariance import Covariance
 from betahat.inference.df import CoefficientDf, Wishart
 from betahat.inference.estimates import Estimates, Space
 from betahat.inference.linear import LeastSquares
 from betahat.inference.restrictions import Restriction
+from betahat.inference.sandwich.matched_df import MatchedDf, Way
 from betahat.inference.sandwich.quartic import Quartic
 from betahat.linalg.cholesky import Cholesky
 from betahat.saving.codecs import (
@@ -17,6 +19,7 @@ from betahat.saving.codecs import (
     FLAG,
     NUMBER,
     TEXT,
+    Codec,
     Numbers,
     OneOf,
     Optional,
@@ -42,28 +45,41 @@ CHOLESKY = Struct(
     },
 )
 
+_QUARTIC = Struct(Quartic, {"total": Numbers("pairs"), "form": Numbers("pairs", "pairs"), "is_ordered": FLAG})
+
+
+def _covariance(df_rule: Codec) -> Struct:
+    return Struct(
+        Covariance,
+        {
+            "scale": NUMBER,
+            "df": NUMBER,
+            "label": TEXT,
+            "meat": Optional(Symmetric("free")),
+            "unknown": Optional(Symmetric("free", columns="")),
+            "df_rule": Optional(df_rule),
+            "noise": NUMBER,
+            "is_sandwich": FLAG,
+            "clusters": COUNT,
+            "selection": Optional(SELECTION),
+        },
+    )
+
+
+_CLUSTERED = _covariance(_QUARTIC)
+_WAY = Struct(
+    Way, {"plain": _CLUSTERED, "adjusted": Optional(_CLUSTERED), "inverse_jacobian": Optional(Numbers("free", "free"))}
+)
+
 DF_RULE = OneOf(
-    cluster_quartic=Struct(Quartic, {"total": Numbers("pairs"), "form": Numbers("pairs", "pairs"), "is_ordered": FLAG}),
+    cluster_quartic=_QUARTIC,
+    matched=Struct(MatchedDf, {"whole": _CLUSTERED, "ways": Several(_WAY), "bread_df": NUMBER}),
     by_coefficient=Struct(CoefficientDf, {"dfs": Numbers("coefficients")}, unsaved=lambda design: {"root": None}),
     estimated=Struct("EstimatedDf", {"changes": Numbers("changes", "free", "free"), "usual": NUMBER}),
     wishart=Struct(Wishart, {"df": NUMBER}),
 )
 
-COVARIANCE = Struct(
-    Covariance,
-    {
-        "scale": NUMBER,
-        "df": NUMBER,
-        "label": TEXT,
-        "meat": Optional(Symmetric("free")),
-        "unknown": Optional(Symmetric("free", columns="")),
-        "df_rule": Optional(DF_RULE),
-        "noise": NUMBER,
-        "is_sandwich": FLAG,
-        "clusters": COUNT,
-        "selection": Optional(SELECTION),
-    },
-)
+COVARIANCE = _covariance(DF_RULE)
 
 _SPACE = Struct(
     Space,
@@ -77,11 +93,19 @@ _SPACE = Struct(
 )
 
 
+_CORRECTED = Struct(Corrected, {"bias": Numbers("free"), "meat": Numbers("free", "free"), "shrinkage": NUMBER})
+
+
 class _Estimates:
-    """`in_design` says whether the coefficients are those of the design's columns, and so share its basis."""
+    """`in_design` says whether the coefficients are those of the design's columns, and so share its basis.
+
+    `corrected` is there only for a fit whose tests are about corrected estimates.
+    """
 
     def write(self, value: Estimates) -> Any:
+        pivot = value.covariance.pivot
         return {
+            **({"corrected": _CORRECTED.write(pivot.found)} if isinstance(pivot, BiasCorrection) else {}),
             "names": list(value.names),
             "working": _SPACE.write(value.working),
             "user": _SPACE.write(value.user),
@@ -95,6 +119,8 @@ class _Estimates:
         covariance = COVARIANCE.read(saved["covariance"], reading)
         if isinstance(rule := covariance.df_rule, CoefficientDf):
             covariance = replace(covariance, df_rule=replace(rule, root=user.root))
+        if "corrected" in saved:
+            covariance = replace(covariance, pivot=BiasCorrection(_CORRECTED.read(saved["corrected"], reading)))
         estimates = Estimates(names, working, user, covariance)
         if not FLAG.read(saved["in_design"], reading):
             return estimates

@@ -11,9 +11,7 @@ from betahat.arrays import row_norms
 from betahat.errors import BetahatError, listing
 from betahat.inference.effects.average import Effects
 from betahat.inference.estimates import Estimates
-from betahat.inference.functions import LinearFunctions, standard_errors, tested_columns
-from betahat.inference.truncated import conditional_columns
-from betahat.linalg.bordered import to_dense
+from betahat.inference.functions import LinearFunctions, refined_columns, standard_errors, tested_columns
 from betahat.present.caption import covariance_facts
 from betahat.present.table import result_table
 
@@ -41,8 +39,7 @@ def effects_table(
     columns = tested_columns(
         values, se, covariance.dfs(loadings), covariance.noise * norms, functions.estimable, level, "two-sided"
     )
-    if covariance.selection is not None:
-        columns = conditional_columns(columns, to_dense(loadings), covariance, 0.0, level, "two-sided", None)
+    columns = refined_columns(columns, lambda: loadings, covariance, 0.0, level, "two-sided", None)
     cells = [(*group, label) for group in effects.groups for label in effects.labels]
     index = pd.MultiIndex.from_tuples(cells, names=[*by, "effect"]) if by else pd.Index(effects.labels, name="effect")
     reasons = dict.fromkeys(index[~defined], "the prediction or its derivative is undefined in some rows")

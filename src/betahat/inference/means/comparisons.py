@@ -10,11 +10,10 @@ import numpy as np
 from betahat.arrays import Array, row_norms
 from betahat.errors import BetahatError
 from betahat.inference.distributions import Test
-from betahat.inference.functions import Columns, LinearFunctions, standard_errors, tested_columns
+from betahat.inference.functions import Columns, LinearFunctions, refined_columns, standard_errors, tested_columns
 from betahat.inference.hypothesis import Hypothesis, sort_equations
 from betahat.inference.means.contrasts import Contrasts
 from betahat.inference.multiplicity.adjust import Adjustment, adjusted
-from betahat.inference.truncated import conditional_columns
 
 MOST_IN_DUNNETT = 12_000
 _BLOCK_VALUES = 2**20
@@ -59,9 +58,7 @@ def contrast_columns(
     adjust = None if family is None else partial(adjusted, family, loadings=loadings, covariance=covariance)
     dfs = covariance.df if covariance.df_rule is None else df
     columns = tested_columns(values, se, dfs, covariance.noise * norms, estimable, level, alternative, adjust=adjust)
-    if covariance.selection is None:
-        return columns
-    return conditional_columns(columns, means.combined(weights).loadings, covariance, 0, level, alternative, adjust)
+    return refined_columns(columns, lambda: means.combined(weights).loadings, covariance, 0, level, alternative, adjust)
 
 
 def _distances(points: Array, first: Array, second: Array) -> Array:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from betahat.arrays import Array, row_norms
 from betahat.errors import BetahatError, check_choice
-from betahat.inference.covariance import Covariance, unit_rows
+from betahat.inference.covariance import Adjust, Covariance, unit_rows
 from betahat.inference.distributions import f_critical, f_tail, t_critical, t_tail
 from betahat.inference.multiplicity.maxima import largest_t, studentised_range
 
@@ -19,6 +20,8 @@ GENERAL_METHODS = ("bonferroni", "holm", "scheffe", "fdr", "sidak", "dunnett")
 _NAMES = {"scheffe": "Scheffé", "sidak": "Šidák", "fdr": "Benjamini and Hochberg"}
 _DEPENDENT = 1e-9
 """Comparisons of unit length with a singular value below this are linearly dependent."""
+_LEAST_TAIL = 1e-280
+"""A smaller p-value has no finite t statistic in floating point."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,14 @@ class Adjustment:
         size = "" if count is None else f" for {count:,} test{'s' * (count != 1)}"
         remarks = {"holm": "; intervals by Bonferroni's", "fdr": " (false discovery rate); intervals by Bonferroni's"}
         return [f"{name}'s adjustment{size}{within}{remarks.get(self.method, '')}"]
+
+
+def adjusted_p_values(p_values: Array, df: Any, alternative: str, level: float, adjust: Adjust) -> tuple[Array, Array]:
+    """Adjust p-values of any origin as the t statistics that have them. Also gives each test's own α."""
+    sides = 2 if alternative == "two-sided" else 1
+    equivalent = -special.stdtrit(df, np.clip(p_values / sides, _LEAST_TAIL, 1 - 1e-16))
+    found, critical = adjust(equivalent, df, sides, 1 - level)
+    return found, np.broadcast_to(sides * special.stdtr(df, -critical), len(found))
 
 
 def adjusted(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any
 
@@ -16,6 +16,8 @@ from betahat.data.source import per_row_options
 from betahat.errors import BetahatError, DataError
 from betahat.linalg.rows import Block, Rows
 
+FEW_CLUSTERS = 100
+"""Up to so many clusters, the default is CR2."""
 _WORDS = 2**53
 
 
@@ -62,6 +64,10 @@ class Clustering:
     def label(self) -> str:
         """The columns' names, for the covariance's label."""
         return " and ".join(self.labels)
+
+    def one_way(self, way: int) -> Clustering:
+        """The clustering by one of the ways alone."""
+        return replace(self, ways=[self.ways[way]], labels=[self.labels[way]])
 
     def factor(self, block: Block, way: int = 0) -> Categories:
         """The clusters of a block's rows."""

@@ -38,16 +38,21 @@ def cluster_sums(scores: Scores, clustering: Clustering) -> list[Any]:
     ]
 
 
-def cr1(scores: Scores, clustering: Clustering, sums: list[Any], nesting: Nesting) -> Covariance:
-    """V₁, or V₁ + V₂ - V₁₂ (Cameron, Gelbach and Miller, 2011), times G/(G - 1) (n - 1)/(n - r).
+def small_sample_factor(scores: Scores, count: int, nesting: Nesting) -> float:
+    """G/(G - 1) (n - 1)/(n - r), for G = `count` clusters.
 
-    G is the smaller number of clusters. A factor nested in the clusters takes no residual variation from their sums,
-    so its levels, but one, are not counted in r.
+    A factor nested in the clusters takes no residual variation from their sums, so its levels, but one, are not
+    counted in r.
     """
+    parameters = max(scores.parameters - nesting.levels, 1)
+    return count / (count - 1) * (scores.nobs - 1) / max(scores.nobs - parameters, 1)
+
+
+def cr1(scores: Scores, clustering: Clustering, sums: list[Any], nesting: Nesting) -> Covariance:
+    """V₁, or V₁ + V₂ - V₁₂ (Cameron, Gelbach and Miller, 2011), times the factor of the fewer clusters."""
     ways = range(len(clustering.ways))
     count = enough_clusters(min(sums[way].shape[0] for way in ways))
-    parameters = max(scores.parameters - nesting.levels, 1)
-    factor = count / (count - 1) * (scores.nobs - 1) / max(scores.nobs - parameters, 1)
+    factor = small_sample_factor(scores, count, nesting)
     meat = meat_of(scores, list(zip(sums, (factor, factor, -factor), strict=False)))
     unknown = None
     if scores.design is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,22 @@ def leverage_divisor(kind: str, leverage: Array, rows_per_column: float) -> Arra
     if kind == "HC4":
         return np.asarray(rest ** np.minimum(4, rows_per_column * leverage))
     return rest if kind == "HC2" else rest * rest
+
+
+def with_deleted_residuals(scores: Scores) -> Scores:
+    """The scores with each residual over 1 - h, as in HC3. Without leverages they stay as they are."""
+    if scores.no_leverage or (scores.absorption and scores.absorption.no_leverage):
+        return scores
+    form, of_effects = QuadraticForm(scores.root), scores.absorption and scores.absorption.leverage("HC3")
+
+    def of_block(block: Block) -> tuple[Array, Array | None]:
+        multipliers, weights = scores.of_block(block)
+        leverage = block.x.quadratic(form) + (of_effects(block) if of_effects else 0)
+        if weights is not None:
+            leverage *= weights if block.freq is None else weights / block.freq
+        return multipliers / leverage_divisor("HC2", leverage, 0), weights
+
+    return replace(scores, of_block=of_block)
 
 
 def heteroskedastic(scores: Scores, kind: str, extra: Sequence[str] = ()) -> Covariance:

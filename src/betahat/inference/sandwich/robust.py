@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from betahat.data.source import per_row_options
 from betahat.design.absorbed import AbsorbedDesign
 from betahat.design.design import Design
 from betahat.errors import BetahatError, check_choice
@@ -25,11 +26,12 @@ from betahat.inference.sandwich.absorbed import (
     with_absorbed,
     without_transform,
 )
-from betahat.inference.sandwich.clusters import Clustering, enough_clusters
-from betahat.inference.sandwich.cr1 import cluster_sums, cr1
+from betahat.inference.sandwich.clusters import FEW_CLUSTERS, Clustering, enough_clusters
+from betahat.inference.sandwich.cr1 import cluster_sums, cr1, small_sample_factor
 from betahat.inference.sandwich.cr2 import MOST_VALUES, Leverages, leverage_adjusted
-from betahat.inference.sandwich.hc import heteroskedastic
+from betahat.inference.sandwich.hc import heteroskedastic, with_deleted_residuals
 from betahat.inference.sandwich.hc3_df import HC3Df
+from betahat.inference.sandwich.matched_df import with_matched_df
 from betahat.inference.sandwich.nesting import Nesting
 from betahat.inference.sandwich.newey_west import in_row_order
 from betahat.inference.sandwich.scores import Scores
@@ -39,10 +41,10 @@ from betahat.linalg.bordered import Operator
 HC_KINDS = ("HC0", "HC1", "HC2", "HC3", "HC4")
 CLUSTER_KINDS = ("CR1", "CR2", "CR3")
 KINDS = (*HC_KINDS, *CLUSTER_KINDS, "HAC", "EWC", "survey")
-FEW_CLUSTERS = 100
-"""Up to so many clusters, the default is CR2."""
 _MOST_DEFAULT_WORK = 3e11
 """The arithmetic, some ten seconds of it, beyond which the default is CR1 even for few clusters."""
+_MATCHING_WORK, _MATCHING_WORK_PER_ROW = 5e8, 2e4
+"""The arithmetic that CR2 may take where it serves only for CR1's df: a few times that of the fit and CR1."""
 
 _GOES_WITH = {
     "cluster": (*CLUSTER_KINDS, "survey"),
@@ -104,19 +106,21 @@ def robust_covariance(
             f'{kind} corrects for leverage, which {model.no_leverage}. Use "HC0", "HC1", "CR1" or bootstrap().'
         )
     if kind == "survey":
-        covariance = _design_based(model, request)
+        covariance = _design_based(model, request, root)
     elif kind in ("HAC", "EWC"):
         covariance = _over_time(model, request)
     elif request.cluster is not None:
-        covariance = _clustered(model, kind, request.cluster)
+        covariance = _clustered(model, kind, request.cluster, root)
     elif kind is None and not model.no_leverage and not (model.absorption and model.absorption.no_leverage):
         covariance = replace(heteroskedastic(model, "HC3"), label="HC3, Satterthwaite df", df_rule=HC3Df(complete))
     else:
         covariance = heteroskedastic(model, kind or ("HC1" if model.absorbed else "HC0"))
+    if kind in (None, "survey") and covariance.df_rule is None and not covariance.clusters:
+        covariance = replace(covariance, df=min(covariance.df, model.bread_df))
     # Residuals that are all zero, or all forced to be, leave nothing to estimate a variance from.
     if model.scale == 0 or model.nobs <= model.parameters:
         return replace(model.classical, label=covariance.label, df=covariance.df)
-    if isinstance(rule := covariance.df_rule, StructuredDfRule):
+    if isinstance(rule := covariance.df_rule, StructuredDfRule) and rule.needs_rows:
         covariance = replace(covariance, df_rule=CoefficientDf.by(rule, root))
     unknown = joined_unknowns([covariance.unknown, model.classical.unknown])
     return replace(covariance, unknown=unknown, is_sandwich=True)
@@ -129,9 +133,7 @@ def _with_design(scores: Callable[[], Scores], design: Design | None) -> Scores:
 
 def _with_design_leverage(scores: Callable[[], Scores]) -> Scores:
     model = scores()
-    if not model.borrows_leverage:
-        return model
-    return replace(model, of_block=lambda block: (model.of_block(block)[0], block.weights), no_leverage="")
+    return replace(model, no_leverage="") if model.borrows_leverage else model
 
 
 def _nesting(scores: Scores, clustering: Clustering, cluster: Any, count: int) -> Nesting:
@@ -141,33 +143,50 @@ def _nesting(scores: Scores, clustering: Clustering, cluster: Any, count: int) -
     return Nesting.of(scores, without_transform(clustering), count, cluster if isinstance(cluster, str) else None)
 
 
-def _clustered(scores: Scores, kind: str | None, cluster: Any) -> Covariance:
+def _clustered(scores: Scores, kind: str | None, cluster: Any, root: Operator) -> Covariance:
     clustering = Clustering.of(scores.rows, cluster)
-    nesting_of = partial(_nesting, scores, clustering, cluster)
-    if kind in ("CR2", "CR3") and len(clustering.ways) > 1:
+    ways = len(clustering.ways)
+    if kind in ("CR2", "CR3") and ways > 1:
         raise BetahatError(f'{kind} takes one cluster column. For two, use "CR1", or "a:b" for their combinations.')
-    may_adjust = kind != "CR1" and len(clustering.ways) == 1 and not scores.no_leverage
-    sums = None
+    may_adjust, sums = kind != "CR1" and ways == 1 and not scores.no_leverage, None
     if not may_adjust or (kind is None and not 0 < clustering.known_count <= FEW_CLUSTERS):
         sums = cluster_sums(scores, clustering)
         may_adjust = may_adjust and sums[0].shape[0] <= FEW_CLUSTERS
-    if may_adjust and (absorbed := scores.absorption) is not None:
-        sizes, crossing = without_transform(clustering).sizes(), CrossingEffects.of(scores, absorbed, clustering)
-        if kind is not None or (crossing.is_within_reach and _is_affordable(crossing.leverages(sizes))):
-            return crossing.leverage_adjusted(kind or "CR2", sizes)
-    elif may_adjust:
-        sizes = clustering.sizes()
-        nested = nesting_of(enough_clusters(len(sizes))).eliminated[0] if scores.is_sparse else np.zeros(0, bool)
-        leverages = Leverages.of(scores, sizes, nested)
-        if kind is not None or _is_affordable(leverages):
-            return leverage_adjusted(scores, kind or "CR2", clustering, leverages)
+    if may_adjust and (adjusted := _adjusted(scores, kind, clustering, cluster, _MOST_DEFAULT_WORK)):
+        return adjusted
     sums = sums or cluster_sums(scores, clustering)
-    covariance = cr1(scores, clustering, sums, nesting_of(min(part.shape[0] for part in sums)))
-    return _with_effects_of_single_clusters(scores, covariance, clustering)
+    nesting = _nesting(scores, clustering, cluster, min(part.shape[0] for part in sums))
+    covariance = _with_effects_of_single_clusters(scores, cr1(scores, clustering, sums, nesting), clustering)
+    if kind is not None or may_adjust:
+        return covariance
+
+    def adjust(way: int) -> Covariance | None:
+        alone = replace(scores, no_leverage="", inverse_jacobian=None)
+        most_work = min(_MATCHING_WORK + _MATCHING_WORK_PER_ROW * scores.rows.count, _MOST_DEFAULT_WORK)
+        return _adjusted(alone, None, clustering.one_way(way), per_row_options(cluster)[way], most_work)
+
+    factor = small_sample_factor(scores, covariance.clusters, nesting)
+    return with_matched_df(covariance, scores, sums[:ways], factor, adjust, root)
 
 
-def _is_affordable(leverages: Leverages) -> bool:
-    return leverages.values <= MOST_VALUES / 4 and leverages.work <= _MOST_DEFAULT_WORK
+def _adjusted(
+    scores: Scores, kind: str | None, clustering: Clustering, cluster: Any, most_work: float
+) -> Covariance | None:
+    """CR2 or CR3. With no `kind` named it is CR2, or None where that takes more than `most_work`."""
+
+    def is_wanted(leverages: Leverages) -> bool:
+        return kind is not None or (leverages.values <= MOST_VALUES / 4 and leverages.work <= most_work)
+
+    if (absorbed := scores.absorption) is not None:
+        sizes, crossing = without_transform(clustering).sizes(), CrossingEffects.of(scores, absorbed, clustering)
+        if (kind is not None or crossing.is_within_reach) and is_wanted(crossing.leverages(sizes)):
+            return crossing.leverage_adjusted(kind or "CR2", sizes)
+        return None
+    sizes, nested = clustering.sizes(), np.zeros(0, bool)
+    if scores.is_sparse:
+        nested = _nesting(scores, clustering, cluster, enough_clusters(len(sizes))).eliminated[0]
+    leverages = Leverages.of(scores, sizes, nested)
+    return leverage_adjusted(scores, kind or "CR2", clustering, leverages) if is_wanted(leverages) else None
 
 
 def _with_effects_of_single_clusters(scores: Scores, covariance: Covariance, clustering: Clustering) -> Covariance:
@@ -177,13 +196,18 @@ def _with_effects_of_single_clusters(scores: Scores, covariance: Covariance, clu
     return replace(covariance, unknown=joined_unknowns([covariance.unknown, *found]))
 
 
-def _without_single_clusters(scores: Scores, covariance: Covariance, cluster: Any, sums: Any) -> Covariance:
-    """The covariance with no variance for what one of these clusters alone determines."""
+def _without_single_clusters(
+    scores: Scores, covariance: Covariance, cluster: Any, sums: Any, are_plain: bool = True
+) -> Covariance:
+    """The covariance with no variance for what one of these clusters alone determines.
+
+    Their `sums` of scores can spare a search for that if they `are_plain`, and not corrected for leverage.
+    """
     if scores.design is None:
         return covariance
     clustering = Clustering.of(scores.rows, cluster)
     nested = _nesting(scores, clustering, cluster, scores.nobs + 1).eliminated[0]
-    unknown = single_cluster_directions(scores, clustering, 0, sums, nested)
+    unknown = single_cluster_directions(scores, clustering, 0, sums if are_plain else None, nested)
     covariance = replace(covariance, unknown=unknown, clusters=sums.shape[0])
     return _with_effects_of_single_clusters(scores, covariance, clustering)
 
@@ -192,16 +216,18 @@ def _over_time(scores: Scores, request: Request) -> Covariance:
     time = serial.time_index(scores.rows) if request.time is None else request.time
     if time is None and request.group is None and request.kind == "HAC":
         return in_row_order(scores, request.lags)
-    series = serial.Series.of(scores, time, request.group)
+    series = serial.Series.of(with_deleted_residuals(scores) if request.kind == "EWC" else scores, time, request.group)
     pooled = request.group is None and len(series.times) < scores.rows.count
     if request.kind == "EWC":
         covariance = serial.cosine(scores, series)
     else:
         covariance = serial.bartlett(scores, series, request.lags, pooled)
-    return _without_single_clusters(scores, covariance, time, series.sums) if pooled else covariance
+    if not pooled:
+        return covariance
+    return _without_single_clusters(scores, covariance, time, series.sums, are_plain=request.kind != "EWC")
 
 
-def _design_based(scores: Scores, request: Request) -> Covariance:
+def _design_based(scores: Scores, request: Request, root: Operator) -> Covariance:
     if request.cluster is None and request.strata is None:
         return survey.independent_rows(scores)
     units = None if request.cluster is None else Clustering.of(scores.rows, request.cluster)
@@ -209,7 +235,7 @@ def _design_based(scores: Scores, request: Request) -> Covariance:
     if request.strata is not None:
         strata = Clustering.of(units.rows if units else scores.rows, request.strata, "strata")
     if units is not None and len(units.ways) > 1 and strata is None:
-        return _clustered(scores, "CR1", request.cluster)
+        return _clustered(scores, "CR1", request.cluster, root)
     if any(way is not None and len(way.ways) > 1 for way in (units, strata)):
         raise BetahatError(
             'A survey has one column of first-stage units and one of strata. For combinations write "a:b".'

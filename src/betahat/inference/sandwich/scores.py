@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -61,6 +62,8 @@ class Scores:
     """Where the bread is not root root': the inverse derivative of the scores, in the coordinates of `root`."""
     borrows_leverage: bool = False
     """Whether a model without leverage has residuals that shrink as least squares' do, so that HC3 is its default."""
+    bread_df: float = math.inf
+    """The degrees of freedom of `inverse_jacobian`, where it rests on few of the rows."""
     design: Design | None = None
     """The model's design, where it has a formula. `robust()` fills it in."""
     absorbed: int = 0

@@ -75,14 +75,20 @@ class Newton:
         self._staleness = 1.0
         """About how far they are from orthogonal to the effects, as a share of their lengths."""
 
-    def try_start(self, coef: Array, effects: Array) -> None:
-        """Start from these values instead, if their deviance is lower."""
+    def start_at(self, coef: Array, effects: Array) -> None:
+        """Start from these values."""
         problem = self.problem
-        linear = (
+        self.coef, self.effects = coef, effects
+        self.linear = (
             coef @ problem.x + level_values(problem.terms, effects) + (0 if problem.offset is None else problem.offset)
         )
-        if self.evaluate(linear, False) < self.evaluate(self.linear, False):
-            self.coef, self.effects, self.linear = coef, effects, linear
+
+    def try_start(self, coef: Array, effects: Array) -> None:
+        """Start from these values instead, if their deviance is lower."""
+        before = self.coef, self.effects, self.linear
+        self.start_at(coef, effects)
+        if not self.evaluate(self.linear, False) < self.evaluate(before[2], False):
+            self.coef, self.effects, self.linear = before
 
     def use(self, family: Family) -> None:
         """Go on from here with another shape of the family."""
@@ -110,7 +116,7 @@ class Newton:
         observed = family.concave and not family.has_edge
         self.deviance = self.evaluate(self.linear, observed)
         for _ in range(_MOST_STEPS if self.deviance < math.inf else 0):
-            step = self._step()
+            step = self.step()
             self.iterations += 1
             longest = max(step.linear.max(), -step.linear.min()) if problem.is_unitless else 0.0
             if longest > _LAST_ROW_STEP and (rows := separated(step.linear)) is not None:
@@ -139,6 +145,15 @@ class Newton:
                 return float(share)
         return None
 
+    def move(self, step: Step, share: float) -> None:
+        """Take this share of a step, whatever it does to the deviance."""
+        self.coef, self.effects = self.coef + share * step.coef, self.effects + share * step.effects
+        self.linear = self.linear + share * step.linear
+
+    def pearson(self) -> float:
+        """The sum of the squared Pearson residuals, where `information` is Fisher's."""
+        return float(self.scores @ (self.scores / np.where(self.information > 0, self.information, 1)))
+
     def _scale(self, weights: Array) -> float:
         """The square that steps are measured against."""
         if self.problem.is_unitless:
@@ -164,7 +179,8 @@ class Newton:
         weights = np.where(rows, np.maximum(weights, np.abs(self.scores) / _LONGEST_LEVEL_STEP), weights)
         return gradient, problem.solver(weights, self._is_direct), weights
 
-    def _step(self) -> Step:
+    def step(self) -> Step:
+        """The step from the present `scores` and `information`."""
         problem = self.problem
         gradient, solver, weights = self._damped_equations()
         unit = math.sqrt(self._scale(weights)) or 1.0

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from betahat.arrays import Array, row_norms
+from betahat.arrays import EPS, Array, row_norms
 from betahat.data.opening import open_source
 from betahat.data.table import Table
 from betahat.errors import BetahatError, DataError, listing
@@ -120,15 +120,17 @@ class EquationFit(Fit):
     def scores(self) -> Scores:
         if self._influence is None:
             raise BetahatError(self.notes[0])
-        rows, identity = self._rows(self._influence), np.eye(len(self._influence))
+        # In orthonormal coordinates, the rows' own spread stands for the leverage that a design would give.
+        squares, axes = np.linalg.eigh(self._influence @ self._influence.T)
+        lengths = np.sqrt(np.maximum(squares, EPS * (squares[-1] or 1.0)))
         return Scores(
-            rows,
+            self._rows((axes / lengths).T @ self._influence),
             lambda block: (block.target, None),
-            identity,
+            np.eye(len(axes)),
             Covariance(1, math.inf),
             self.nobs,
-            1,
-            "estimating equations do not define",
+            no_leverage="estimating equations do not define",
+            inverse_jacobian=axes * lengths,
         )
 
     def robust(self, kind: str | None = None, cluster: Any = None, lags: int | None = None, **options: Any) -> Self:

@@ -102,14 +102,24 @@ class GlmFit(Diagnostics, FamilyFit):
     def _slack(self) -> float:
         return deviance_slack(self._outcome, self._weight / self.design.count, self.null_deviance)
 
+    @property
+    def _deviance_unit(self) -> float:
+        """The mean rise in deviance for each df of a true hypothesis.
+
+        Maximum likelihood fits θ as if the residuals had n df, and so understates the variance as RSS / n does.
+        """
+        if self._theta_estimated and self.theta != math.inf and self.df_resid:
+            return self.nobs / self.df_resid
+        return self.dispersion
+
     def _deviance_test(self, rise: float, df: int) -> Test:
-        return Test.wald(rise / self.dispersion if self.dispersion else math.nan, df, self._test_df)
+        return Test.wald(rise / self._deviance_unit if self._deviance_unit else math.nan, df, self._test_df)
 
     def anova(self, type: int = 2) -> pd.DataFrame:
         """The analysis of deviance: a likelihood-ratio test for each term, of `type` 1, 2 or 3.
 
         The rise in deviance without the term is referred to χ². Where a dispersion or θ is estimated, its mean over
-        the dispersion is referred to F. Under a robust covariance the tests are Wald's.
+        the dispersion, for θ over n / (n - r), is referred to F. Under a robust covariance the tests are Wald's.
         """
         if self.estimates.covariance.is_sandwich:
             return super().anova(type)
@@ -147,7 +157,8 @@ class GlmFit(Diagnostics, FamilyFit):
             )
         if self._theta_estimated and smaller._theta_estimated:  # deviances at different shapes are not comparable
             rise = deviance_rise(-2 * smaller.loglik, -2 * self.loglik, self._slack())
-            return Test.chi_square(rise, self.rank - smaller.rank)
+            df = self.rank - smaller.rank
+            return replace(Test.chi_square(rise, df), p_value=self._deviance_test(rise, df).p_value)
         if self.theta != smaller.theta:
             raise BetahatError("The fits differ in theta. Give both the same theta=, or let both estimate it.")
         return self._deviance_test(

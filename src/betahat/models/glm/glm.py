@@ -95,7 +95,7 @@ def glm(
     fit: GlmFit
     with np.errstate(all="ignore"):
         if absorbs:
-            fit, totals = fit_absorbed_glm(design, outcome, find_theta)
+            fit, totals = fit_absorbed_glm(design, outcome, find_theta, sampling_weights is not None)
         else:
             rows = design.for_iteration(just_read=True)
             found = estimate_glm(design, rows, design.factorise(), outcome, firth, find_theta)

@@ -17,12 +17,13 @@ from betahat.design.instruments import columns_of, first_stage_design
 from betahat.errors import BetahatError, check_probability, listing, warn
 from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import Test
-from betahat.inference.functions import Columns
+from betahat.inference.estimates import Estimates
 from betahat.inference.level_effects import LevelEffects
 from betahat.inference.sandwich.robust import Request
 from betahat.inference.sandwich.scores import Scores
 from betahat.inference.statements import by_name
 from betahat.linalg.least_squares import length
+from betahat.linalg.panels import take_rows
 from betahat.linalg.rows import Block
 from betahat.models.absorbed.effects import AbsorbedEffects
 from betahat.models.absorbed.linear import fit_absorbed
@@ -32,6 +33,7 @@ from betahat.models.iv import strength
 from betahat.models.iv.estimation import residual_sigma
 from betahat.models.iv.instrument_tests import InstrumentTests
 from betahat.models.iv.reduced_form import ReducedForm
+from betahat.models.iv.weak import WeakInstruments
 from betahat.models.linear.fit import LinearFit
 from betahat.models.linear.solver import fit_design
 from betahat.present.caption import covariance_facts
@@ -60,6 +62,17 @@ class IvFit(FormulaFit):
     _basis: Array
     _total_norm: float
     _saved_stages: Mapping[str, LinearFit] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "estimates", self._with_weak_pivot())
+
+    def _with_weak_pivot(self) -> Estimates:
+        estimates, pivot = self.estimates, None
+        place = estimates.names.index(self.endogenous[0]) if len(self.endogenous) == 1 else None
+        if place is not None and self.sigma > 0 and estimates.estimable[place]:
+            loadings = take_rows(estimates.user.root, np.array([place]))[0]
+            pivot = WeakInstruments(self.instrument_tests, self._strong_f, estimates.user.coef[place], loadings)
+        return replace(estimates, known_covariance=replace(estimates.covariance, pivot=pivot))
 
     @property
     def endogenous(self) -> list[str]:
@@ -229,34 +242,11 @@ class IvFit(FormulaFit):
 
     @property
     def _strong_f(self) -> float:
-        return strength.strong_f(len(self.instruments))
+        return strength.strong_f(len(self.instruments), self.method)
 
     def _weak_columns(self) -> list[str]:
         own = self.instrument_tests
         return [name for name, test in zip(own.names, own.weak, strict=True) if test.statistic < self._strong_f]
-
-    def _weak_place(self) -> int | None:
-        """The coefficient whose p-value and limits are Anderson and Rubin's, if there is one."""
-        if len(self.endogenous) != 1 or not self.sigma > 0 or not self._weak_columns():
-            return None
-        place = self.estimates.names.index(self.endogenous[0])
-        return place if self.estimates.estimable[place] else None
-
-    def coef_columns(self, level: float = 0.95, alternative: str = "two-sided") -> Columns:
-        """The columns of `table()`. A weakly instrumented column has Anderson and Rubin's p-value and limits."""
-        columns = super().coef_columns(level, alternative)
-        if (place := self._weak_place()) is None or (test := self.instrument_tests.anderson_rubin) is None:
-            return columns
-        pieces = test.confidence_set(level) or [(math.nan, math.nan)]
-        p_value, lower, upper = test.test(0).p_value, pieces[0][0], pieces[-1][1]
-        if alternative != "two-sided":
-            # Weak instruments can put all false rejections on one side, so a one-sided test may not halve the p-value.
-            is_greater = alternative == "greater"
-            p_value = p_value if (columns["estimate"][place] > 0) == is_greater else 1.0
-            lower, upper = (lower, math.inf) if is_greater else (-math.inf, upper)
-        for name, value in {"p_value": p_value, "lower": lower, "upper": upper}.items():
-            columns[name] = np.where(np.arange(len(columns[name])) == place, value, columns[name])
-        return columns
 
     def table_notes(self, level: float) -> list[str]:
         """What the instruments' strength means for the p-values and limits at this confidence `level`."""
@@ -266,7 +256,7 @@ class IvFit(FormulaFit):
     def _notes_on_strength(self, level: float) -> list[str]:
         own = self.instrument_tests
         weakest = self.statistics()["first_stage_f"]
-        if self._weak_place() is not None:
+        if self.estimates.covariance.pivot is not None and self._weak_columns():
             return strength.anderson_rubin_used(
                 own.names[0], weakest, self._strong_f, self.anderson_rubin_set(level), level
             )
@@ -274,7 +264,7 @@ class IvFit(FormulaFit):
             return [strength.several_weak(weak, self._strong_f)]
         if math.isnan(weakest):
             return [strength.untested(min(test.statistic for test in replace(own, is_robust=False, saved=None).weak))]
-        return strength.many_instruments(len(self.instruments), weakest) if self.method == "2sls" else []
+        return []
 
     @property
     def model_name(self) -> str:

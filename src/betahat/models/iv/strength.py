@@ -12,13 +12,20 @@ STRONG_F_OF_ONE = 104.7
 """The first-stage F of one instrument from which the 5% t test holds its level (Lee and others, 2022)."""
 STRONG_F_OF_SEVERAL = 20.0
 """The same for several instruments: about Stock and Yogo's (2005) bound for two."""
-_F_PER_INSTRUMENT = 2.4
-"""About how much that bound, for two-stage least squares, rises with each further instrument."""
+_TOLERATED_BIAS = 0.4
+"""The bias, in standard errors, up to which a 5% test rejects less than 7% of the time."""
 
 
-def strong_f(instruments: int) -> float:
-    """The first-stage F below which so many instruments are weak."""
-    return STRONG_F_OF_ONE if instruments == 1 else STRONG_F_OF_SEVERAL
+def strong_f(instruments: int, method: str) -> float:
+    """The first-stage F below which so many instruments are weak.
+
+    With K of them, two-stage least squares is biased by up to (K - 1) / √(K F) standard errors (Nagar, 1959, counting
+    the t statistic's own skew), so from six on the bound rises. LIML has no such bias.
+    """
+    if instruments == 1:
+        return STRONG_F_OF_ONE
+    needed = (instruments - 1) ** 2 / (instruments * _TOLERATED_BIAS**2) if method == "2sls" else 0
+    return max(STRONG_F_OF_SEVERAL, round(needed))
 
 
 def anderson_rubin_used(
@@ -27,9 +34,10 @@ def anderson_rubin_used(
     """The notes on the one endogenous column, whose confidence set at this `level` has these `pieces`."""
     notes = [
         f"{name} is weakly instrumented (first-stage F = {number(f)}, below {bound:g}), so its p-value and limits are "
-        "the Anderson-Rubin test's. Its standard error may mislead, and with it test(), estimate() and the other "
-        "coefficients' tests."
+        "the Anderson-Rubin test's. Its standard error may mislead, and with it the other coefficients' tests."
     ]
+    if f >= STRONG_F_OF_SEVERAL and bound != STRONG_F_OF_ONE:
+        notes.append('So many instruments bias two-stage least squares. method="liml" gives narrower limits.')
     if len(pieces) > 1:
         shown = " and ".join(f"[{number(lower)}, {number(upper)}]" for lower, upper in pieces)
         notes.append(f"Its {100 * level:g}% confidence set is in pieces: {shown}.")
@@ -50,13 +58,3 @@ def untested(classical_f: float) -> str:
     """The note for a covariance under which the first-stage F does not exist."""
     note = "The instruments are too many to test under this covariance, so their strength is not known."
     return note if math.isnan(classical_f) else f"{note} The classical first-stage F is {number(classical_f)}."
-
-
-def many_instruments(count: int, f: float) -> list[str]:
-    """The note, if any is due, on the bias that many instruments leave in two-stage least squares."""
-    if f >= STRONG_F_OF_SEVERAL + _F_PER_INSTRUMENT * (count - 2):
-        return []
-    return [
-        f"With {count:,} instruments, a first-stage F of {number(f)} still leaves two-stage least squares biased "
-        'towards least squares. method="liml" has less bias.'
-    ]

@@ -215,11 +215,13 @@ def _density_scores(design: Design, problem: _Problem, coef: Array, tau: float) 
     unknown = vectors[:, flat] @ vectors[:, flat].T if np.count_nonzero(flat) else None
     noise = _ROUNDING * float(sizes.sum()) / len(sizes)
 
-    def of_block(block: Block) -> tuple[Array, None]:
-        return scale * block.weighted(tau - (block.target - block.x.times(coef) < -noise)), None
+    def of_block(block: Block) -> tuple[Array, Array | None]:
+        return scale * block.weighted(tau - (block.target - block.x.times(coef) < -noise)), block.weights
 
     classical, no_leverage = Covariance(scale, design.count - factor.rank), "a quantile fit does not have"
-    return Scores(design, of_block, factor.root, classical, design.count, factor.growth, no_leverage, inverse), unknown
+    scores = Scores(design, of_block, factor.root, classical, design.count, factor.growth, no_leverage, inverse)
+    # The density rests on the 2hn rows between the two fits, so the variance's relative variance is 2 / (hn).
+    return replace(scores, bread_df=max(width * design.count, 1)), unknown
 
 
 def _local_density_covariance(
@@ -232,6 +234,5 @@ def _local_density_covariance(
         meat = scores.inverse_jacobian.dot(scores.inverse_jacobian)
     else:
         meat = scores.meat(resolved(scores.parts(problem.block)[0].gram(weights * weights)))
-    # The density rests on the 2hn rows between the two fits, so the variance's relative variance is 2 / (hn).
-    df = min(scores.classical.df, max(hall_sheather(tau, design.count) * design.count, 1))
+    df = min(scores.classical.df, scores.bread_df)
     return Covariance(scores.scale, df, "local density", tau * (1 - tau) * meat, unknown, is_sandwich=True)

@@ -73,9 +73,9 @@ class RobustFit(FormulaFit):
     def scores(self) -> Scores:
         loss, factor, subspace = self._loss(), self._factor, Subspace.of(self._factor)
 
-        def of_block(block: Block) -> tuple[Array, None]:
+        def of_block(block: Block) -> tuple[Array, Array | None]:
             u, roots = self._standardised(block)
-            return self.scale * roots * u * loss.weights(u), None
+            return self.scale * roots * u * loss.weights(u), block.weights
 
         def jacobian(block: Block) -> Any:
             return subspace.matrix(block.x).gram(block.weighted(loss.slopes(self._standardised(block)[0])))
