@@ -97,7 +97,7 @@ class MatchedDf(StructuredDfRule):
         wider = np.flatnonzero((widening > 1) & ~is_enough)
         critical = special.stdtrit(df[wider], _MATCHED_AT) * widening[wider]
         df[wider] = special.stdtridf(_MATCHED_AT, np.minimum(critical, special.stdtrit(_LEAST_DF, _MATCHED_AT)))
-        return np.where(is_enough, self.whole.df, df)
+        return np.where(is_enough, self.whole.df, np.minimum(df, self.whole.df))
 
     def joint(self, directions: Array) -> tuple[float, float]:
         """Hotelling's test, with the statistic divided by the mean factor by which CR2 is larger."""

@@ -24,6 +24,7 @@ from betahat.arrays import Array
 from betahat.inference.bias_correction import Corrected
 from betahat.linalg.crosstab import LevelColumns
 from betahat.linalg.grouping import equal_sized_groups
+from betahat.linalg.least_squares import length
 from betahat.models.absorbed.newton import ACCURACY, Newton
 from betahat.models.absorbed.problem import Problem
 
@@ -35,6 +36,12 @@ LINKS = ("logit", "probit", "cloglog", "cauchit")
 """Those under which a mean cannot reach the edge of its range."""
 _LONGEST_CONDITIONED = 30
 """The rows of a level beyond which the adjustment is as good as conditioning, whose work grows with their square."""
+_CERTAIN = 1e-13
+"""A chance this near to 0 or 1 is taken as no nearer."""
+_SETTLED = 1e-8
+"""A step of the coefficients, in standard errors, that ends the search."""
+_NEARLY_SETTLED = 1e-3
+"""One that is accepted as the last. Effects that the rows hardly determine can keep drifting."""
 _NUDGE = 1e-7
 """The change in log-odds whose difference quotient gives a derivative to about as many digits."""
 _MOST_STEPS = 200
@@ -92,11 +99,15 @@ class _AdjustedScores:
                     short.append((places.T, y[places].sum(axis=1).astype(np.intp)))
         return _AdjustedScores(problem, effects, units, largest, short)
 
+    def _within_range(self, linear: Array) -> Array:
+        """A link's slopes grow without bound in its tails, where a row is as good as certain anyway."""
+        return np.clip(linear, *self.problem.family.link.forward(np.array([_CERTAIN, 1 - _CERTAIN])))
+
     def _log_odds(self, linear: Array) -> tuple[Array, Array]:
         """The rows' log-odds, and their slopes in the linear predictor."""
-        if (logs := self.problem.family.link.logs) is None:
+        if (link := self.problem.family.link).logs is None:
             return linear, np.ones(linear.shape)
-        log_mean, log_rest, log_slope = logs(linear)
+        log_mean, log_rest, log_slope = link.logs(self._within_range(linear))
         return log_mean - log_rest, np.exp(log_slope - log_mean - log_rest)
 
     def _prior(self, places: Array) -> Array | float:
@@ -106,7 +117,7 @@ class _AdjustedScores:
         """For short levels: the scores given the successes, their weights, and the step that each effect needs."""
         (log_odds, slopes), prior = self._log_odds(linear[places]), self._prior(places)
         given, plain = conditional_means(log_odds, successes), special.expit(log_odds)
-        variances = np.maximum(given * (1 - given), ACCURACY)
+        variances = np.maximum(given * (1 - given), _CERTAIN)
         # Hájek's (1964) approximation of the rows' covariance given their total, which is exact for two.
         weights = slopes * slopes * variances / (1 - np.minimum(variances / variances.sum(axis=0), 0.5))
         steps = (successes - plain.sum(axis=0)) / ((slopes * plain * (1 - plain)).sum(axis=0) + ACCURACY)
@@ -123,7 +134,7 @@ class _AdjustedScores:
         # Terms overlap, at least in the constant, and the leverages have to add up to the rank.
         others *= max(self.effects - own.sum(), 0) / (others.sum() or 1)
         leverage, covariance_weights = self.units * (np.where(is_short, 0, own) + others), weights.copy()
-        scores += leverage * problem.family.link.bend(newton.linear) / 2
+        scores += leverage * problem.family.link.bend(self._within_range(newton.linear)) / 2
         weights *= 1 + (leverage if problem.weights is None else leverage / problem.weights)
         if self.short_levels:
             unwanted = (largest.sums(scores) / largest.sums(weights)).take(largest.codes)
@@ -152,15 +163,19 @@ def corrected_binomial(problem: Problem, coef: Array, effects: Array, rank: int,
     conditioned = sum(places.shape[1] for places, _ in adjusted.short_levels)
     shrinkage = (1 - conditioned / trials) / (1 + (rank - conditioned) / trials)
     newton.start_at(shrinkage * coef, shrinkage * effects)
-    for _ in range(_MOST_STEPS):
+    noise, share, before = float(np.mean(units)), 1.0, np.zeros(len(problem.y))
+    for left in reversed(range(_MOST_STEPS)):
         weights, step = adjusted.put_into(newton), newton.step()
-        newton.move(step, min(1, _LONGEST_STEP / max(np.abs(step.linear).max(), ACCURACY)))
-        if step.size <= 10 * ACCURACY:
-            meat = np.linalg.inv(adjusted.information(newton, weights))
+        if length(step.coef) <= (_SETTLED if left else _NEARLY_SETTLED) * math.sqrt(noise) and step.size < 1e-3:
+            if not (np.linalg.eigvalsh(information := adjusted.information(newton, weights)) > 0).all():
+                break
             # Strong effects shrink more. Near 0 the ratio of the two estimates says nothing, so it starts from 1 - 1/T.
-            noise = float(np.mean(units))
             shrinkage = (newton.coef @ coef + noise * shrinkage) / (coef @ coef + noise)
-            return Corrected(coef - newton.coef, meat, float(shrinkage))
+            return Corrected(coef - newton.coef, np.linalg.inv(information), float(shrinkage))
+        # The slopes are only approximate. A step that turns most of the last one back shows that they are too small.
+        turns_back = (weights * before) @ (2 * step.linear + before) < 0
+        share, before = share / 2 if turns_back else min(1.2 * share, 1), step.linear
+        newton.move(step, min(share, _LONGEST_STEP / max(np.abs(step.linear).max(), ACCURACY)))
     return Corrected(np.full(len(coef), math.nan), np.eye(len(coef)), shrinkage)
 
 
