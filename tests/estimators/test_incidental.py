@@ -109,3 +109,8 @@ def test_a_negative_binomial_is_tested_with_pearsons_dispersion():
     assert dispersion > 1.1
     assert_allclose(fit.table().statistic, fit.coef / fit.se / np.sqrt(dispersion), 1e-6)
     assert_allclose(fit.anova().statistic[:2], fit.anova().deviance[:2] / dispersion, 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Separation")
+def test_short_levels_as_dummy_columns_point_to_absorbing_them():
+    assert "Absorb the factor" in " ".join(str(bh.glm("y ~ x + C(unit)", panel(), family="binomial")).split())

@@ -167,3 +167,9 @@ def test_no_finite_minimum_is_an_error():
 def test_bad_models_are_explained(formula, message):
     with pytest.raises(bh.BetahatError, match=message):
         bh.nls(formula, trial(), start={"a": 1, "b": 1})
+
+
+def test_responses_of_zero_are_an_exact_fit():
+    x, z = np.random.default_rng(1).normal(size=(2, 30))
+    fit = bh.nls("y ~ a + b * x + c * z", {"x": x, "z": z, "y": np.zeros(30)}, start={"a": 0, "b": 1, "c": 0})
+    assert fit.sigma == 0 and (fit.robust("CR1", np.arange(30) % 5).se == 0).all()

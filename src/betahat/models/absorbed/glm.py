@@ -33,7 +33,6 @@ from betahat.models.absorbed.estimation import (
     rows_in_memory,
 )
 from betahat.models.absorbed.incidental import (
-    FEW_FOR_EACH,
     LINKS,
     TOLERATED_BIAS,
     corrected_binomial,
@@ -41,7 +40,7 @@ from betahat.models.absorbed.incidental import (
 )
 from betahat.models.absorbed.newton import ACCURACY, Newton
 from betahat.models.absorbed.problem import Problem
-from betahat.models.glm.fit import GlmFit
+from betahat.models.glm.fit import FEW_FOR_EACH, GlmFit
 from betahat.models.glm.likelihood import Maximum, Outcome, State
 from betahat.models.glm.likelihood_ratio import Profiler
 from betahat.models.glm.responses import Totals

@@ -28,8 +28,6 @@ from betahat.linalg.least_squares import length
 from betahat.models.absorbed.newton import ACCURACY, Newton
 from betahat.models.absorbed.problem import Problem
 
-FEW_FOR_EACH = 10
-"""With fewer observations for each effect, even the test of a true 0 rejects more than 6% of the time."""
 TOLERATED_BIAS = 0.3
 """A bias of so many standard errors lets a 95% interval miss 6% of the time."""
 LINKS = ("logit", "probit", "cloglog", "cauchit")

@@ -25,12 +25,16 @@ from betahat.models.glm.family_fit import FamilyFit
 from betahat.models.glm.likelihood import Outcome
 from betahat.models.glm.likelihood_ratio import Profiler, deviance_rise, deviance_slack
 from betahat.present.numbers import number
+from betahat.present.terms import large_terms
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from betahat.diagnostics.influence import Deletion
     from betahat.resampling.draws import Resampler
+
+FEW_FOR_EACH = 10
+"""With fewer binary observations for each level's effect, the test of a true 0 rejects more than 6% of the time."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -177,6 +181,19 @@ class GlmFit(Diagnostics, FamilyFit):
     def statistics(self) -> dict[str, float]:
         names = ["deviance", "null_deviance", "dispersion", *(["theta"] if self.theta else []), "loglik", "aic", "bic"]
         return {name: getattr(self, name) for name in names}
+
+    def table_notes(self, level: float) -> list[str]:
+        notes = super().table_notes(level)
+        if self._outcome.family.kind == "binomial" and not self.firth and self.design.absorbed is None:
+            trials = self.nobs if self.has_sampling_weights else self._weight
+            notes += [
+                f"With {trials / len(columns):.1f} observations for each level of {term}, the other coefficients are "
+                "biased away from 0, and their tests reject too often. Absorb the factor, as in y ~ x | id, for "
+                "corrected tests and limits."
+                for term, columns in large_terms(self.term_columns()).items()
+                if trials < FEW_FOR_EACH * len(columns) and len(self.terms) > 1
+            ]
+        return notes
 
     def describe(self) -> Description:
         words = [

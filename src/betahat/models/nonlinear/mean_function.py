@@ -72,7 +72,8 @@ class MeanFunction:
 
         runs = [slice(start, start + _RUN_ROWS) for start in range(0, self.size, _RUN_ROWS)]
         blocks = [partial(with_slopes, run) for run in runs] if len(runs) > 1 else []
-        return Residuals(partial(with_slopes, slice(None)), self.size, 4 * EPS * length(y * roots), self.names, blocks)
+        rounding = max(4 * EPS * length(y * roots), np.finfo(float).tiny)  # responses of 0 are met up to underflow
+        return Residuals(partial(with_slopes, slice(None)), self.size, rounding, self.names, blocks)
 
     def take(self, rows: Array | slice) -> MeanFunction:
         """The function on some of its rows."""
