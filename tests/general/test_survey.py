@@ -80,3 +80,12 @@ def test_bad_designs_are_explained():
         fit.robust(cluster="k", strata=np.minimum(data.k, 3))
     with pytest.raises(bh.BetahatError, match="goes with"):
         fit.robust("CR2", "k", strata="a")
+
+
+def test_joint_tests_on_sampling_units_are_the_adjusted_wald_tests(tmp_path):
+    fit = bh.lm("y ~ x + z", sample(), sampling_weights="w").robust(cluster="j", strata="a")
+    slopes, vcov = np.asarray(fit.coef)[1:], np.asarray(fit.vcov)[1:, 1:]
+    fit.save(tmp_path / "fit.json")
+    for own in (fit, bh.load(tmp_path / "fit.json")):
+        test = own.test("x = 0, z = 0")
+        close([test.statistic, *test.df], [22 / (23 * 2) * slopes @ np.linalg.solve(vcov, slopes), 2, 22])

@@ -244,3 +244,45 @@ def test_a_design_beyond_memory_is_refused(monkeypatch, rng):
     monkeypatch.setattr("betahat.runtime.memory.memory_limit", lambda: 2**28)
     with pytest.raises(bh.DataError, match=r"gls\(\) on 20,000 rows and 1,000 columns.*lmer"):
         bh.gls("y ~ C(g)", {"y": rng.normal(size=20_000), "g": np.arange(20_000) % 1000}, cov=bh.AR1())
+
+
+def test_few_units_for_many_parameters_point_to_kenward_and_roger():
+    def summary(units, **options):
+        unit, time = np.divmod(np.arange(5 * units), 5)
+        data = {"g": unit, "t": time, "arm": unit % 2, "y": np.random.default_rng(0).normal(size=5 * units)}
+        return str(bh.gls("y ~ arm", data, cov=[bh.AR1(time="t", group="g"), bh.GroupVariances("t")], **options))
+
+    assert "too often" in " ".join(summary(6).split())
+    assert "often" not in summary(6, df="kenward-roger") + summary(60)
+
+
+def test_the_interval_of_a_sum_of_two_variances_has_their_skewness():
+    # In a balanced layout σ² is MSB / m + MSW (m - 1) / m, a sum of independent χ², whose profile has a closed form.
+    rng = np.random.default_rng(3)
+    y = rng.normal(size=(30, 1)) + rng.normal(size=(30, 6))
+    fit = bh.gls("y ~ 1", {"y": y.ravel(), "g": np.arange(180) // 6}, cov=bh.Exchangeable("g"))
+    parts, dfs = np.array([y.mean(axis=1).var(ddof=1), y.var(axis=1).mean()]), np.array([29, 150])
+    shares = parts / parts.sum()
+    satterthwaite = 1 / (shares**2 / dfs).sum()
+    power = 1 / (4 * satterthwaite**2 * (shares**3 / dfs**2).sum() - 3)
+    df = satterthwaite * power**2
+    close(fit.sigma2_interval(0.9), parts.sum() * (df / stats.chi2.ppf([0.95, 0.05], df)) ** power, 1e-4)
+    close([fit.test_sigma2(limit).p_value for limit in fit.sigma2_interval(0.9)], [0.1, 0.1])
+
+
+def test_an_extrapolated_variance_has_an_interval_that_covers_it():
+    missed = 0
+    for rng in np.random.default_rng(0).spawn(150):
+        x = rng.uniform(100, 1000, 40)
+        low, high = bh.gls("y ~ 1", {"x": x, "y": x * rng.normal(size=40)}, cov=bh.PowerVariance("x")).sigma2_interval()
+        missed += not low < 1 < high
+    assert 2 <= missed <= 15
+
+
+def test_a_series_near_a_random_walk_has_an_interval_of_its_variance(tmp_path):
+    for rng in np.random.default_rng(0).spawn(40):
+        fit = bh.gls("y ~ 1", {"y": rng.normal(size=30).cumsum()}, cov=bh.AR1())
+        low, high = fit.sigma2_interval()
+        assert 0 <= low < fit.sigma2 < high
+    fit.save(tmp_path / "fit.json")
+    assert bh.load(tmp_path / "fit.json").sigma2_interval() == (low, high)

@@ -156,11 +156,14 @@ class Struct:
     """The attribute behind a key, where their names differ."""
     unsaved: Callable[[Any], Mapping[str, Any]] = lambda design: {}
     """Given the design, the attributes that are not in the file: the design itself, or None for what needs rows."""
+    absent: Mapping[str, Any] = field(default_factory=dict)
+    """The keys that a file may lack, with the values that they then have."""
 
     def write(self, value: Any) -> Any:
         return {key: codec.write(getattr(value, self.attributes.get(key, key))) for key, codec in self.keys.items()}
 
     def read(self, saved: Any, reading: Reading) -> Any:
+        saved = {**self.absent, **saved}
         values = {self.attributes.get(key, key): codec.read(saved[key], reading) for key, codec in self.keys.items()}
         build = reading.classes[self.build] if isinstance(self.build, str) else self.build
         return build(**values, **self.unsaved(reading.design))

@@ -85,11 +85,14 @@ _GLS = fit_layout(
         "loglik": NUMBER,
         "unit_variances": FLAG,
         "sigma_df": Optional(NUMBER),
+        "sigma_power": NUMBER,
         "over_time": Optional(_OVER_TIME),
     },
-    {"least_squares": "solved", **private("params", "estimated", "loglik", "unit_variances", "sigma_df", "over_time")},
+    {"least_squares": "solved"}
+    | private("params", "estimated", "loglik", "unit_variances", "sigma_df", "sigma_power", "over_time"),
     _whitening=None,
 )
+_GLS = replace(_GLS, absent={"sigma_power": 1.0})
 
 _OUTCOME = Struct(
     "Outcome",

@@ -11,6 +11,7 @@ from betahat.arrays import Array
 from betahat.data.columns import Categories, Chunk, as_categories, is_missing
 from betahat.errors import BetahatError, DataError, listing
 from betahat.inference.covariance import Covariance
+from betahat.inference.df import Wishart
 from betahat.inference.sandwich.clusters import Clustering, combinations, enough_clusters
 from betahat.inference.sandwich.hc import heteroskedastic
 from betahat.inference.sandwich.scores import Scores
@@ -80,7 +81,11 @@ def stratified(scores: Scores, units: Clustering | None, strata: Clustering | No
     label = f"survey design, {count:,} units by {units.label()}" if units else EVERY_ROW
     if strata is not None:
         label += f" in {len(sizes):,} strata by {strata.label()}"
-    return Covariance(scores.scale, count - len(sizes), label, meat, clusters=count if units else 0), total
+    df = count - len(sizes)
+    if units is None:
+        return Covariance(scores.scale, df, label, meat), total
+    # Joint tests are then the adjusted Wald tests of Korn and Graubard (1990).
+    return Covariance(scores.scale, df, label, meat, df_rule=Wishart(df), clusters=count), total
 
 
 def _units_drawn(scores: Scores, units: Clustering | None, strata: Clustering | None) -> dict[Any, int]:

@@ -16,6 +16,7 @@ from betahat.linalg.bordered import to_dense
 from betahat.linalg.products import combine
 from betahat.models.gls.families import CorrelationCurve, CorrelationFamily, VarianceFamily, VarianceGroups
 from betahat.models.gls.search import Estimate, estimate
+from betahat.models.gls.sigma import df_and_power
 from betahat.models.gls.structures import AR1, Combined, Exchangeable, Structure, parts_of
 from betahat.models.gls.unstructured import ByPattern, Visits
 from betahat.models.gls.whitening import Scaling, Weighted, Whitening
@@ -38,22 +39,25 @@ class ErrorModel:
     """The design times this is the basis that the search began with."""
     log_unit_slopes: Array | None = None
     """The derivatives in θ of the reported log σ², less those of the search's own."""
+    is_skewed: bool = False
+    """Whether the estimate of σ² may be skewed otherwise than a χ², as it is not where one group or visit gives it."""
 
     def counted(self, solved: LeastSquares) -> LeastSquares:
         """The solution without the df of any dimensions in which the errors were found to be exactly 0."""
         return solved if self.found is None else replace(solved, nobs=self.found.likelihood.nobs)
 
-    def covariance(self, solved: LeastSquares, kind: str) -> tuple[Covariance, float | None]:
-        """That of the coefficients that were `solved` for on the whitened rows, and the df of the estimate of σ²."""
+    def covariance(self, solved: LeastSquares, kind: str) -> tuple[Covariance, float | None, float]:
+        """That of the coefficients that were `solved` for on the whitened rows, and the `df_and_power` of σ²."""
         if (found := self.found) is None or self.root is None or not solved.residual_norm:
-            return solved.classical(), None
+            return solved.classical(), None, 1.0
         likelihood = found.likelihood
         own = solved.factor.triangle @ (self.root @ (found.change @ likelihood.whitener)[:-1, :-1])
         left, _, right = np.linalg.svd(own if solved.restriction is None else solved.restriction.free.T @ own, False)
         errors = _separate_errors(found) if found.maximum is None else sampling_errors(found.maximum, kind, found.free)
         covariance = estimated_covariance(likelihood, errors, kind, solved.sigma, (left @ right).T)
-        sigma_df = 2 / np.square(errors.scales + errors.moves @ self.log_unit_slopes).sum()
-        return replace(covariance, noise=solved.noise), float(sigma_df)
+        assert self.log_unit_slopes is not None
+        sigma_df, power = df_and_power(errors, self.log_unit_slopes, found.maximum if self.is_skewed else None)
+        return replace(covariance, noise=solved.noise), sigma_df, power
 
 
 def _separate_errors(found: Estimate) -> SamplingErrors:
@@ -94,6 +98,7 @@ def _reported(
     size = len(found.theta) - (variance.features.width if isinstance(variance, VarianceFamily) else 0)
     own, slopes, notes = found.theta[:size], np.zeros(len(found.theta)), []
     fixed = isinstance(correlation, (Whitening, Visits)) + isinstance(variance, VarianceGroups)
+    is_skewed = not isinstance(correlation, Visits) and (size > 0 or not isinstance(variance, VarianceGroups))
     if isinstance(correlation, Visits):
         slopes[0], correlation = 1 / own[0], _over_visits(correlation, own / own[0])
         if found.maximum and isinstance(first := found.maximum.point[0], SemiDefinite) and first.rank < first.size:
@@ -109,7 +114,7 @@ def _reported(
         notes += _variance_notes(variance, found.theta[size:], found.free[size:])
         variance = variance.reported(found.theta[size:])
     model = _combined(correlation, variance)
-    return replace(model, estimated=len(found.theta) - fixed, notes=notes, log_unit_slopes=slopes)
+    return replace(model, estimated=len(found.theta) - fixed, notes=notes, log_unit_slopes=slopes, is_skewed=is_skewed)
 
 
 _AT_END = "The likelihood is highest with {} at the end of its range. The degrees of freedom take that as known."

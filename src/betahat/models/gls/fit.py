@@ -22,6 +22,7 @@ from betahat.models.gls.over_time import OverTime, over_time
 from betahat.models.gls.structures import Combined, GroupVariances, PowerVariance, Structure, Unstructured, parts_of
 from betahat.models.gls.whitening import Scaling, Whitening
 from betahat.models.linear.fit import LinearFit
+from betahat.models.reml.df import LABELS
 from betahat.models.reml.likelihood import log_volume
 from betahat.present.grid import Grid
 from betahat.present.numbers import number
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
 _MOST_SAVED_TIMES = 100
 _MOST_TIMES = 5000
 _MOST_SHOWN_VISITS = 12
+_MANY_PARAMETERS, _DF_FOR_EACH = 3, 4
+"""With so many covariance parameters and fewer df for each, standard errors that take them as known are too small."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -52,7 +55,8 @@ class GlsFit(LinearFit):
     _whitening: Whitening | None
     _unit_variances: bool
     _sigma_df: float | None = None
-    """Satterthwaite's df of the estimate of σ², where the covariance was estimated."""
+    _sigma_power: float = 1.0
+    """Where the covariance was estimated, the estimate of σ² varies as a χ² on those df to this power."""
     _over_time: OverTime | None = None
     """In a saved fit, what `cov_matrix` needs of the rows."""
 
@@ -82,19 +86,22 @@ class GlsFit(LinearFit):
         LinearFit.save(replace(self, _over_time=known), path)
 
     def sigma2_interval(self, level: float = 0.95) -> tuple[float, float]:
-        """The interval of σ² at this `level`, from a χ² on Satterthwaite's df where the covariance was estimated."""
+        """The interval of σ² at this `level`, which allows for the covariance's estimated parameters."""
         if self._sigma_df is None:
             return super().sigma2_interval(level)
         check_probability("level", level)
-        low, high = chi_square_limits(self._sigma_df, level)
-        return self._sigma_df * self.sigma2 / high, self._sigma_df * self.sigma2 / low
+        with np.errstate(over="ignore", divide="ignore"):
+            high, low = (self._sigma_df / np.array(chi_square_limits(self._sigma_df, level))) ** self._sigma_power
+        return self.sigma2 * float(low), self.sigma2 * float(high)
 
     def test_sigma2(self, value: float, alternative: str = "two-sided") -> Test:
-        """The χ² test of σ² = `value` against the `alternative`, on the df of `sigma2_interval`."""
+        """The χ² test of σ² = `value` against the `alternative`, which agrees with `sigma2_interval`."""
         test = super().test_sigma2(value, alternative)
         if self._sigma_df is None:
             return test
-        return Test.chi_square(self._sigma_df * self.sigma2 / value, self._sigma_df, alternative)
+        with np.errstate(over="ignore"):
+            ratio = float(np.power(self.sigma2 / value, 1 / self._sigma_power))
+        return Test.chi_square(self._sigma_df * ratio, self._sigma_df, alternative)
 
     @property
     def loglik(self) -> float:
@@ -186,6 +193,13 @@ class GlsFit(LinearFit):
                 f"{names}{', ' * bool(values)}{values} ({f'by {self.method.upper()}' if self._estimated else 'given'})"
             )
         described.facts.append(f"Errors: {errors}")
+        if self._estimated >= _MANY_PARAMETERS and self.covariance_kind == LABELS["satterthwaite"]:
+            dfs = self.coef_columns()["df"]
+            if (fewest := dfs.min(initial=math.inf, where=dfs > 0)) < _DF_FOR_EACH * self._estimated:
+                described.notes.append(
+                    f"With {self._estimated} covariance parameters and as few as {fewest:.0f} df, the tests can reject "
+                    'too often. df="kenward-roger" allows for the error in those parameters.'
+                )
         return described
 
 

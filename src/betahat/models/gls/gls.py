@@ -93,7 +93,7 @@ def gls(
         run[:] = errors.whitening.apply(run)
     solved, estimates = _solve_whitened(design, positions, values, restrict)
     whitening = errors.whitening if weights is None else Weighted.of(errors.whitening, roots)
-    covariance, sigma_df = errors.covariance(errors.counted(solved), df)
+    covariance, sigma_df, sigma_power = errors.covariance(errors.counted(solved), df)
     return GlsFit(
         estimates=estimates.with_covariance(covariance),
         nobs=solved.nobs,
@@ -109,6 +109,7 @@ def gls(
         _whitening=whitening,
         _unit_variances=unit_variances,
         _sigma_df=sigma_df,
+        _sigma_power=sigma_power,
     )
 
 

@@ -42,6 +42,7 @@ class Maximum:
     """Of θ in the local coordinates, which leave out what is on the boundary."""
     hessian: Array
     """Of the deviance in those coordinates."""
+    model: Model
 
 
 class SearchError(ConvergenceError):
@@ -89,7 +90,7 @@ def climb(model: Model, point: list[Block], likelihood: Likelihood, known: float
         if moved is None and (gain < tolerance or (exact and _NEGLIGIBLE > gain > 0.9 * before)):
             moved = _released(model, point, likelihood, quadratic.natural, max(10 * tolerance, gain))
             if moved is None:
-                return Maximum(point, likelihood, quadratic.jacobian, quadratic.hessian)
+                return Maximum(point, likelihood, quadratic.jacobian, quadratic.hessian, model)
         if moved is not None:
             (point, likelihood), before = moved, math.inf
             continue
