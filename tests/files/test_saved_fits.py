@@ -157,6 +157,18 @@ def test_a_damaged_or_newer_file_is_a_clear_error(change, message, tmp_path):
         bh.load(path)
 
 
+def test_a_gls_file_without_its_optional_keys_has_the_df_of_the_mean_and_a_plain_chi_square(rng, tmp_path):
+    path, x = tmp_path / "fit.json", rng.uniform(1, 9, 30)
+    bh.gls("y ~ x", {"x": x, "y": x * rng.normal(size=30)}, cov=bh.PowerVariance("x")).save(path)
+    saved = json.loads(path.read_text())["fit"]
+    del saved["sigma_power"], saved["log_variance_errors"]
+    path.write_text(changed(path.read_text(), fit=saved))
+    fit = bh.load(path)
+    rows = [fit.predict({"x": 3.0}, kind).iloc[0] for kind in ("prediction", "confidence")]
+    np.testing.assert_allclose(*((row.upper - row.estimate) / row.se for row in rows))
+    np.testing.assert_allclose(fit.test_sigma2(fit.sigma2 / 2).statistic, 2 * saved["sigma_df"])
+
+
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")

@@ -286,3 +286,29 @@ def test_a_series_near_a_random_walk_has_an_interval_of_its_variance(tmp_path):
         assert 0 <= low < fit.sigma2 < high
     fit.save(tmp_path / "fit.json")
     assert bh.load(tmp_path / "fit.json").sigma2_interval() == (low, high)
+
+
+@pytest.mark.parametrize("many", [500, 1])
+def test_a_groups_prediction_interval_is_that_of_its_own_rows(many, monkeypatch, tmp_path):
+    monkeypatch.setattr(search, "MANY_GROUPS", many)
+    data = visits().sort_values("arm").iloc[:45]
+    fit = bh.gls("y ~ arm", data, cov=ARMS)
+    fit.save(tmp_path / "fit.json")
+    for arm in "pq":
+        alone = bh.lm("y ~ 1", data[data.arm == arm]).predict({"arm": [arm]}, "prediction")
+        for own in fit, bh.load(tmp_path / "fit.json"):
+            close(own.predict({"arm": [arm]}, "prediction"), alone)
+
+
+def test_a_small_groups_variance_sets_the_df_of_a_prediction_whose_mean_is_well_known(rng):
+    group = np.repeat(["p", "q"], [2000, 4])
+    fit = bh.gls("y ~ 1", {"arm": group, "y": rng.normal(size=2004)}, cov=ARMS)
+    row = fit.predict({"arm": ["q"]}, "prediction").iloc[0]
+    close((row.upper - row.estimate) / row.se, stats.t.isf(0.025, 4), 0.01)
+
+
+@pytest.mark.parametrize("parts", [bh.PowerVariance("w"), bh.Unstructured("t", "id")], ids=["power", "visits"])
+def test_a_prediction_interval_does_not_depend_on_the_reference_variance(parts):
+    data = visits()
+    moved = data.assign(w=1000 * data.w, t=3 - data.t)
+    close(*(bh.gls("y ~ x", own, cov=parts).predict(own, "prediction") for own in (data, moved)), 1e-5)

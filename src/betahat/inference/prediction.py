@@ -39,6 +39,8 @@ class NewError:
 
     of_block: Callable[[Block], Any]
     columns: Sequence[str] = ()
+    dfs: Callable[[Block], Any] | None = None
+    """The degrees of freedom of its square, where those are not the residuals'."""
 
 
 def weighted_error(
@@ -132,7 +134,11 @@ class Predictor:
             se = covariance.scale * np.sqrt(np.maximum(block.x.quadratic(self._form), 0))
         if self.error:
             own, se = se, np.hypot(se, self.error.of_block(block))
-            if _pools_df(covariance):
+            if self.error.dfs:
+                # The two variances are estimated from the same rows, so their errors are taken to add up.
+                share = np.square(own / se)
+                df = (share / np.sqrt(df) + (1 - share) / np.sqrt(self.error.dfs(block))) ** -2
+            elif _pools_df(covariance):
                 # The new row's own error is estimated from all residuals, however few rows carry its mean.
                 share = np.square(own / se)
                 df = np.minimum(1 / (share**2 / df + (1 - share) ** 2 / covariance.df), covariance.df)

@@ -86,13 +86,15 @@ _GLS = fit_layout(
         "unit_variances": FLAG,
         "sigma_df": Optional(NUMBER),
         "sigma_power": NUMBER,
+        "log_variance_errors": Optional(Pairs(TEXT, Several(NUMBER))),
         "over_time": Optional(_OVER_TIME),
     },
     {"least_squares": "solved"}
-    | private("params", "estimated", "loglik", "unit_variances", "sigma_df", "sigma_power", "over_time"),
+    | private("params", "estimated", "loglik", "unit_variances", "over_time")
+    | private("sigma_df", "sigma_power", "log_variance_errors"),
     _whitening=None,
 )
-_GLS = replace(_GLS, absent={"sigma_power": 1.0})
+_GLS = replace(_GLS, absent={"sigma_power": 1.0, "log_variance_errors": None})
 
 _OUTCOME = Struct(
     "Outcome",

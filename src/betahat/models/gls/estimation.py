@@ -14,15 +14,15 @@ from betahat.inference.covariance import Covariance
 from betahat.inference.linear import LeastSquares
 from betahat.linalg.bordered import to_dense
 from betahat.linalg.products import combine
-from betahat.models.gls.families import CorrelationCurve, CorrelationFamily, VarianceFamily, VarianceGroups
+from betahat.models.gls.families import CorrelationCurve, CorrelationFamily, PowerCurve, VarianceFamily, VarianceGroups
 from betahat.models.gls.search import Estimate, estimate
-from betahat.models.gls.sigma import df_and_power
+from betahat.models.gls.sigma import Spreads, df_and_power
 from betahat.models.gls.structures import AR1, Combined, Exchangeable, Structure, parts_of
 from betahat.models.gls.unstructured import ByPattern, Visits
 from betahat.models.gls.whitening import Scaling, Weighted, Whitening
 from betahat.models.linear.solver import least_squares
 from betahat.models.reml.df import SamplingErrors, estimated_covariance, sampling_errors
-from betahat.models.reml.parameters import SemiDefinite, symmetric
+from betahat.models.reml.parameters import SemiDefinite, lower_triangle, symmetric
 
 
 @dataclass
@@ -41,23 +41,27 @@ class ErrorModel:
     """The derivatives in θ of the reported log σ², less those of the search's own."""
     is_skewed: bool = False
     """Whether the estimate of σ² may be skewed otherwise than a χ², as it is not where one group or visit gives it."""
+    spreads: list[Spreads] = field(default_factory=list)
 
     def counted(self, solved: LeastSquares) -> LeastSquares:
         """The solution without the df of any dimensions in which the errors were found to be exactly 0."""
         return solved if self.found is None else replace(solved, nobs=self.found.likelihood.nobs)
 
-    def covariance(self, solved: LeastSquares, kind: str) -> tuple[Covariance, float | None, float]:
-        """That of the coefficients that were `solved` for on the whitened rows, and the `df_and_power` of σ²."""
+    def covariance(self, solved: LeastSquares, kind: str) -> tuple[Covariance, dict[str, Any]]:
+        """That of the coefficients that were `solved` for on the whitened rows, and a fit's fields on its variances."""
         if (found := self.found) is None or self.root is None or not solved.residual_norm:
-            return solved.classical(), None, 1.0
+            return solved.classical(), {}
         likelihood = found.likelihood
         own = solved.factor.triangle @ (self.root @ (found.change @ likelihood.whitener)[:-1, :-1])
         left, _, right = np.linalg.svd(own if solved.restriction is None else solved.restriction.free.T @ own, False)
         errors = _separate_errors(found) if found.maximum is None else sampling_errors(found.maximum, kind, found.free)
         covariance = estimated_covariance(likelihood, errors, kind, solved.sigma, (left @ right).T)
-        assert self.log_unit_slopes is not None
-        sigma_df, power = df_and_power(errors, self.log_unit_slopes, found.maximum if self.is_skewed else None)
-        return replace(covariance, noise=solved.noise), sigma_df, power
+        slopes = self.log_unit_slopes
+        assert slopes is not None
+        of_rows = dict(pair for part in self.spreads for pair in part.log_variance_errors(errors, slopes).items())
+        sigma_df, power = df_and_power(errors, slopes, found.maximum if self.is_skewed else None)
+        fields = {"_sigma_df": sigma_df, "_sigma_power": power, "_log_variance_errors": of_rows}
+        return replace(covariance, noise=solved.noise), fields
 
 
 def _separate_errors(found: Estimate) -> SamplingErrors:
@@ -99,6 +103,7 @@ def _reported(
     own, slopes, notes = found.theta[:size], np.zeros(len(found.theta)), []
     fixed = isinstance(correlation, (Whitening, Visits)) + isinstance(variance, VarianceGroups)
     is_skewed = not isinstance(correlation, Visits) and (size > 0 or not isinstance(variance, VarianceGroups))
+    spreads = _spreads(correlation, variance, own)
     if isinstance(correlation, Visits):
         slopes[0], correlation = 1 / own[0], _over_visits(correlation, own / own[0])
         if found.maximum and isinstance(first := found.maximum.point[0], SemiDefinite) and first.rank < first.size:
@@ -114,7 +119,24 @@ def _reported(
         notes += _variance_notes(variance, found.theta[size:], found.free[size:])
         variance = variance.reported(found.theta[size:])
     model = _combined(correlation, variance)
-    return replace(model, estimated=len(found.theta) - fixed, notes=notes, log_unit_slopes=slopes, is_skewed=is_skewed)
+    model = replace(model, estimated=len(found.theta) - fixed, notes=notes)
+    return replace(model, log_unit_slopes=slopes, is_skewed=is_skewed, spreads=spreads)
+
+
+def _spreads(correlation: object, variance: object, own: Array) -> list[Spreads]:
+    """`own` holds the correlation's parameters."""
+    found, rest = [], slice(len(own), None)
+    if isinstance(correlation, Visits):
+        places = np.flatnonzero(np.equal(*lower_triangle(len(correlation.labels))))
+        names = [f"sd({label})" for label in correlation.labels]
+        found.append(Spreads(slice(len(own)), names, places, 1 / own[places]))
+    if isinstance(variance, VarianceGroups):
+        count = len(variance.labels)
+        found.append(Spreads(rest, variance.labels, len(own) + np.arange(count), np.full(count, 2.0)))
+    elif isinstance(variance, PowerCurve):
+        slopes = 2 * variance.log_unit_slopes()
+        found.append(Spreads(rest, ["power"], np.array([len(own)]), slopes, 2 * variance.unit))
+    return found
 
 
 _AT_END = "The likelihood is highest with {} at the end of its range. The degrees of freedom take that as known."

@@ -9,17 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from betahat.arrays import Array, label_index
-from betahat.data.columns import as_categories, as_numbers, level_label
 from betahat.data.source import Source
-from betahat.errors import DataError, check_probability, listing, suggestion
+from betahat.errors import DataError, check_probability, listing
 from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates
 from betahat.inference.linear import LeastSquares, chi_square_limits
 from betahat.inference.prediction import NewError
-from betahat.linalg.rows import Block
 from betahat.models.base.protocols import Description
+from betahat.models.gls.new_rows import LogVarianceErrors, Varying, structured_error
 from betahat.models.gls.over_time import OverTime, over_time
-from betahat.models.gls.structures import Combined, GroupVariances, PowerVariance, Structure, Unstructured, parts_of
+from betahat.models.gls.structures import Combined, Structure, Unstructured, parts_of
 from betahat.models.gls.whitening import Scaling, Whitening
 from betahat.models.linear.fit import LinearFit
 from betahat.models.reml.df import LABELS
@@ -57,6 +56,7 @@ class GlsFit(LinearFit):
     _sigma_df: float | None = None
     _sigma_power: float = 1.0
     """Where the covariance was estimated, the estimate of σ² varies as a χ² on those df to this power."""
+    _log_variance_errors: LogVarianceErrors | None = None
     _over_time: OverTime | None = None
     """In a saved fit, what `cov_matrix` needs of the rows."""
 
@@ -148,30 +148,25 @@ class GlsFit(LinearFit):
             resampler.dependent_rows = True
         return resampler
 
-    def _varying(self) -> list[PowerVariance | GroupVariances | Unstructured]:
+    def _varying(self) -> list[Varying]:
         """The parts of the structure that make the rows' variances differ."""
         parts = parts_of(self.cov) if self.cov else ()
-        return [part for part in parts if isinstance(part, (PowerVariance, GroupVariances, Unstructured))]
+        return [part for part in parts if isinstance(part, Varying)]
 
     def common_sigma(self) -> float | None:
         return super().common_sigma() if self._unit_variances and not self._varying() else None
 
     def new_error(self, source: Source | None, weights: Any) -> tuple[NewError, Source | None]:
         """A new row's error is taken to be independent of the fitted rows'."""
-        parts, params = self._varying(), self._params
-        if parts:
-            plain, source = super().new_error(source, weights)
-
-            def spreads(block: Block) -> Any:
-                return math.prod((_spreads(part, block, params) for part in parts), start=plain.of_block(block))
-
-            return NewError(spreads, [*plain.columns, *(part.columns[0] for part in parts)]), source
-        if weights is None and not self._unit_variances:
+        parts = self._varying()
+        if not parts and weights is None and not self._unit_variances:
             raise DataError(
                 "A prediction interval needs the new rows' variances on the scale of cov. "
                 "Give their inverses as weights=."
             )
-        return super().new_error(source, weights)
+        plain, source = super().new_error(source, weights)
+        usual = 2 * self._sigma_power**2 / (self._sigma_df or math.nan)
+        return structured_error(plain, parts, self._params, self._log_variance_errors, usual), source
 
     @property
     def model_name(self) -> str:
@@ -222,17 +217,3 @@ def _visit_grid(known: OverTime, sigma: float) -> Grid:
         rows = enumerate(known.matrix / np.outer(spreads, spreads))
         columns["correlations"] = [" ".join(f"{value:5.2f}" for value in row[:j]) for j, row in rows]
     return Grid(known.name, known.labels, columns, words=("correlations",))
-
-
-def _spreads(part: PowerVariance | GroupVariances | Unstructured, block: Block, params: dict[str, float]) -> Array:
-    """The factor that a part of the structure puts on the standard deviation of each new row."""
-    column = part.columns[0]
-    if isinstance(part, PowerVariance):
-        return np.asarray(np.abs(as_numbers(block.extra[column], column)) ** params["power"])
-    groups = as_categories(block.extra[column]).compact()
-    labels = [level_label(level) for level in groups.levels]
-    if isinstance(part, Unstructured):
-        params = {name[3:-1]: value for name, value in params.items() if name.startswith("sd(")}
-    if unseen := [label for label in labels if label not in params]:
-        raise DataError(f"The fit has no variance for {column} = {unseen[0]!r}. {suggestion(unseen[0], params)}")
-    return np.asarray(np.array([*(params[label] for label in labels), np.nan])[groups.codes])

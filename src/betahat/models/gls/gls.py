@@ -93,7 +93,7 @@ def gls(
         run[:] = errors.whitening.apply(run)
     solved, estimates = _solve_whitened(design, positions, values, restrict)
     whitening = errors.whitening if weights is None else Weighted.of(errors.whitening, roots)
-    covariance, sigma_df, sigma_power = errors.covariance(errors.counted(solved), df)
+    covariance, of_variances = errors.covariance(errors.counted(solved), df)
     return GlsFit(
         estimates=estimates.with_covariance(covariance),
         nobs=solved.nobs,
@@ -108,8 +108,7 @@ def gls(
         _loglik=profiled_loglik(solved, estimates, whitening.log_det, method),
         _whitening=whitening,
         _unit_variances=unit_variances,
-        _sigma_df=sigma_df,
-        _sigma_power=sigma_power,
+        **of_variances,
     )
 
 

@@ -1,4 +1,4 @@
-"""The sampling distribution of the estimate s² of σ², where the rest of the covariance was estimated too.
+"""How the estimate s² of σ², and that of any row's variance, vary where the whole covariance was estimated.
 
 s² / σ² is taken to be (χ²(df) / df) ** power, a generalised gamma variable (Stacy, 1962), whose likelihood has the
 second and third derivatives of the model's. The power 1 is Satterthwaite's χ². That alone is not skewed enough for a
@@ -8,6 +8,7 @@ sum of variances between and within a few groups, and far too skewed for a varia
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,30 @@ _STEP = 0.05
 """In standard errors of log s², for the difference that gives the third derivative."""
 _MOST_POWER = 50.0  # log s² is then as good as normal
 _FEWEST_DF = 2.0  # to which skewness may take the χ². With fewer, its lower limit is too near the estimate
+
+
+class Spreads(NamedTuple):
+    """The parameters `own` of θ that make rows' variances differ, and how each row's log variance moves with them."""
+
+    own: slice
+    names: list[str]
+    """Those in `cov_params`, of which one applies to each row."""
+    places: Array
+    """Each name's parameter."""
+    slopes: Array
+    slope_per_log: float = 0.0
+    """What each unit of log |column| adds to the slope of a power."""
+
+    def log_variance_errors(self, errors: SamplingErrors, log_unit_slopes: Array) -> dict[str, tuple[float, ...]]:
+        """For each name, the variance of such a row's estimated log variance, as a polynomial in log |column|."""
+        others = log_unit_slopes.copy()
+        others[self.own] = 0
+        shared = errors.scales + errors.moves @ others
+        cross, squares = (shared @ errors.moves)[self.places], (errors.moves**2).sum(axis=0)[self.places]
+        terms = [shared @ shared + self.slopes * (2 * cross + self.slopes * squares)]
+        if self.slope_per_log:
+            terms += [2 * self.slope_per_log * (cross + self.slopes * squares), self.slope_per_log**2 * squares]
+        return dict(zip(self.names, map(tuple, np.transpose(terms).tolist()), strict=True))
 
 
 def df_and_power(errors: SamplingErrors, log_unit_slopes: Array, maximum: Maximum | None) -> tuple[float, float]:
