@@ -14,7 +14,7 @@ from calibration.scenarios.iv import draw as instrumented
 
 TITLE, ORDER = "The bootstrap", 70
 NOTE = """
-A bootstrap of least squares has 399 resamples here, and one of another model 199. The wild test is the textbook's, on
+The bootstraps have 399 resamples down to that of `gls`, and 199 below it. The wild test is the textbook's, on
 the HC1 statistic. It comes nearest to the band's edge where a few rows of high leverage have the largest variances.
 """
 
@@ -50,12 +50,12 @@ def clusters(data):
     }
 
 
-def of_model(fit, *kinds, name="x", truth=0.0, cluster=None):
+def of_model(fit, *kinds, name="x", truth=0.0, cluster=None, resamples=199):
     """Judge the interval of one coefficient under each kind of resampling."""
 
     def judge(data):
         fitted, seed = fit(data), seed_of(data)
-        tables = {kind: fitted.bootstrap(199, kind, cluster, seed).table() for kind in kinds}
+        tables = {kind: fitted.bootstrap(resamples, kind, cluster, seed).table() for kind in kinds}
         return {f'`kind="{kind}"`': misses(table.loc[name], truth) for kind, table in tables.items()}
 
     return judge
@@ -99,10 +99,6 @@ OTHER_MODELS = {
         partial(instrumented, rows=100, instruments=3, f=60, rho=0.5),
         of_model(lambda d: bh.iv("y ~ w | x ~ z1 + z2 + z3", d), "pairs"),
     ),
-    "`gls` on an AR(1) series of 40 rows, ρ = 0.6": (
-        lambda rng: panel(rng, 1, 40, 0.6),
-        of_model(lambda d: bh.gls("y ~ x", d, cov=bh.AR1()), "residual"),
-    ),
     "`lmer` on 10 groups of 4 to 45 rows, between them": (
         arms,
         of_model(lambda d: bh.lmer("y ~ x + (1 | g)", d), "parametric"),
@@ -120,5 +116,10 @@ SCENARIOS = [
     ),
     Scenario("10 clusters of 4 to 45 rows", clustered, clusters),
     Scenario("40 clusters, of which 4 are treated", few_treated, clusters, reps=1000),
+    Scenario(
+        "`gls` on an AR(1) series of 40 rows, ρ = 0.6",
+        lambda rng: panel(rng, 1, 40, 0.6),
+        of_model(lambda d: bh.gls("y ~ x", d, cov=bh.AR1()), "residual", resamples=399),
+    ),
     *(Scenario(design, *pair, reps=1000, slow=True) for design, pair in OTHER_MODELS.items()),
 ]

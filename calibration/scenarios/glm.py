@@ -5,12 +5,15 @@ from scipy.special import expit
 
 import betahat as bh
 from calibration.designs import clustered, layout, regression
-from calibration.harness import Scenario, misses
+from calibration.harness import LIMIT, Scenario, misses
 
 TITLE, ORDER = "Generalised linear models", 50
 NOTE = """
 The negative binomial's θ is estimated by maximum likelihood, which understates the dispersion where there are few rows
 for each coefficient. `anova` and `compare` allow for that, and the coefficients' t tests do not.
+
+A logit with a coefficient for every few rows is biased. Its summary says so, and points to
+[absorbing](panels.md#few-rows-to-each-effect) the factor, which corrects the tests.
 """
 
 RESPONSES = {
@@ -81,6 +84,15 @@ def robust_logits(data):
     }
 
 
+def short_units(rng):
+    g, x = np.arange(300) // 3, rng.normal(size=300)
+    return {"g": g, "x": x, "y": rng.binomial(1, expit(rng.normal(size=100)[g]))}
+
+
+def with_dummies(data):
+    return {f"{LIMIT}a coefficient": bh.glm("y ~ x + C(g)", data, family="binomial").table().p_value["x"]}
+
+
 SCENARIOS = [
     of_family("binomial", 2),
     of_family("poisson"),
@@ -90,6 +102,7 @@ SCENARIOS = [
     of_family("gamma"),
     of_family("inverse_gaussian"),
     Scenario("a logit on 80 rows", binary, logits),
+    Scenario("a logit of 100 units with 3 rows each, with `C(id)`", short_units, with_dummies, 1000, slow=True),
     Scenario("20 Poisson counts of mean 2, a skewed predictor", few_counts, profile, reps=1000),
     Scenario(
         "60 overdispersed counts",

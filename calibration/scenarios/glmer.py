@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 import betahat as bh
-from calibration.harness import LIMIT, Scenario
+from calibration.harness import LIMIT, Scenario, misses
 
 TITLE, ORDER = "Generalised linear mixed models", 55
 NOTE = """
@@ -41,6 +41,17 @@ def resampled(data):
     return {"`bootstrap`, between levels": fit.bootstrap(99, seed=zlib.crc32(data["y"].tobytes())).table().p_value["t"]}
 
 
+def overdispersed(rng):
+    g = np.arange(200) // 5
+    mean = np.exp(1.5 + 0.6 * rng.normal(size=40)[g])
+    return {"g": g, "a": np.resize(list("pqr"), 200), "y": rng.negative_binomial(3, 3 / (3 + mean))}
+
+
+def with_theta(data):
+    fit = bh.glmer("y ~ a + (1 | g)", data, family="negative_binomial")
+    return {"`anova`": fit.anova().p_value["a"], "`variance_intervals`": misses(fit.variance_intervals().iloc[0], 0.36)}
+
+
 def no_variance(rng):
     return {"g": np.arange(240) // 6, "x": rng.normal(size=240), "y": rng.poisson(2, 240)}
 
@@ -55,5 +66,6 @@ SCENARIOS = [
     Scenario("counts, 40 levels of 2 to 6 rows", levels(2 + np.arange(40) % 5, "poisson"), judged("poisson"), 1000),
     Scenario("counts, 10 levels of 8 rows", levels([8] * 10, "poisson"), judged("poisson", few=True), 1000),
     Scenario("the same counts", levels([8] * 10, "poisson"), resampled, 600, slow=True),
+    Scenario("negative binomial, 40 levels of 5 rows", overdispersed, with_theta, 1000, slow=True),
     Scenario("counts, 40 levels that do not differ", no_variance, variance_test, 1000),
 ]

@@ -4,12 +4,15 @@ import numpy as np
 
 import betahat as bh
 from calibration.designs import autoregressive, clustered, layout, panel
-from calibration.harness import LIMIT, Scenario, misses
+from calibration.harness import LIMIT, NOT_DEFAULT, Scenario, misses
 
 TITLE, ORDER = "Generalised least squares", 40
 NOTE = """
 Satterthwaite's method leaves the standard errors as they are. Where there are few groups for each parameter of the
-covariance, here 12 for 6, they are too small: use `df="kenward-roger"`.
+covariance, here 12 for 6, they are too small, and the summary points to `df="kenward-roger"`, which errs less.
+
+`diagnose` takes the covariance as known. So its tests of what was estimated, such as serial correlation after `AR1`,
+seldom reject.
 """
 
 
@@ -33,7 +36,7 @@ def short_series(data):
     return {
         "`AR1`, `anova`: a factor between units": between(correlation),
         f"{LIMIT}the same with `GroupVariances` by time": between([correlation, variances]),
-        'that with `df="kenward-roger"`': between([correlation, variances], df="kenward-roger"),
+        f'{NOT_DEFAULT}that with `df="kenward-roger"`': between([correlation, variances], df="kenward-roger"),
     }
 
 
@@ -42,8 +45,14 @@ def one_series(rng):
 
 
 def trend(data):
-    table = bh.gls("y ~ x + t", data, cov=bh.AR1()).table().p_value
-    return {"`AR1`: a coefficient": table["x"], "a trend": table["t"]}
+    fit = bh.gls("y ~ x + t", data, cov=bh.AR1())
+    table = fit.table().p_value
+    return {
+        "`AR1`: a coefficient": table["x"],
+        "a trend": table["t"],
+        "`sigma2_interval`": misses(fit.sigma2_interval(), 1 / (1 - 0.6**2)),
+        f"{LIMIT}`diagnose`: `durbin_watson`": fit.diagnose().p_value["durbin_watson"],
+    }
 
 
 def unequal_cells(rng):
@@ -59,17 +68,33 @@ def welch(data):
     }
 
 
+def one_small_group(rng):
+    group = np.repeat(list("rpq"), [6, 20, 20])
+    return {"g": group, "x": rng.normal(size=46), "y": rng.normal(size=46) * np.where(group == "r", 3, 1)}
+
+
+def first_row_missed(data, cov):
+    """The fit to the other rows, and whether its prediction interval misses the first."""
+    fit = bh.gls("y ~ x", {name: column[1:] for name, column in data.items()}, cov=cov)
+    limits = fit.predict({name: column[:1] for name, column in data.items()}, "prediction").iloc[0]
+    return fit, misses(limits, data["y"][0])
+
+
+def small_group(data):
+    return {"`GroupVariances`: prediction interval in the smallest": first_row_missed(data, bh.GroupVariances("g"))[1]}
+
+
 def growing_spread(rng):
     x = rng.uniform(1, 10, 26)
     return {"x": x, "y": x * rng.normal(size=26)}
 
 
 def power(data):
-    fit = bh.gls("y ~ x", {name: column[1:] for name, column in data.items()}, cov=bh.PowerVariance("x"))
-    limits = fit.predict({"x": data["x"][0]}, "prediction").iloc[0]
+    fit, missed = first_row_missed(data, bh.PowerVariance("x"))
     return {
         "`PowerVariance`: a coefficient": fit.table().p_value["x"],
-        "prediction interval": misses(limits, data["y"][0]),
+        "prediction interval": missed,
+        "`sigma2_interval`": misses(fit.sigma2_interval(), 1),
     }
 
 
@@ -96,9 +121,10 @@ def trial(data):
 
 SCENARIOS = [
     Scenario("10 groups of 4 to 45 rows", clustered, exchangeable, reps=1000),
-    Scenario("12 units at 5 times, with ρ = 0.6", lambda rng: panel(rng, 12, 5, 0.6), short_series, reps=1000),
+    Scenario("12 units at 5 times, with ρ = 0.6", lambda rng: panel(rng, 12, 5, 0.6), short_series, reps=5000),
     Scenario("one series of 40 rows, with ρ = 0.6", one_series, trend, reps=1000),
     Scenario("3 groups of 8 to 15 rows, the smallest with the largest variance", unequal_cells, welch, reps=1000),
+    Scenario("groups of 5, 20 and 20 rows on one line", one_small_group, small_group),
     Scenario("25 rows whose spread grows tenfold", growing_spread, power, reps=1000),
     Scenario("30 patients at 4 visits, a quarter dropping out", dropout, trial, reps=1000),
 ]

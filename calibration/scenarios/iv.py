@@ -7,7 +7,7 @@ from scipy import stats
 
 import betahat as bh
 from calibration.designs import UNEQUAL_CLUSTERS
-from calibration.harness import NOT_DEFAULT, Scenario
+from calibration.harness import LIMIT, NOT_DEFAULT, Scenario
 
 TITLE, ORDER = "Instrumental variables", 35
 NOTE = """
@@ -51,6 +51,7 @@ def weak(data):
         "`iv`: the coefficient of x": fit.table().p_value["x"],
         "`anderson_rubin_set`": missed(fit),
         NOT_DEFAULT + "its t test": t_test(fit),
+        LIMIT + "the coefficient of a control": fit.test("w = 1").p_value,
     }
 
 

@@ -12,8 +12,9 @@ HC3 guards against a variance that is largest where the leverage is. If a few ro
 are in fact equal, its tests are too cautious, never too bold. The same holds in a small logit, or with a few rows to
 each absorbed effect.
 
-A survey's covariance is the textbook's, with no correction for leverage. It needs more units for a joint test than for
-one coefficient, and more still where a few weights dominate.
+CR2's df are worked out for independent errors, and are too many where one cluster dwarfs the rest. A survey's
+covariance is the textbook's, with no correction for leverage, and is too small where a few weights dominate.
+With few units it is near the band's edge, and a joint test just beyond it.
 """
 
 
@@ -26,9 +27,8 @@ def judged(formula="y ~ x + z", joint=True, named=None, weights=None, **options)
         fit = plain.robust(**options)
         rows = {call if options or not weights else "`sampling_weights=`": fit.coef_columns()["p_value"][1]}
         if joint:
-            rows[LIMIT * ("strata" in options) + "the same, two coefficients jointly"] = fit.test(
-                [[0, 1, 0], [0, 0, 1]]
-            ).p_value
+            mark = LIMIT if "strata" in options else ""
+            rows[mark + "the same, two coefficients jointly"] = fit.test([[0, 1, 0], [0, 0, 1]]).p_value
         if named:
             rows[f'{NOT_DEFAULT}`"{named}"`'] = plain.robust(named, **options).coef_columns()["p_value"][1]
         return rows
@@ -90,8 +90,8 @@ def survey(rng):
     return data | {"stratum": data["g"] // 3, "w": rng.uniform(1, 5, 180)}
 
 
-def weighted_rows(rng):
-    return regression(rng, 150) | {"w": rng.lognormal(0, 0.5, 150)}
+def weighted_rows(rng, rows=150, spread=0.5):
+    return regression(rng, rows) | {"w": rng.lognormal(0, spread, rows)}
 
 
 SCENARIOS = [
@@ -110,6 +110,11 @@ SCENARIOS = [
     ),
     Scenario("a 3 x 2 layout with 6 to 18 rows a cell; one level has 3 times the spread", unequal_cells, by_term),
     Scenario("10 clusters of 4 to 45 rows", clustered, judged(cluster="g", named="CR1"), quick=True),
+    Scenario(
+        "30 clusters, one of which holds half of the rows",
+        lambda rng: clustered(rng, [145] + [5] * 29),
+        known_limit(judged(joint=False, cluster="g")),
+    ),
     Scenario("4 of 40 clusters treated", few_treated, judged("y ~ x", False, "CR1", cluster="g")),
     Scenario(
         "4 of 150 clusters treated", lambda rng: few_treated(rng, 150), judged("y ~ x + z", True, "CR1", cluster="g")
@@ -132,5 +137,10 @@ SCENARIOS = [
         judged("y ~ x", False, "HAC", time="t", group="g"),
     ),
     Scenario("a survey of 150 with lognormal weights", weighted_rows, judged(weights="w")),
+    Scenario(
+        "a survey of 60, whose weights span a factor of 100",
+        lambda rng: weighted_rows(rng, 60, 1),
+        known_limit(judged(joint=False, weights="w")),
+    ),
     Scenario("a survey of 30 units in 10 strata", survey, judged(weights="w", cluster="g", strata="stratum")),
 ]
