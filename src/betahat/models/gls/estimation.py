@@ -16,7 +16,7 @@ from betahat.linalg.bordered import to_dense
 from betahat.linalg.products import combine
 from betahat.models.gls.families import CorrelationCurve, CorrelationFamily, PowerCurve, VarianceFamily, VarianceGroups
 from betahat.models.gls.search import Estimate, estimate
-from betahat.models.gls.sigma import Spreads, df_and_power
+from betahat.models.gls.sigma import Spreads, VarianceErrors, df_and_power
 from betahat.models.gls.structures import AR1, Combined, Exchangeable, Structure, parts_of
 from betahat.models.gls.unstructured import ByPattern, Visits
 from betahat.models.gls.whitening import Scaling, Weighted, Whitening
@@ -47,10 +47,10 @@ class ErrorModel:
         """The solution without the df of any dimensions in which the errors were found to be exactly 0."""
         return solved if self.found is None else replace(solved, nobs=self.found.likelihood.nobs)
 
-    def covariance(self, solved: LeastSquares, kind: str) -> tuple[Covariance, dict[str, Any]]:
-        """That of the coefficients that were `solved` for on the whitened rows, and a fit's fields on its variances."""
+    def covariance(self, solved: LeastSquares, kind: str) -> tuple[Covariance, VarianceErrors]:
+        """That of the coefficients that were `solved` for on the whitened rows, and the errors of the variances."""
         if (found := self.found) is None or self.root is None or not solved.residual_norm:
-            return solved.classical(), {}
+            return solved.classical(), VarianceErrors()
         likelihood = found.likelihood
         own = solved.factor.triangle @ (self.root @ (found.change @ likelihood.whitener)[:-1, :-1])
         left, _, right = np.linalg.svd(own if solved.restriction is None else solved.restriction.free.T @ own, False)
@@ -60,8 +60,7 @@ class ErrorModel:
         assert slopes is not None
         of_rows = dict(pair for part in self.spreads for pair in part.log_variance_errors(errors, slopes).items())
         sigma_df, power = df_and_power(errors, slopes, found.maximum if self.is_skewed else None)
-        fields = {"_sigma_df": sigma_df, "_sigma_power": power, "_log_variance_errors": of_rows}
-        return replace(covariance, noise=solved.noise), fields
+        return replace(covariance, noise=solved.noise), VarianceErrors(sigma_df, power, of_rows)
 
 
 def _separate_errors(found: Estimate) -> SamplingErrors:

@@ -16,8 +16,9 @@ from betahat.inference.estimates import Estimates
 from betahat.inference.linear import LeastSquares, chi_square_limits
 from betahat.inference.prediction import NewError
 from betahat.models.base.protocols import Description
-from betahat.models.gls.new_rows import LogVarianceErrors, Varying, structured_error
+from betahat.models.gls.new_rows import Varying, structured_error
 from betahat.models.gls.over_time import OverTime, over_time
+from betahat.models.gls.sigma import LogVarianceErrors
 from betahat.models.gls.structures import Combined, Structure, Unstructured, parts_of
 from betahat.models.gls.whitening import Scaling, Whitening
 from betahat.models.linear.fit import LinearFit

@@ -108,7 +108,9 @@ def gls(
         _loglik=profiled_loglik(solved, estimates, whitening.log_det, method),
         _whitening=whitening,
         _unit_variances=unit_variances,
-        **of_variances,
+        _sigma_df=of_variances.df,
+        _sigma_power=of_variances.power,
+        _log_variance_errors=of_variances.of_rows,
     )
 
 

@@ -12,10 +12,10 @@ from betahat.data.columns import as_categories, as_numbers, level_label
 from betahat.errors import DataError, suggestion
 from betahat.inference.prediction import NewError
 from betahat.linalg.rows import Block
+from betahat.models.gls.sigma import LogVarianceErrors
 from betahat.models.gls.structures import GroupVariances, PowerVariance, Unstructured
 
 Varying = PowerVariance | GroupVariances | Unstructured
-LogVarianceErrors = dict[str, tuple[float, ...]]
 
 
 def structured_error(

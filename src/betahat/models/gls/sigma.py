@@ -23,6 +23,17 @@ _MOST_POWER = 50.0  # log s² is then as good as normal
 _FEWEST_DF = 2.0  # to which skewness may take the χ². With fewer, its lower limit is too near the estimate
 
 
+LogVarianceErrors = dict[str, tuple[float, ...]]
+
+
+class VarianceErrors(NamedTuple):
+    """The `df_and_power` of s², and the errors of the rows' variances. The defaults stand for a known covariance."""
+
+    df: float | None = None
+    power: float = 1.0
+    of_rows: LogVarianceErrors | None = None
+
+
 class Spreads(NamedTuple):
     """The parameters `own` of θ that make rows' variances differ, and how each row's log variance moves with them."""
 
@@ -35,7 +46,7 @@ class Spreads(NamedTuple):
     slope_per_log: float = 0.0
     """What each unit of log |column| adds to the slope of a power."""
 
-    def log_variance_errors(self, errors: SamplingErrors, log_unit_slopes: Array) -> dict[str, tuple[float, ...]]:
+    def log_variance_errors(self, errors: SamplingErrors, log_unit_slopes: Array) -> LogVarianceErrors:
         """For each name, the variance of such a row's estimated log variance, as a polynomial in log |column|."""
         others = log_unit_slopes.copy()
         others[self.own] = 0
