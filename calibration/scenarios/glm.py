@@ -102,7 +102,7 @@ SCENARIOS = [
     of_family("gamma"),
     of_family("inverse_gaussian"),
     Scenario("a logit on 80 rows", binary, logits),
-    Scenario("a logit of 100 units with 3 rows each, with `C(id)`", short_units, with_dummies, 1000, slow=True),
+    Scenario("a logit of 100 units with 3 rows each, with `C(id)`", short_units, with_dummies, 1000),
     Scenario("20 Poisson counts of mean 2, a skewed predictor", few_counts, profile, reps=1000),
     Scenario(
         "60 overdispersed counts",

@@ -66,6 +66,6 @@ SCENARIOS = [
     Scenario("counts, 40 levels of 2 to 6 rows", levels(2 + np.arange(40) % 5, "poisson"), judged("poisson"), 1000),
     Scenario("counts, 10 levels of 8 rows", levels([8] * 10, "poisson"), judged("poisson", few=True), 1000),
     Scenario("the same counts", levels([8] * 10, "poisson"), resampled, 600, slow=True),
-    Scenario("negative binomial, 40 levels of 5 rows", overdispersed, with_theta, 1000, slow=True),
+    Scenario("negative binomial, 40 levels of 5 rows", overdispersed, with_theta, 1000),
     Scenario("counts, 40 levels that do not differ", no_variance, variance_test, 1000),
 ]
