@@ -104,6 +104,7 @@ def choices(units, periods, link="logit"):
             "`glm`: a coefficient of 0": table.p_value["z"],
             "the interval of a real effect": misses(table.loc["x"], effect),
             "the same after `robust(cluster=)`": misses(robust.loc["x"], effect),
+            "its `profile_intervals`": misses(fit.profile_intervals().loc["x"], effect),
             "`anova`": fit.anova().p_value["z"],
             f"{NOT_DEFAULT}estimate ± 1.96 se": bool(abs(fit.coef["x"] - effect) > 1.96 * fit.se["x"]),
         }

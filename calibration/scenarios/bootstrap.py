@@ -80,6 +80,11 @@ def arms(rng):
     return data | {"x": data["g"] % 2}
 
 
+def short_choices(rng):
+    data = panel(rng, 100, 3, 0.0)
+    return data | {"y": rng.binomial(1, expit(data["x"] + rng.normal(size=100)[data["g"]]))}
+
+
 OTHER_MODELS = {
     "a logit on 70 rows": (binary, of_model(lambda d: bh.glm("y ~ x + z", d, family="binomial"), "pairs", truth=1.0)),
     "a Poisson fit to 35 overdispersed counts": (
@@ -106,6 +111,10 @@ OTHER_MODELS = {
     "absorbed effects of 20 units at 5 times, by unit": (
         lambda rng: panel(rng, 20, 5, 0.6),
         of_model(lambda d: bh.lm("y ~ x | g + t", d), "pairs", "wild", cluster="g"),
+    ),
+    "an absorbed logit of 100 units with 3 rows each, by unit": (
+        short_choices,
+        of_model(lambda d: bh.glm("y ~ x | g", d, family="binomial"), "pairs", truth=1.0, cluster="g"),
     ),
 }
 

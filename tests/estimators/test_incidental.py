@@ -67,6 +67,17 @@ def test_a_planted_effect_is_covered_in_a_large_short_panel(link, errors):
         assert each.table(0.99).lower["x"] < 1 < each.table(0.99).upper["x"]
 
 
+def test_the_profile_and_the_bootstrap_give_about_the_conditional_logits_limits():
+    d = panel(600)
+    fit, (beta, covariance) = bh.glm(FORMULA, d, family="binomial"), conditional_logit(d)
+    se, drawn = np.sqrt(covariance.diagonal()), fit.bootstrap(799, cluster="unit", seed=1)
+    assert fit.coef["x"] - beta[0] > 3 * se[0]
+    for limits in (fit.profile_intervals(), drawn.table()):
+        assert_allclose([(limits.lower - beta) / se, (beta - limits.upper) / se], -1.96, atol=0.5)
+    assert_allclose(drawn.table().estimate, fit.coef)
+    assert "corrected" in str(drawn) and "corrected" not in str(drawn.table(method="percentile"))
+
+
 def test_trials_and_sampling_weights_are_corrected_too():
     d = panel(3000, (8,), 2)
     d["w"] = 1000.0 * (1 + d.unit % 3)

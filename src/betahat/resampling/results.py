@@ -13,6 +13,7 @@ import numpy as np
 
 from betahat.arrays import Array, label_index, row_norms, series, unit_vectors
 from betahat.errors import BetahatError, check_choice, check_probability, quietly
+from betahat.inference.bias_correction import BiasCorrection
 from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates
@@ -176,6 +177,14 @@ class Bootstrap(Summarised):
             return 1.0
         return math.sqrt(scheme.count / (scheme.count - 1) * ((n - 1) / df if scheme.kind == "wild" else 1))
 
+    @cached_property
+    def _corrected(self) -> tuple[Array, float] | None:
+        """For a fit whose bias the resamples share: the corrected coefficients, and how far they move with its own."""
+        own = self._original.estimates
+        if not isinstance(correction := own.covariance.pivot, BiasCorrection) or not correction.found.bias.any():
+            return None
+        return correction.applied(own).user.coef, correction.found.shrinkage
+
     def _inference(self, j: int, level: float, method: str) -> tuple[float, float, float]:
         """A coefficient's limits and p-value."""
         if method == "null-imposed":
@@ -191,9 +200,11 @@ class Bootstrap(Summarised):
             return studentised_interval(statistics, estimate, own.covariance.scale * own.user.spreads[j], level)
         if method == "expanded":
             (dfs, _, se), width = self._reference, spread(draws)
-            return expanded_interval(
-                draws, estimate, level, se[j] / width if se is not None and width else self._inflation, dfs[j]
-            )
+            inflation = se[j] / width if se is not None and width else self._inflation
+            if self._corrected is not None:
+                centres, shrinkage = self._corrected
+                draws, estimate = centres[j] + shrinkage * (draws - np.median(draws)), centres[j]
+            return expanded_interval(draws, estimate, level, inflation, dfs[j])
         corrections = (normal_score(draws, estimate), self._accelerations[j]) if method == "bca" else (0, 0)
         return bca_interval(draws, level, *corrections)
 
@@ -279,6 +290,8 @@ class Bootstrap(Summarised):
             notes.append("A coefficient that rests on one row or cluster alone has no p-value or limits.")
         if self._original.estimates.covariance.selection is not None:
             notes.append("The resamples keep the chosen terms, so these p-values and limits ignore the search.")
+        if method == "expanded" and self._corrected is not None:
+            notes.append("The estimates are biased, so the p-values and limits are about corrected ones, as the fit's.")
         if len(self._untested_levels(method)):
             notes.append("The levels of the large factor are too many to test each. Use test() for those that matter.")
         return notes

@@ -109,6 +109,16 @@ class AbsorbedGlmFit(AbsorbedEffects, GlmFit):
         estimates = correction.applied(self.estimates) if isinstance(correction, BiasCorrection) else self.estimates
         return confidence_region(estimates, self.statements(what), level)
 
+    def _profile_limits(self, drop: float) -> tuple[Array, Array]:
+        """The profile keeps its shape, and takes the corrected estimate's place and spread."""
+        limits, own = super()._profile_limits(drop), self.estimates
+        if not isinstance(correction := own.covariance.pivot, BiasCorrection):
+            return limits
+        corrected = correction.applied(own)
+        ratios = corrected.covariance.se(own.user.root) / own.covariance.se(own.user.root)
+        lower, upper = corrected.user.coef + ratios * (np.array(limits) - own.user.coef)
+        return lower, upper
+
     def _fitted_problem(self) -> Problem:
         """The rows in the transformed columns, with the effects taken out of their offset."""
         design, terms = self.design, self.design.absorbed.terms

@@ -149,10 +149,12 @@ class GlmFit(Diagnostics, FamilyFit):
             raise BetahatError(
                 "A profile likelihood trusts the family, so it cannot use a robust covariance. Use table()."
             )
-        drop = t_critical((1 - level) / 2, self._test_df) ** 2 * self.dispersion
         with np.errstate(all="ignore"):
-            lower, upper = self._profiler().intervals(self.coef_array(), self._limits, drop)
+            lower, upper = self._profile_limits(t_critical((1 - level) / 2, self._test_df) ** 2 * self.dispersion)
         return profile_table(lower, upper, self.coef_index, level, self.scales())
+
+    def _profile_limits(self, drop: float) -> tuple[Array, Array]:
+        return self._profiler().intervals(self.coef_array(), self._limits, drop)
 
     def _likelihood_ratio(self, smaller: GlmFit) -> Test:
         if self.firth or smaller.firth:
