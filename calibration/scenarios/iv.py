@@ -12,8 +12,12 @@ from calibration.harness import LIMIT, NOT_DEFAULT, Scenario
 TITLE, ORDER = "Instrumental variables", 35
 NOTE = """
 The coefficient of x is 0, and the errors of the two stages have the correlation ρ. F is the expected first-stage F.
-Under weak instruments, that coefficient's tests and limits are Anderson and Rubin's. The other coefficients' rest on
-the standard errors, and need strong instruments. Where the set is two rays, the limits are ±inf and never miss.
+Under weak instruments, the tests and limits of that coefficient, and of what moves with it, are Anderson and Rubin's.
+Where the set is two rays, the limits are ±inf and never miss. A control that is unrelated to x gets too cautious a test
+from a nearly useless instrument, since the data cannot show that it is unrelated.
+
+A sample's F can pass the bound of 20 by chance, and those samples are the ones in which the t test errs most. That
+matters for a few instruments with a true F a little below 20, where ρ is large. `anderson_rubin` is not affected.
 """
 
 
@@ -46,12 +50,29 @@ def t_test(fit):
 
 
 def weak(data):
+    """NaN limits stand for an empty set, which misses."""
     fit = bh.iv(formula(data), data)
+    predicted = fit.predict({"w": 0, "x": 1}, interval="confidence").iloc[0]
     return {
         "`iv`: the coefficient of x": fit.table().p_value["x"],
         "`anderson_rubin_set`": missed(fit),
         NOT_DEFAULT + "its t test": t_test(fit),
-        LIMIT + "the coefficient of a control": fit.test("w = 1").p_value,
+        "the coefficient of a control": fit.test("w = 1").p_value,
+        "that and the intercept jointly": fit.test("w = 1, Intercept = 0").p_value,
+        "confidence interval of a prediction": not predicted.lower <= 0 <= predicted.upper,
+    }
+
+
+def unrelated_control(data):
+    data = data | {"x": data["x"] - data["w"]}
+    return {LIMIT + "a control that is unrelated to x": bh.iv(formula(data), data).test("w = 1").p_value}
+
+
+def near_the_bound(data):
+    fit = bh.iv(formula(data), data)
+    return {
+        LIMIT + "`iv`: the coefficient of x": fit.table().p_value["x"],
+        "`anderson_rubin`": fit.anderson_rubin().p_value,
     }
 
 
@@ -79,8 +100,10 @@ def exogenous(data, **options):
 
 def robust(data, **options):
     call = ", ".join(f"{name}=" for name, value in options.items() if value)
+    fit = bh.iv(formula(data), data).robust(**options)
     return {
-        f"`robust({call})`: the coefficient of x": bh.iv(formula(data), data).robust(**options).table().p_value["x"]
+        f"`robust({call})`: the coefficient of x": fit.table().p_value["x"],
+        "that of a control": fit.test("w = 1").p_value,
     }
 
 
@@ -89,7 +112,15 @@ FEW_CLUSTERS = np.repeat(np.arange(20), 2 * UNEQUAL_CLUSTERS)
 SCENARIOS = [
     Scenario("100 rows, 3 instruments, F = 60, ρ = 0.5", partial(draw, rows=100, instruments=3, f=60, rho=0.5), strong),
     Scenario(
-        "100 rows, 1 instrument, F = 2, ρ = 0.95", partial(draw, rows=100, instruments=1, f=2, rho=0.95), weak, 1000
+        "100 rows, 1 instrument, F = 2, ρ = 0.95",
+        partial(draw, rows=100, instruments=1, f=2, rho=0.95),
+        weak,
+        1000,
+    ),
+    Scenario(
+        "100 rows, 1 instrument, F = 2, ρ = 0.2",
+        partial(draw, rows=100, instruments=1, f=2, rho=0.2),
+        unrelated_control,
     ),
     Scenario(
         "300 rows, 1 instrument, F = 105, ρ = 0.9",
@@ -99,6 +130,12 @@ SCENARIOS = [
     ),
     Scenario(
         "200 rows, 10 instruments, F = 3, ρ = 0.8", partial(draw, rows=200, instruments=10, f=3, rho=0.8), weak, 1000
+    ),
+    Scenario(
+        "200 rows, 3 instruments, F = 15, ρ = 0.9",
+        partial(draw, rows=200, instruments=3, f=15, rho=0.9),
+        near_the_bound,
+        5000,
     ),
     Scenario(
         "200 rows, 3 instruments, F = 20, ρ = 0.5",

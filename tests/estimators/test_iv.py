@@ -184,8 +184,6 @@ def test_every_test_of_a_weak_coefficient_alone_is_anderson_and_rubins(options, 
     family = fit.estimate("x, c", adjust="bonferroni").loc["x"]
     assert_allclose([family.lower, family.upper], fit.anderson_rubin_set(0.975)[0])
     assert_allclose(family.p_value, 2 * fit.anderson_rubin().p_value)
-    mixed = fit.estimate("x + c").iloc[0]
-    assert_allclose(mixed.p_value, 2 * stats.t.sf(abs(mixed.statistic), mixed.df))
 
 
 def test_many_instruments_need_a_larger_f_unless_the_method_is_liml():

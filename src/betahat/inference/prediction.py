@@ -101,11 +101,18 @@ class Predictor:
         return Rotation.by(self.estimates.working.root) if rule is None or isinstance(rule, StructuredDfRule) else None
 
     @property
+    def _is_refined(self) -> bool:
+        """Whether the limits of a mean come from a pivot or allow for a search."""
+        covariance = self.estimates.covariance
+        return not self.error and (covariance.selection is not None or covariance.pivot is not None)
+
+    @property
     def _needs_loadings(self) -> bool:
         """Whether a standard error takes more than a row's length in orthonormal coordinates."""
         if self.level is None:
             return False
-        return not self.estimates.covariance.is_classical or self.estimates.working.fixed_below is not None
+        is_plain = self.estimates.covariance.is_classical and self.estimates.working.fixed_below is None
+        return self._is_refined or not is_plain
 
     @property
     def extra(self) -> Sequence[str]:
@@ -145,9 +152,10 @@ class Predictor:
         se = np.where(np.isfinite(estimate), se, np.nan)
         margin = se * t_critical((1 - self.level) / 2, df)
         columns = dict(zip(COLUMNS, (estimate, se, estimate - margin, estimate + margin), strict=True))
-        if covariance.selection is not None and not self.error:
+        if self._is_refined:
             with np.errstate(divide="ignore", invalid="ignore"):
                 tested = columns | {"statistic": estimate / se, "p_value": se, "df": np.full(len(se), df)}
+            tested["estimable"] = np.isfinite(estimate)
             found = refined_columns(tested, lambda: loadings, covariance, 0.0, self.level, "two-sided", None)
             columns = {name: found[name] for name in COLUMNS}
         return np.array(list((self.scale.applied(columns) if self.scale else columns).values()))

@@ -13,10 +13,12 @@ from itertools import pairwise
 import numpy as np
 
 from betahat.arrays import Array
-from betahat.inference.distributions import Test
+from betahat.inference.distributions import Test, f_critical
 
 _NEARLY_REAL = 1e-6
 """A root with a smaller imaginary share may be a real one, so the test is looked at on both sides of it."""
+_HELD = 1 << 21
+"""The entries of covariance matrices that are held at once."""
 
 
 @dataclass(frozen=True)
@@ -37,17 +39,36 @@ class AndersonRubin:
     df: float
     """`scale` times the Wald statistic over q is referred to F(q, `df`)."""
 
+    def _walds(self, near: Array, far: Array) -> Array:
+        """The statistic at each u = `far` / `near`. A covariance that is not positive definite rejects any effect."""
+        effects = np.outer(near, self.effects[0]) - np.outer(far, self.effects[1])
+        if not np.isfinite(self.covariances).all():
+            return np.full(len(near), math.nan)
+        covariances = np.tensordot(np.array([near * near, -2 * near * far, far * far]).T, self.covariances, 1)
+        size, is_definite = covariances.shape[1], np.linalg.slogdet(covariances).sign > 0
+        covariances[~is_definite] = np.eye(size)
+        columns = effects.reshape(len(near), size, -1)
+        walds = (columns * np.linalg.solve(covariances, columns)).sum(axis=(1, 2))
+        return np.where((is_definite & (walds >= 0)) | (walds == 0), walds, math.inf)
+
     def _wald(self, u: float) -> float:
         # Dividing both parts by the size of u keeps a far value from overflowing.
-        near, far = np.array([1.0, -u]) / max(1.0, abs(u))
-        effects = near * self.effects[0] + far * self.effects[1]
-        covariance = np.tensordot([near * near, 2 * near * far, far * far], self.covariances, 1)
-        if not np.isfinite(covariance).all():
-            return math.nan
-        variances, axes = np.linalg.eigh(covariance)
-        if variances[0] <= 0:
-            return math.inf if effects.any() else 0.0
-        return float((np.square(effects if len(axes) == 1 else effects @ axes) / variances).sum())
+        return float(self._walds(*np.array([[1.0], [u]]) / max(1.0, abs(u)))[0])
+
+    def scaled_walds(self, angles: Array) -> Array:
+        """`scale` times the Wald statistic, at u = tan(angle)."""
+        parts = np.array_split(angles.ravel(), min(angles.size * self.covariances[0].size // _HELD + 1, angles.size))
+        walds = np.concatenate([self._walds(np.cos(part), np.sin(part)) for part in parts])
+        return np.asarray(self.scale * walds.reshape(angles.shape))
+
+    def angle(self, value: float) -> float:
+        """The angle whose tangent is the u of β = `value`."""
+        return math.atan((value - self.centre) / self.unit)
+
+    def critical_value(self, level: float) -> float:
+        """That of the scaled Wald statistic."""
+        count = self.effects.shape[1]
+        return float(count * f_critical(1 - level, count, self.df))
 
     def test(self, value: float) -> Test:
         """The F test of β = `value`."""
@@ -57,8 +78,7 @@ class AndersonRubin:
         """The values that are not rejected, as intervals in rising order; None where the test is undefined."""
         from scipy.optimize import brentq
 
-        count = self.effects.shape[1]
-        critical = count * Test.f(1, count, self.df).critical_value(1 - level) / self.scale
+        critical = self.critical_value(level) / self.scale
         if not math.isfinite(critical) or not np.isfinite(self.covariances).all():
             return None
 

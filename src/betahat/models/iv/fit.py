@@ -6,11 +6,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from betahat.arrays import Array, label_index
+from betahat.data.source import Source
 from betahat.design.absorbed import AbsorbedDesign, absorb
 from betahat.design.build import without_redundant_references
 from betahat.design.instruments import columns_of, first_stage_design
@@ -19,6 +21,7 @@ from betahat.inference.covariance import Covariance
 from betahat.inference.distributions import Test
 from betahat.inference.estimates import Estimates
 from betahat.inference.level_effects import LevelEffects
+from betahat.inference.prediction import Predictor
 from betahat.inference.sandwich.robust import Request
 from betahat.inference.sandwich.scores import Scores
 from betahat.inference.statements import by_name
@@ -131,6 +134,16 @@ class IvFit(FormulaFit):
         fit = super().robust(kind, cluster, lags, time=time, group=group, strata=strata)
         request = Request(kind, cluster, lags, time, group, strata).checked(self.has_sampling_weights)
         return replace(fit, instrument_tests=self.instrument_tests.under(request))
+
+    def predictor(
+        self, new: Any, interval: str | None, level: float, weights: Any, scale: str | None
+    ) -> tuple[Predictor, Source | None]:
+        """Weak instruments are looked for now, since that may take a pass over the rows of its own."""
+        predictor, source = super().predictor(new, interval, level, weights, scale)
+        if interval == "confidence" and self._weak_columns() and self.instrument_tests.anderson_rubin:
+            return predictor, source
+        plain = replace(predictor.estimates.covariance, pivot=None)
+        return replace(predictor, estimates=replace(predictor.estimates, known_covariance=plain)), source
 
     def resampler(self) -> Resampler:
         """What repeats both stages on resampled rows."""
@@ -256,10 +269,12 @@ class IvFit(FormulaFit):
     def _notes_on_strength(self, level: float) -> list[str]:
         own = self.instrument_tests
         weakest = self.statistics()["first_stage_f"]
-        if self.estimates.covariance.pivot is not None and self._weak_columns():
-            return strength.anderson_rubin_used(
-                own.names[0], weakest, self._strong_f, self.anderson_rubin_set(level), level
-            )
+        covariance, name = self.estimates.covariance, own.names[0]
+        if isinstance(covariance.pivot, WeakInstruments) and self._weak_columns():
+            affected = covariance.pivot.affected(self.estimates.user.root, covariance) & self.estimates.estimable
+            others = [other for other in compress(self.estimates.names, affected) if other != name]
+            pieces = self.anderson_rubin_set(level)
+            return strength.anderson_rubin_used(name, others, weakest, self._strong_f, pieces, level)
         if weak := self._weak_columns():
             return [strength.several_weak(weak, self._strong_f)]
         if math.isnan(weakest):

@@ -29,13 +29,18 @@ def strong_f(instruments: int, method: str) -> float:
 
 
 def anderson_rubin_used(
-    name: str, f: float, bound: float, pieces: Sequence[tuple[float, float]], level: float
+    name: str, others: Sequence[str], f: float, bound: float, pieces: Sequence[tuple[float, float]], level: float
 ) -> list[str]:
-    """The notes on the one endogenous column, whose confidence set at this `level` has these `pieces`."""
+    """The notes on the one endogenous column, whose confidence set at this `level` has these `pieces`.
+
+    The coefficients of the `others` depend on it, and have the subvector test.
+    """
     notes = [
         f"{name} is weakly instrumented (first-stage F = {number(f)}, below {bound:g}), so its p-value and limits are "
-        "the Anderson-Rubin test's. Its standard error may mislead, and with it the other coefficients' tests."
+        "the Anderson-Rubin test's. Its standard error may mislead."
     ]
+    if others:
+        notes.append(f"That test also gives those of {listing(others)}, whose estimates move with it.")
     if f >= STRONG_F_OF_SEVERAL and bound != STRONG_F_OF_ONE:
         notes.append('So many instruments bias two-stage least squares. method="liml" gives narrower limits.')
     if len(pieces) > 1:
