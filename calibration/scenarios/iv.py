@@ -112,10 +112,7 @@ FEW_CLUSTERS = np.repeat(np.arange(20), 2 * UNEQUAL_CLUSTERS)
 SCENARIOS = [
     Scenario("100 rows, 3 instruments, F = 60, ρ = 0.5", partial(draw, rows=100, instruments=3, f=60, rho=0.5), strong),
     Scenario(
-        "100 rows, 1 instrument, F = 2, ρ = 0.95",
-        partial(draw, rows=100, instruments=1, f=2, rho=0.95),
-        weak,
-        1000,
+        "100 rows, 1 instrument, F = 2, ρ = 0.95", partial(draw, rows=100, instruments=1, f=2, rho=0.95), weak, 1000
     ),
     Scenario(
         "100 rows, 1 instrument, F = 2, ρ = 0.2",

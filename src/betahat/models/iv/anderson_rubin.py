@@ -14,11 +14,10 @@ import numpy as np
 
 from betahat.arrays import Array
 from betahat.inference.distributions import Test, f_critical
+from betahat.inference.sandwich.scores import slices
 
 _NEARLY_REAL = 1e-6
 """A root with a smaller imaginary share may be a real one, so the test is looked at on both sides of it."""
-_HELD = 1 << 21
-"""The entries of covariance matrices that are held at once."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class AndersonRubin:
 
     def scaled_walds(self, angles: Array) -> Array:
         """`scale` times the Wald statistic, at u = tan(angle)."""
-        parts = np.array_split(angles.ravel(), min(angles.size * self.covariances[0].size // _HELD + 1, angles.size))
+        parts = (angles.flat[part] for part in slices(angles.size, self.covariances[0].size))
         walds = np.concatenate([self._walds(np.cos(part), np.sin(part)) for part in parts])
         return np.asarray(self.scale * walds.reshape(angles.shape))
 

@@ -94,14 +94,16 @@ class WeakInstruments:
         estimates, se, distances = columns["estimate"], columns["se"], columns["estimate"] - nulls
         usable, multiples = columns["estimable"] & np.isfinite(estimates), self._multiples(loadings)
         is_own = usable & (multiples != 0)
-        is_other = usable & ~is_own & self.affected(loadings, covariance)
         inherited, own_se = self._inherited(loadings, covariance)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            correlations = inherited / se
+        is_other = usable & ~is_own & self._is_affected(correlations)
         found = {name: columns[name].copy() for name in ("p_value", "lower", "upper")}
 
         def subvector(rows: Array) -> Subvector:
-            correlations, df = inherited[rows] / se[rows], np.broadcast_to(columns["df"], len(se))[rows]
-            rests = np.sqrt(np.maximum(1 - correlations**2, 0) * self._widening(test, 1, df))
-            return Subvector(test, self.estimate, own_se, correlations, rests)
+            df = np.broadcast_to(columns["df"], len(se))[rows]
+            rests = np.sqrt(np.maximum(1 - correlations[rows] ** 2, 0) * self._widening(test, 1, df))
+            return Subvector(test, self.estimate, own_se, correlations[rows], rests)
 
         for row in np.flatnonzero(is_own):
             found["p_value"][row] = test.test(self._null(distances[row] / multiples[row])).p_value
