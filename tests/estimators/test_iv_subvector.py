@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import linalg, stats
 
 import betahat as bh
+from betahat.models.iv.anderson_rubin import AndersonRubin
 
 COVARIANCES = [None, {}, {"kind": "HC1"}, {"cluster": "g"}]
 
@@ -112,3 +113,9 @@ def test_a_control_that_is_exactly_unrelated_to_x():
     fit = bh.iv("y ~ c | x ~ z3", frame)
     assert 0 < fit.test("c = 0").p_value < 1
     assert_allclose(fit.test("c = 0").p_value, fit.table().p_value["c"], 1e-7)
+
+
+@pytest.mark.parametrize("variances", [[1, 1, 0], [1, 1, -1], [1, -1, -1]])
+def test_a_covariance_that_is_not_positive_definite_rejects_whatever_its_determinant(variances):
+    effects, covariances = np.array([[1, 0.1, 0.1], [0, 0, 0]]), np.array([np.diag(variances), *np.zeros((2, 3, 3))])
+    assert AndersonRubin(0, 1, effects, covariances, 1, 30).test(0).statistic == np.inf

@@ -44,11 +44,11 @@ class AndersonRubin:
         if not np.isfinite(self.covariances).all():
             return np.full(len(near), math.nan)
         covariances = np.tensordot(np.array([near * near, -2 * near * far, far * far]).T, self.covariances, 1)
-        size, is_definite = covariances.shape[1], np.linalg.slogdet(covariances).sign > 0
-        covariances[~is_definite] = np.eye(size)
-        columns = effects.reshape(len(near), size, -1)
-        walds = (columns * np.linalg.solve(covariances, columns)).sum(axis=(1, 2))
-        return np.where((is_definite & (walds >= 0)) | (walds == 0), walds, math.inf)
+        variances, axes = np.linalg.eigh(covariances)
+        rotated = axes.mT @ effects.reshape(*variances.shape, -1)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            walds = (np.square(rotated).sum(axis=2) / variances).sum(axis=1)
+        return np.where(variances[:, 0] > 0, walds, np.where(effects.any(axis=1), math.inf, 0))
 
     def _wald(self, u: float) -> float:
         # Dividing both parts by the size of u keeps a far value from overflowing.
